@@ -1,0 +1,59 @@
+# setup.py drives this. By hand, pass TORCH_ROOT, and Python_EXECUTABLE and pybind11_DIR for the
+# Python module.
+cmake_minimum_required(VERSION 3.22)
+project(gpuops LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+set(TORCH_ROOT "" CACHE PATH "The folder that holds LibTorch's include/ and lib/")
+set(TORCH_CXX11_ABI 1 CACHE STRING "The _GLIBCXX_USE_CXX11_ABI that LibTorch was built with")
+add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
+
+include(cmake/Shaders.cmake)
+
+# The runtime knows nothing of torch.
+file(GLOB runtime_sources CONFIGURE_DEPENDS csrc/vulkan/*.cpp)
+add_library(gpuops_vulkan OBJECT ${runtime_sources} ${GPUOPS_EMBEDDED_SHADERS})
+target_include_directories(gpuops_vulkan PUBLIC csrc)
+target_include_directories(gpuops_vulkan SYSTEM PUBLIC ${GPUOPS_VULKAN_HEADERS})
+target_link_libraries(gpuops_vulkan PUBLIC ${CMAKE_DL_LIBS})
+
+# find_package(Torch) would demand a CUDA toolkit from CUDA builds of torch.
+find_library(TORCH_C10 c10 PATHS ${TORCH_ROOT}/lib NO_DEFAULT_PATH NO_CACHE REQUIRED)
+find_library(TORCH_CPU torch_cpu PATHS ${TORCH_ROOT}/lib NO_DEFAULT_PATH NO_CACHE REQUIRED)
+
+# Only the header is needed: the driver is opened at run time. NVIDIA's wheels lie beside torch.
+file(GLOB cuda_wheels ${TORCH_ROOT}/../nvidia/cu*/include)
+find_path(CUDA_HEADERS cuda.h HINTS ${cuda_wheels} $ENV{CUDA_HOME}/include /usr/local/cuda/include)
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/bridge/cuda/*.cpp)
+if(CUDA_HEADERS)
+  list(FILTER cuda_sources EXCLUDE REGEX "absent.cpp$")
+else()
+  message(STATUS "No cuda.h: this build will not take CUDA tensors")
+  list(FILTER cuda_sources INCLUDE REGEX "absent.cpp$")
+endif()
+
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/bridge/*.cpp csrc/ops/*.cpp)
+add_library(gpuops SHARED ${op_sources} ${cuda_sources})
+target_include_directories(gpuops SYSTEM PUBLIC ${TORCH_ROOT}/include)
+if(CUDA_HEADERS)
+  target_include_directories(gpuops SYSTEM PRIVATE ${CUDA_HEADERS})
+endif()
+target_link_libraries(gpuops PUBLIC gpuops_vulkan ${TORCH_C10} ${TORCH_CPU})
+set_target_properties(gpuops PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
+install(TARGETS gpuops LIBRARY DESTINATION .)
+
+if(pybind11_DIR)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_C NO_EXTRAS csrc/python/module.cpp)
+  target_link_libraries(_C PRIVATE gpuops)
+  set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
+  install(TARGETS _C LIBRARY DESTINATION .)
+endif()

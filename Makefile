@@ -1,0 +1,25 @@
+SHELL := bash
+ACTIVATE := . .venv/bin/activate &&
+
+.PHONY: setup demo test lint format benchmark clean
+
+setup:
+	scripts/setup
+
+demo: setup
+	$(ACTIVATE) python examples/train_and_generate.py
+
+test: setup
+	$(ACTIVATE) scripts/test
+
+lint: setup
+	$(ACTIVATE) scripts/lint
+
+format: setup
+	$(ACTIVATE) scripts/lint --fix
+
+benchmark: setup
+	$(ACTIVATE) python -m benchmarks
+
+clean:
+	rm -rf build .venv .toolchain python/gpuops/*.so python/*.egg-info

@@ -1,0 +1,84 @@
+#include "bridge/context.h"
+
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "bridge/cuda/interop.h"
+#include "bridge/host_link.h"
+
+namespace gpuops::bridge {
+namespace {
+
+using vulkan::Placement;
+
+constexpr size_t kFaultSlots = 32;
+
+vulkan::Pool::Source source(Context& context, Placement placement) {
+  return [&context, placement](uint64_t bytes) { return context.allocate(bytes, placement); };
+}
+
+}  // namespace
+
+Context::Context(const vulkan::PhysicalDevice& physical)
+    : device(physical),
+      queue(device),
+      video_pool(source(*this, Placement::Video)),
+      resident_pool(
+          source(*this, info().features.mapped_video ? Placement::MappedVideo : Placement::Host)),
+      host_pool(source(*this, Placement::Host)),
+      faults_(allocate(kFaultSlots * sizeof(Fault), Placement::Host)) {
+  std::memset(faults_->mapped(), 0, faults_->size());
+}
+
+std::shared_ptr<vulkan::Buffer> Context::allocate(uint64_t bytes, Placement placement) {
+  for (bool retried = false;; retried = true) {
+    try {
+      return vulkan::Buffer::allocate(device, bytes, placement);
+    } catch (const vulkan::OutOfMemory& error) {
+      TORCH_CHECK_WITH(OutOfMemoryError, !retried, error.what(), ": tried to allocate ", bytes,
+                       " bytes on ", info().name);
+    }
+    // Only try: torch's CUDA allocator calls here under its own lock, which an op may be awaiting.
+    const std::unique_lock lock(mutex, std::try_to_lock);
+    if (lock) empty_cache();
+  }
+}
+
+Link& Context::link(c10::Device torch_device) {
+  auto& link = torch_device.is_cpu() ? host_link_ : cuda_link_;
+  if (!link) {
+    link = torch_device.is_cpu() ? make_host_link(*this) : cuda::make_link(*this, torch_device);
+  }
+  return *link;
+}
+
+void Context::empty_cache() {
+  queue.wait_idle();
+  if (cuda_link_) cuda_link_->trim();
+  for (vulkan::Pool* pool : {&video_pool, &resident_pool, &host_pool}) pool->trim();
+}
+
+vulkan::Span Context::fault_slot(const char* message) {
+  const size_t slot = std::ranges::find(fault_messages_, message) - fault_messages_.begin();
+  TORCH_INTERNAL_ASSERT(slot < kFaultSlots);
+  if (slot == fault_messages_.size()) fault_messages_.push_back(message);
+  return {.buffer = faults_, .offset = slot * sizeof(Fault)};
+}
+
+void Context::raise_fault() {
+  auto* faults = reinterpret_cast<volatile Fault*>(faults_->mapped());
+  for (size_t slot = 0; slot < fault_messages_.size(); ++slot) {
+    if (faults[slot].raised == 0) continue;
+    queue.wait_idle();  // the kernel may still be writing the record
+    faults[slot].raised = 0;
+    std::string message = fault_messages_[slot];
+    for (const int64_t value : {faults[slot].index, faults[slot].limit}) {
+      message.replace(message.find("{}"), 2, std::to_string(value));
+    }
+    TORCH_CHECK_INDEX(false, message, " (found on the GPU during an earlier call)");
+  }
+}
+
+}  // namespace gpuops::bridge

@@ -1,0 +1,57 @@
+// One open Vulkan device: its queue, its pools and its links to torch's devices.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "bridge/link.h"
+#include "vulkan/queue.h"
+
+namespace gpuops::bridge {
+
+// Never destroyed, like the instance.
+class Context {
+ public:
+  explicit Context(const vulkan::PhysicalDevice& physical);
+
+  const vulkan::DeviceInfo& info() const { return device.info(); }
+
+  // Frees the caches and tries again before it throws torch's OutOfMemoryError.
+  std::shared_ptr<vulkan::Buffer> allocate(uint64_t bytes, vulkan::Placement placement);
+
+  // The rest need `mutex`.
+
+  Link& link(c10::Device torch_device);
+  void empty_cache();
+
+  // Where a kernel records an index that is out of range. `message` is a string literal in which
+  // each {} stands for the index and then the limit.
+  vulkan::Span fault_slot(const char* message);
+  // Throws IndexError if a kernel has recorded one.
+  void raise_fault();
+
+  vulkan::Device device;
+  std::recursive_mutex mutex;  // held for a whole op
+  vulkan::Queue queue;
+  vulkan::Pool video_pool;
+  vulkan::Pool resident_pool;  // mapped video memory where there is any
+  vulkan::Pool host_pool;
+
+ private:
+  std::unique_ptr<Link> host_link_;
+  std::unique_ptr<Link> cuda_link_;
+  std::shared_ptr<vulkan::Buffer> faults_;
+  std::vector<const char*> fault_messages_;
+};
+
+// Mirrors `Fault` in shaders/common/fault.glsl.
+struct Fault {
+  int64_t index;
+  int64_t limit;
+  uint32_t raised;
+  uint32_t padding;
+};
+
+}  // namespace gpuops::bridge

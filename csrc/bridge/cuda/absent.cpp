@@ -1,0 +1,28 @@
+#include <c10/util/Exception.h>
+
+#include "bridge/cuda/interop.h"
+
+namespace gpuops::bridge::cuda {
+namespace {
+
+constexpr const char* kAdvice =
+    "gpuops was built without cuda.h, so it cannot take this device's tensors. With an NVIDIA "
+    "card, "
+    "reinstall it beside a CUDA build of torch or with CUDA_HOME set. With a ROCm build of torch, "
+    "pass CPU tensors: they reach the same GPU through Vulkan.";
+
+}  // namespace
+
+bool built() {
+  return false;
+}
+
+std::array<uint8_t, 16> uuid(c10::Device /*device*/) {
+  TORCH_CHECK(false, kAdvice);
+}
+
+std::unique_ptr<Link> make_link(Context& /*context*/, c10::Device /*device*/) {
+  TORCH_CHECK(false, kAdvice);
+}
+
+}  // namespace gpuops::bridge::cuda

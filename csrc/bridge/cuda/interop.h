@@ -1,0 +1,19 @@
+// What the rest of the bridge needs from CUDA. A build without cuda.h gets absent.cpp instead.
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "bridge/link.h"
+
+namespace gpuops::bridge {
+class Context;
+}
+
+namespace gpuops::bridge::cuda {
+
+bool built();
+std::array<uint8_t, 16> uuid(c10::Device device);
+std::unique_ptr<Link> make_link(Context& context, c10::Device device);
+
+}  // namespace gpuops::bridge::cuda

@@ -1,0 +1,33 @@
+// Chooses the Vulkan device for a torch device, and acts on all that are open.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <string>
+#include <vector>
+
+#include "vulkan/device_info.h"
+
+namespace gpuops::bridge {
+
+class Context;
+
+std::vector<vulkan::DeviceInfo> devices();
+
+// Opens the device on first use. Throws an error that says what to install if there is none.
+Context& context_for(c10::Device device);
+const vulkan::DeviceInfo& device_info(c10::Device device);
+
+// Selects the device for CPU tensors.
+void set_device(int index);
+void wait_idle();
+// Waits, then raises any fault that a kernel recorded.
+void synchronize();
+void empty_cache();
+
+// Vulkan objects do not survive fork(), so a child must neither use nor free them.
+bool in_forked_child();
+
+void provoke_validation();
+
+}  // namespace gpuops::bridge

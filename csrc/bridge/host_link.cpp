@@ -1,0 +1,189 @@
+#include "bridge/host_link.h"
+
+#include <ATen/Parallel.h>
+
+#include <chrono>
+#include <cstring>
+#include <deque>
+#include <map>
+
+#include "bridge/context.h"
+#include "bridge/resident_ranges.h"
+#include "vulkan/arithmetic.h"
+#include "vulkan/settings.h"
+
+namespace gpuops::bridge {
+namespace {
+
+using vulkan::Span;
+
+// The host fills one chunk and drains another while the GPU works on those between.
+constexpr size_t kChunksInFlight = 2;
+constexpr int64_t kChunkBytes = 16 * kMiB;
+// Below these sizes the fixed cost of an import, of waking threads or of a bus copy dominates.
+constexpr int64_t kLeastImport = 64 * kKiB;
+constexpr int64_t kLeastThreadedCopy = 256 * kKiB;
+constexpr int64_t kLargestDirectUpload = 256 * kKiB;
+constexpr int64_t kLargestDirectDownload = 256;
+
+void copy_on_host(const View& to, const View& from) {
+  if (from.bytes() < kLeastThreadedCopy && to.is_contiguous() && from.is_contiguous()) {
+    std::memcpy(to.data, from.data, from.bytes());
+  } else {
+    copy_with_torch(to, from, c10::kCPU);
+  }
+}
+
+template <class Work>
+double best_seconds(const Work& work) {
+  double best = HUGE_VAL;
+  for (int run = 0; run < 3; ++run) {
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    best = std::min(
+        best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  return best;
+}
+
+class HostLink final : public Link {
+ public:
+  explicit HostLink(Context& context) : context_(context), features_(context.info().features) {}
+
+  void end(bool failed) override {
+    if (!failed) {
+      drain(0);
+      return;
+    }
+    try {
+      context_.queue.wait_idle();     // imported memory must outlive the kernels that use it
+    } catch (const vulkan::Error&) {  // NOLINT(bugprone-empty-catch): a lost device runs nothing
+    }
+    in_flight_.clear();
+  }
+
+  Reach reach(const View& view) override {
+    if (find_resident(view)) return Reach::InPlace;
+    return can_import(view) && view.extent() >= kLeastImport ? Reach::Imported : Reach::Staged;
+  }
+
+  std::optional<Span> locate(const View& view) override {
+    if (auto span = find_resident(view)) return span;
+    return can_import(view) ? import(view) : std::nullopt;
+  }
+
+  Span stage(const Boxes& boxes, Scope& scope) override {
+    const View& first = boxes.front();
+    const int64_t bytes = count_staged(boxes);
+    const int64_t offset = staging_offset(boxes);
+    const auto allocate = [&](vulkan::Pool& pool) {
+      return scope.hold(pool.allocate(offset + bytes)) + offset;
+    };
+    const auto copied_through = [&](const Span& mapped) {
+      if (first.reads()) gather(boxes, mapped.mapped(), copy_on_host);
+      if (first.writes()) {
+        scope.after_submission.emplace_back(
+            [boxes, packed = mapped.mapped()] { scatter(boxes, packed, copy_on_host); });
+      }
+      return mapped;
+    };
+    if (features_.unified_memory || (!first.reads() && bytes <= kLargestDirectDownload)) {
+      return copied_through(allocate(context_.host_pool));
+    }
+    if (features_.mapped_video && !first.writes() && bytes <= kLargestDirectUpload) {
+      return copied_through(allocate(context_.resident_pool));
+    }
+
+    const std::optional<Span> imported = import_for_transfer(boxes, bytes);
+    const Span host = imported ? *imported : copied_through(allocate(context_.host_pool));
+    const Span mirror = allocate(context_.video_pool);
+    if (first.reads()) context_.queue.upload(host, mirror, bytes);
+    if (first.writes()) {
+      scope.after_kernels.emplace_back([=, this] { context_.queue.download(mirror, host, bytes); });
+    }
+    return mirror;
+  }
+
+  int64_t staging_budget() const override { return kChunkBytes; }
+
+  void submit(Scope scope) override {
+    const auto ticket = context_.queue.submit();
+    in_flight_.emplace_back(ticket, std::move(scope));
+    drain(kChunksInFlight);
+  }
+
+ private:
+  void drain(size_t left) {
+    for (; in_flight_.size() > left; in_flight_.pop_front()) {
+      context_.queue.wait(in_flight_.front().first);
+      for (const auto& step : in_flight_.front().second.after_submission) step();
+    }
+  }
+
+  std::optional<Span> find_resident(const View& view) const {
+    const auto range = resident_ranges().find(view.data);
+    if (!range || range->context != &context_ || !range->span.buffer) return std::nullopt;
+    return range->span;
+  }
+
+  // A real driver pins every page of the extent, which a sparse view does not repay.
+  bool can_import(const View& view) const {
+    return features_.unified_memory && features_.host_import &&
+           (context_.info().is_software() || view.extent() <= 8 * view.bytes());
+  }
+
+  // An import lasts for one call. A cached one could outlive the storage, whose address is reused.
+  std::optional<Span> import(const View& view) const {
+    const uint64_t alignment = context_.info().host_import_alignment;
+    const uint64_t offset = reinterpret_cast<uintptr_t>(view.data) % alignment;
+    auto buffer = vulkan::Buffer::import_host(context_.device, view.data - offset,
+                                              round_up(offset + view.extent(), alignment));
+    if (!buffer) return std::nullopt;
+    return Span{.buffer = std::move(buffer), .offset = offset};
+  }
+
+  // Lets the bus copy straight from or to the tensor, if pinning it costs less than copying it.
+  std::optional<Span> import_for_transfer(const Boxes& boxes, int64_t bytes) {
+    if (!features_.host_import || bytes < kMiB) return std::nullopt;
+    View whole = boxes.front();
+    const std::byte* next = whole.data;
+    for (const View& box : boxes) {
+      if (box.data != next || !box.is_contiguous()) return std::nullopt;
+      next += box.bytes();
+    }
+    const int64_t copies = whole.access == Access::Update ? 2 : 1;
+    const bool cheaper = import_cost_in_copies() < static_cast<double>(copies);
+    if (vulkan::tuned("import_for_transfer", cheaper ? 1 : 0) == 0) return std::nullopt;
+    whole.sizes = {bytes / whole.item_size};
+    whole.strides = {1};
+    return import(whole);
+  }
+
+  // Measured once for each thread count: it turns on the driver, the CPU and the hypervisor.
+  double import_cost_in_copies() {
+    const auto [entry, fresh] = import_costs_.try_emplace(at::get_num_threads(), HUGE_VAL);
+    if (!fresh) return entry->second;
+    std::vector<std::byte> sample(kChunkBytes, std::byte{1});
+    const View plain{.data = sample.data(), .sizes = {kChunkBytes}};
+    const vulkan::Block staging = context_.host_pool.allocate(kChunkBytes);
+    if (import(plain)) {
+      entry->second = best_seconds([&] { import(plain); }) / best_seconds([&] {
+                        copy_on_host(plain.packed_at(staging.span().mapped()), plain);
+                      });
+    }
+    return entry->second;
+  }
+
+  Context& context_;
+  const vulkan::Features& features_;
+  std::deque<std::pair<vulkan::Queue::Ticket, Scope>> in_flight_;
+  std::map<int, double> import_costs_;
+};
+
+}  // namespace
+
+std::unique_ptr<Link> make_host_link(Context& context) {
+  return std::make_unique<HostLink>(context);
+}
+
+}  // namespace gpuops::bridge

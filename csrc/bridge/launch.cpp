@@ -1,0 +1,235 @@
+#include "bridge/launch.h"
+
+#include <c10/util/strides.h>
+
+#include <cmath>
+
+#include "bridge/context.h"
+#include "bridge/devices.h"
+
+namespace gpuops::bridge {
+namespace {
+
+constexpr int64_t kImportWindow = 256 * kMiB;
+
+// Desktop drivers reset the GPU after about 2 s; a slow device of each kind moves this in 0.5 s.
+int64_t submission_budget(const DeviceInfo& info) {
+  return info.kind == vulkan::DeviceKind::Discrete ? 32 * kGiB : 4 * kGiB;
+}
+
+double share(int64_t bytes, int64_t budget) {
+  return static_cast<double>(bytes) / static_cast<double>(budget);
+}
+
+// One view from the first byte of the boxes to the last.
+View hull(const Boxes& boxes) {
+  if (boxes.size() == 1) return boxes.front();
+  std::byte* start = boxes.front().data;
+  std::byte* end = start;
+  for (const View& box : boxes) {
+    start = std::min(start, box.data);
+    end = std::max(end, box.data + box.extent());
+  }
+  return {.data = start, .sizes = {end - start}};
+}
+
+}  // namespace
+
+struct Launch::Scopes {
+  Scope whole;    // bound for the whole launch
+  Scope pending;  // bound by the chunks recorded since the last submission
+};
+
+Launch::Launch(c10::Device device)
+    : context_(context_for(device)),
+      lock_(context_.mutex),
+      link_(context_.link(device)),
+      scopes_(std::make_unique<Scopes>()) {
+  context_.queue.retire_completed();
+  context_.raise_fault();
+  link_.begin();
+}
+
+Launch::~Launch() {
+  if (finished_) return;
+  context_.queue.discard();
+  link_.end(true);
+}
+
+const DeviceInfo& Launch::device() const {
+  return context_.info();
+}
+
+Scope& Launch::scope() {
+  return in_chunk_ ? scopes_->pending : scopes_->whole;
+}
+
+std::optional<Address> Launch::locate(const View& view) {
+  const auto span = link_.locate(view);
+  if (!span) return std::nullopt;
+  scope().buffers.push_back(span->buffer);
+  return span->address();
+}
+
+std::optional<Address> Launch::locate_if_cheap(const View& view) {
+  return link_.reach(view) == Reach::Staged ? std::nullopt : locate(view);
+}
+
+Address Launch::dense(const View& view) {
+  return strided(view).address;
+}
+
+Strided Launch::strided(const View& view) {
+  if (view.numel() == 0) return {.address = 0, .strides = view.strides};
+  if (view.fits_layout()) {
+    if (const auto address = locate_if_cheap(view)) return {*address, view.strides};
+  }
+  return {pack({view}), c10::contiguous_strides(view.sizes)};
+}
+
+std::optional<Strided> Launch::in_place(const View& view) {
+  const auto address = view.fits_layout() ? locate(view) : std::nullopt;
+  if (!address) return std::nullopt;
+  return Strided{*address, view.strides};
+}
+
+Rows Launch::rows(const View& view, Chunk chunk) {
+  const View flat = view.coalesced(1);
+  const int64_t leading = flat.dim() - 1;
+  const auto row_bytes = static_cast<uint64_t>(flat.sizes.back() * flat.item_size);
+  Rows rows{.row_stride = row_bytes, .run_length = UINT32_MAX};
+  if (row_bytes == 0) return rows;
+
+  const Boxes parts = boxes(flat, leading, chunk);
+  const View all = hull(parts);
+  const bool two_levels = leading == 2 && parts.size() + parts.front().sizes[0] > 2;
+  const bool fits = flat.fits_layout() && (!two_levels || flat.sizes[1] <= INT32_MAX);
+  const auto address = fits ? locate_if_cheap(all) : std::nullopt;
+  if (!address) {
+    rows.address = pack(parts);
+    return rows;
+  }
+  rows.address = *address + (parts.front().data - all.data);
+  if (leading > 0) rows.row_stride = flat.strides[leading - 1] * flat.item_size;
+  if (two_levels) {
+    rows.run_stride = flat.strides[0] * flat.item_size;
+    rows.run_length = static_cast<uint32_t>(flat.sizes[1]);
+    rows.first = static_cast<uint32_t>(chunk.first % flat.sizes[1]);
+    rows.address -= rows.first * rows.row_stride;
+  }
+  return rows;
+}
+
+Address Launch::pack(const Boxes& boxes) {
+  const View& first = boxes.front();
+  const bool aligned = reinterpret_cast<uintptr_t>(first.data) % first.item_size == 0;
+  if (aligned && link_.reach(hull(boxes)) == Reach::InPlace) return repack_on_device(boxes);
+  return link_.stage(boxes, scope()).address();
+}
+
+Address Launch::repack_on_device(const Boxes& boxes) {
+  const Address packed = scratch(count_staged(boxes));
+  Address next = packed;
+  for (const View& box : boxes) {
+    const Strided own{locate(box).value_or(0), box.strides};
+    const Strided dense{next, c10::contiguous_strides(box.sizes)};
+    if (box.reads()) copy(dense, own, box.sizes, box.item_size);
+    if (box.writes()) {
+      scope().after_kernels.emplace_back([=, this] { copy(own, dense, box.sizes, box.item_size); });
+    }
+    next += box.bytes();
+  }
+  just_repacked_ = true;
+  return packed;
+}
+
+Address Launch::scratch(int64_t bytes) {
+  return scope().hold(context_.video_pool.allocate(bytes)).address();
+}
+
+Address Launch::scratch(int64_t bytes, uint32_t fill_word) {
+  const vulkan::Span span = scope().hold(context_.video_pool.allocate(bytes));
+  if (bytes > 0) context_.queue.fill(span, round_up(bytes, 4), fill_word);
+  return span.address();
+}
+
+Address Launch::fault_slot(const char* message) {
+  return context_.fault_slot(message).address();
+}
+
+void defer_fault(c10::Device device, const char* message, int64_t index, int64_t limit) {
+  Context& context = context_for(device);
+  const std::scoped_lock lock(context.mutex);
+  *reinterpret_cast<Fault*>(context.fault_slot(message).mapped()) = {
+      .index = index, .limit = limit, .raised = 1};
+}
+
+// How many submissions' worth of staging, importing or traffic the views are.
+double Launch::load_of(c10::ArrayRef<View> views) {
+  int64_t staged = 0;
+  int64_t imported = 0;
+  int64_t traffic = 0;
+  for (const View& view : views) {
+    if (view.numel() == 0) continue;
+    const Reach reach = view.fits_layout() ? link_.reach(view) : Reach::Staged;
+    if (reach == Reach::Staged) staged += view.bytes();
+    if (reach == Reach::Imported) imported = std::max(imported, view.extent());
+    traffic += view.access == Access::Update ? 2 * view.bytes() : view.bytes();
+  }
+  return std::max({share(staged, tuned("staging_bytes", link_.staging_budget())),
+                   share(imported, kImportWindow),
+                   share(traffic, tuned("submission_bytes", submission_budget(device())))});
+}
+
+void Launch::for_chunks(int64_t rows, c10::ArrayRef<View> views,
+                        c10::function_ref<void(Chunk)> body, ChunkRule rule) {
+  if (rows == 0) return;
+  const double load = load_of(views);
+  const int64_t chunks =
+      std::max(static_cast<int64_t>(std::ceil(load)), ceil_div(rows, rule.max_rows));
+  const int64_t step = round_up(ceil_div(rows, chunks), rule.multiple);
+  for (int64_t first = 0; first < rows; first += step) {
+    const int64_t count = std::min(step, rows - first);
+    const double chunk_load = load * share(count, rows);
+    if (pending_load_ > 0 && pending_load_ + chunk_load > 1) submit();
+    pending_load_ += chunk_load;
+    in_chunk_ = true;
+    body({.first = first, .count = count});
+    in_chunk_ = false;
+  }
+}
+
+void Launch::record(const Kernel& kernel, std::span<const std::byte> push, int64_t groups,
+                    Order order) {
+  for (const Scope* bound : {&scopes_->whole, &scopes_->pending}) {
+    for (const auto& buffer : bound->buffers) context_.queue.use(buffer);
+  }
+  const bool after_repack = std::exchange(just_repacked_, false);
+  context_.queue.dispatch(kernel, push, groups, order == Order::Independent && !after_repack);
+  recorded_ = true;
+}
+
+void Launch::submit() {
+  for (const auto& step : scopes_->pending.after_kernels) step();
+  link_.submit(std::exchange(scopes_->pending, {}));
+  pending_load_ = 0;
+}
+
+void Launch::submit_nothing() {
+  recorded_ = true;
+  finish();
+}
+
+void Launch::finish() {
+  scopes_->pending.absorb(scopes_->whole);
+  if (recorded_) {
+    submit();
+  } else {
+    context_.queue.discard();
+  }
+  link_.end(false);
+  finished_ = true;
+  lock_.unlock();
+}
+
+}  // namespace gpuops::bridge

@@ -1,0 +1,120 @@
+// What an op uses to run kernels. It marks tensors as read or written and names kernels; the
+// launch finds addresses, stages what has none, splits the work and orders it with torch.
+#pragma once
+
+#include <c10/util/ArrayRef.h>
+#include <c10/util/FunctionRef.h>
+
+#include <mutex>
+#include <span>
+
+#include "bridge/view.h"
+#include "vulkan/arithmetic.h"
+#include "vulkan/device_info.h"
+#include "vulkan/kernel.h"
+#include "vulkan/settings.h"
+
+namespace gpuops::bridge {
+
+class Context;
+class Link;
+struct Scope;
+
+using Address = uint64_t;
+using vulkan::DeviceInfo;
+using vulkan::Kernel;
+using vulkan::tuned;
+
+// Mirrors `Rows` in shaders/common/rows.glsl. Strides are in bytes.
+struct Rows {
+  Address address;
+  uint64_t run_stride;
+  uint64_t row_stride;
+  uint32_t run_length;
+  uint32_t first;
+};
+
+struct Strided {
+  Address address;
+  c10::DimVector strides;  // in elements
+};
+
+enum class Order : uint8_t {
+  AfterEarlier,
+  Independent,  // touches nothing that the dispatch before it writes, nor writes what that reads
+};
+
+struct ChunkRule {
+  int64_t multiple = 1;                 // chunks start at multiples of this
+  int64_t max_rows = int64_t{1} << 24;  // keeps the kernel's indices within 32 bits
+};
+
+class Launch {
+ public:
+  // Raises any fault that an earlier kernel recorded.
+  explicit Launch(c10::Device device);
+  ~Launch();
+  Launch(const Launch&) = delete;
+  Launch& operator=(const Launch&) = delete;
+
+  const DeviceInfo& device() const;
+
+  // An address holds until the end of the enclosing chunk, or else of the launch.
+  Address dense(const View& view);
+  Strided strided(const View& view);
+  Rows rows(const View& view, Chunk chunk);
+  // The view's own memory or nothing, for kernels that touch a small part of a large tensor.
+  std::optional<Strided> in_place(const View& view);
+  Address scratch(int64_t bytes);
+  Address scratch(int64_t bytes, uint32_t fill_word);
+
+  // See Context::fault_slot.
+  Address fault_slot(const char* message);
+
+  // Covers `rows` rows with chunks, each small enough to stage, to import and to finish before a
+  // watchdog fires. `views` are what the body binds chunk by chunk.
+  void for_chunks(int64_t rows, c10::ArrayRef<View> views, c10::function_ref<void(Chunk)> body,
+                  ChunkRule rule = {});
+
+  template <class Parameters>
+  void dispatch(const Kernel& kernel, const Parameters& parameters, int64_t groups,
+                Order order = Order::AfterEarlier) {
+    static_assert(sizeof(Parameters) <= 128, "Vulkan guarantees 128 bytes of push constants");
+    record(kernel, std::as_bytes(std::span(&parameters, 1)), groups, order);
+  }
+
+  // Copies between two bound tensors of the given sizes.
+  void copy(const Strided& to, const Strided& from, c10::IntArrayRef sizes, int64_t item_size);
+
+  // Submits. On return the results are complete (CPU) or ordered on the current stream (CUDA).
+  void finish();
+  // The cost of reaching the device at all, for benchmarks.
+  void submit_nothing();
+
+ private:
+  struct Scopes;
+
+  Scope& scope();
+  std::optional<Address> locate(const View& view);
+  std::optional<Address> locate_if_cheap(const View& view);
+  Address pack(const Boxes& boxes);
+  Address repack_on_device(const Boxes& boxes);
+  double load_of(c10::ArrayRef<View> views);
+  void record(const Kernel& kernel, std::span<const std::byte> push, int64_t groups, Order order);
+  void submit();
+
+  Context& context_;
+  std::unique_lock<std::recursive_mutex> lock_;
+  Link& link_;
+  std::unique_ptr<Scopes> scopes_;
+  bool in_chunk_ = false;
+  double pending_load_ = 0;  // the share of one submission's budget that is already recorded
+  bool recorded_ = false;
+  bool just_repacked_ = false;
+  bool finished_ = false;
+};
+
+// Records a fault for a later call to raise, as a kernel would.
+void defer_fault(c10::Device device, const char* message, int64_t index, int64_t limit);
+
+}  // namespace gpuops::bridge

@@ -1,0 +1,114 @@
+#include "bridge/resident.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
+
+#include "bridge/context.h"
+#include "bridge/devices.h"
+#include "bridge/resident_ranges.h"
+#include "vulkan/arithmetic.h"
+#include "vulkan/counters.h"
+#include "vulkan/settings.h"
+
+namespace gpuops::bridge {
+namespace {
+
+class HostAllocation {
+ public:
+  explicit HostAllocation(size_t bytes) : size_(std::max<size_t>(bytes, 1)) {
+    Context& context = context_for(c10::kCPU);
+    const vulkan::DeviceInfo& info = context.info();
+    const auto largest = static_cast<uint64_t>(vulkan::tuned(
+        "max_allocation_bytes", static_cast<int64_t>(info.max_allocation_bytes) - 2 * kMiB));
+    if (size_ > largest && info.features.unified_memory) {
+      oversize_ = c10::GetDefaultCPUAllocator()->allocate(size_);
+      vulkan::counters.allocated.add(size_);
+    } else {
+      if (!info.features.mapped_video && !info.features.unified_memory) {
+        TORCH_WARN_ONCE("gpuops cannot map the video memory of ", info.name,
+                        " (resizable BAR is off), so resident tensors lie in system memory and "
+                        "kernels reach them at bus speed.");
+      }
+      block_.emplace(context.resident_pool.allocate(size_));
+    }
+    resident_ranges().add(data(), {.size = size_,
+                                   .device_type = c10::kCPU,
+                                   .context = &context,
+                                   .span = block_ ? block_->span() : vulkan::Span{}});
+  }
+
+  ~HostAllocation() {
+    resident_ranges().remove(data());
+    if (!block_) vulkan::counters.allocated.remove(size_);
+  }
+
+  HostAllocation(const HostAllocation&) = delete;
+  HostAllocation& operator=(const HostAllocation&) = delete;
+
+  void* data() const { return block_ ? block_->span().mapped() : oversize_.get(); }
+
+  static void destroy(void* allocation) {
+    if (!in_forked_child()) delete static_cast<HostAllocation*>(allocation);
+  }
+
+ private:
+  size_t size_;
+  std::optional<vulkan::Block> block_;
+  c10::DataPtr oversize_;  // too large for one buffer: each call imports the windows it needs
+};
+
+struct HostAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    auto* allocation = new HostAllocation(bytes);
+    return {allocation->data(), allocation, &HostAllocation::destroy, c10::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
+// torch's caching allocator must own resident CUDA memory, since it alone tracks the streams that
+// use a block. Its pools can be made only from Python, which implements this op.
+at::Tensor empty_resident_cuda(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("gpuops::_resident_cuda_bytes", "")
+                             .typed<at::Tensor(int64_t, int64_t)>();
+  const size_t bytes =
+      at::detail::computeStorageNbytesContiguous(sizes, options.dtype().itemsize());
+  const at::Tensor memory =
+      op.call(std::max<int64_t>(static_cast<int64_t>(bytes), 1), options.device().index());
+  return at::empty({0}, options).set_(memory.storage(), 0, sizes);
+}
+
+}  // namespace
+
+bool is_resident(const at::Tensor& tensor) {
+  return (tensor.is_cpu() || tensor.is_cuda()) && tensor.has_storage() &&
+         resident_ranges().find(tensor.storage().data()).has_value();
+}
+
+at::Tensor empty_resident(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  if (options.device().is_cuda()) {
+    context_for(options.device());  // explains itself better than a failure inside the allocator
+    return empty_resident_cuda(sizes, options);
+  }
+  static auto* const allocator = new HostAllocator;
+  return at::detail::empty_generic(sizes, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                   options.dtype().toScalarType(), std::nullopt);
+}
+
+at::Tensor empty_beside(const at::Tensor& like, at::IntArrayRef sizes, at::ScalarType dtype) {
+  const at::TensorOptions options = like.options().dtype(dtype);
+  return is_resident(like) ? empty_resident(sizes, options) : at::empty(sizes, options);
+}
+
+bool owns_its_memory(const at::Tensor& tensor) {
+  const c10::DataPtr& memory = tensor.storage().data_ptr();
+  return tensor.storage().resizable() &&
+         (memory.get_context() == memory.get() || memory.get_deleter() == &HostAllocation::destroy);
+}
+
+}  // namespace gpuops::bridge

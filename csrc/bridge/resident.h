@@ -1,0 +1,18 @@
+// Ordinary torch tensors over memory that kernels address in place.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace gpuops::bridge {
+
+bool is_resident(const at::Tensor& tensor);
+
+at::Tensor empty_resident(at::IntArrayRef sizes, const at::TensorOptions& options);
+
+// A contiguous tensor on the device of `like`, resident exactly when `like` is.
+at::Tensor empty_beside(const at::Tensor& like, at::IntArrayRef sizes, at::ScalarType dtype);
+
+// Whether torch's allocator or ours owns the storage, and not NumPy, a file or another process.
+bool owns_its_memory(const at::Tensor& tensor);
+
+}  // namespace gpuops::bridge

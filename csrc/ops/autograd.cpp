@@ -1,0 +1,52 @@
+#include "ops/autograd.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+
+#include "bridge/resident.h"
+
+namespace gpuops::ops {
+namespace {
+
+struct NoSecondDerivative : torch::autograd::Function<NoSecondDerivative> {
+  static Tensor forward(AutogradContext* /*context*/, const Tensor& gradient,
+                        const Tensor& /*anchor*/, const Tensor& /*upstream*/) {
+    return gradient.detach();
+  }
+
+  static variable_list backward(AutogradContext* /*context*/, const variable_list& /*grads*/) {
+    TORCH_CHECK(false,
+                "gpuops' cross-entropy has no second derivative; use "
+                "torch.nn.functional.cross_entropy to differentiate twice");
+  }
+};
+
+}  // namespace
+
+bool needs_grad(const char* op, const Tensor& tensor) {
+  TORCH_CHECK(!tensor._fw_grad(0).defined(), op, " does not support forward-mode differentiation");
+  return c10::GradMode::is_enabled() && tensor.requires_grad();
+}
+
+bool is_traced(const Tensor& tensor) {
+  return at::isTensorSubclassLike(tensor);
+}
+
+bool saved_tensor_hooks_active() {
+  return at::SavedTensorDefaultHooks::get_hooks().has_value();
+}
+
+bool is_sole_owner(const Tensor& tensor) {
+  // A storage's Python wrapper lives as long as the storage, even once nothing refers to it.
+  const c10::Storage& storage = tensor.storage();
+  const bool idle_wrapper = storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference();
+  return storage.use_count() == (idle_wrapper ? 2 : 1) && bridge::owns_its_memory(tensor);
+}
+
+Tensor without_second_derivative(const Tensor& gradient, const Tensor& anchor,
+                                 const Tensor& upstream) {
+  if (!c10::GradMode::is_enabled()) return gradient;
+  return NoSecondDerivative::apply(gradient, anchor, upstream);
+}
+
+}  // namespace gpuops::ops

@@ -1,0 +1,30 @@
+// What the loss functions share in autograd.
+#pragma once
+
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "ops/common.h"
+
+namespace gpuops::ops {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// Also refuses forward-mode AD, whose tangent would otherwise be dropped silently.
+bool needs_grad(const char* op, const Tensor& tensor);
+
+// Whether something may be recording or replaying ops, so that memory must not be touched directly.
+bool is_traced(const Tensor& tensor);
+
+// Saved-tensor hooks switch off the version check that protects a saved tensor.
+bool saved_tensor_hooks_active();
+
+// Whether nothing but `tensor` can see its memory.
+bool is_sole_owner(const Tensor& tensor);
+
+// Under create_graph, makes differentiating `gradient` raise. `anchor` is a saved output of the
+// function: it ties the error to the inputs, so that no route to them can bypass it.
+Tensor without_second_derivative(const Tensor& gradient, const Tensor& anchor,
+                                 const Tensor& upstream);
+
+}  // namespace gpuops::ops

@@ -1,0 +1,204 @@
+// The public cross-entropy ops, and the rules for when the logits may be overwritten.
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "ops/autograd.h"
+#include "ops/cross_entropy.h"
+
+namespace gpuops::ops::cross_entropy {
+namespace {
+
+using Results = std::tuple<Tensor, Tensor, Tensor>;  // the loss, lse and prediction
+
+// Both functions return these, and save the last (see without_second_derivative).
+variable_list outputs_and_anchor(AutogradContext* context, const Outputs& outputs) {
+  context->mark_non_differentiable({outputs.lse, outputs.prediction});
+  return {outputs.loss, outputs.lse, outputs.prediction, at::empty({0}, outputs.loss.options())};
+}
+
+Results results_of(const variable_list& outputs) {
+  return {outputs[0], outputs[1], outputs[2]};
+}
+
+Results results_of(const Outputs& outputs) {
+  return {outputs.loss, outputs.lse, outputs.prediction};
+}
+
+// Forward only reads. Backward overwrites the logits if by then it alone can see them.
+struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
+  static variable_list forward(AutogradContext* context, const Tensor& logits, const Inputs& in) {
+    const Outputs outputs = call_forward(in);
+    const Transform transform = in.options.transform();
+    variable_list results = outputs_and_anchor(context, outputs);
+    // Saving a detached alias lets the caller's own tensor die, and shares its version counter.
+    context->save_for_backward(
+        {logits.detach(), outputs.state, transform.smoothed ? in.weight : Tensor(), results[3]});
+    context->saved_data["smoothed"] = transform.smoothed;
+    context->saved_data["softcap"] = transform.softcap;
+    context->saved_data["logit_scale"] = transform.logit_scale;
+    context->saved_data["private"] = !saved_tensor_hooks_active() && !is_traced(logits);
+    context->set_materialize_grads(false);
+    return results;
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list grads) {
+    const Tensor& upstream = grads[0];
+    if (!upstream.defined()) return {Tensor(), Tensor()};
+    const variable_list saved = context->get_saved_variables();
+    const Tensor& logits = saved[0];
+    const Transform transform{context->saved_data["smoothed"].toBool(),
+                              context->saved_data["softcap"].toOptional<double>(),
+                              context->saved_data["logit_scale"].toDouble()};
+    Tensor gradient = logits;
+    if (context->saved_data["private"].toBool() && !is_traced(upstream) && !is_traced(logits) &&
+        !torch::autograd::get_current_graph_task_keep_graph() &&
+        logits.is_non_overlapping_and_dense() && is_sole_owner(logits)) {
+      launch_gradient(upstream.resolve_neg(), logits, saved[1], saved[2], transform, {});
+    } else {
+      const at::NoGradGuard no_grad;
+      gradient = call_backward(upstream, logits, saved[1], saved[2], transform);
+    }
+    return {without_second_derivative(gradient, saved[3], upstream), Tensor()};
+  }
+};
+
+// Forward leaves the gradient in the logits. Backward only scales it, if it must.
+struct SinglePassCrossEntropy : torch::autograd::Function<SinglePassCrossEntropy> {
+  static variable_list forward(AutogradContext* context, const Tensor& logits, const Inputs& in,
+                               std::optional<double> grad_scale) {
+    const Outputs outputs = call_single_pass(in, grad_scale);
+    variable_list results = outputs_and_anchor(context, outputs);
+    context->save_for_backward({logits.detach(), outputs.state, results[3]});
+    context->saved_data["grad_scale"] = grad_scale;
+    context->saved_data["used"] = false;
+    context->set_materialize_grads(false);
+    return results;
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list grads) {
+    const Tensor& upstream = grads[0];
+    if (!upstream.defined()) return {Tensor(), Tensor(), Tensor()};
+    TORCH_CHECK(!context->saved_data["used"].toBool(),
+                "fused_cross_entropy_ allows one backward only, since that uses up the stored "
+                "gradient; use fused_cross_entropy to go through the graph a second time");
+    const variable_list saved = context->get_saved_variables();
+    context->saved_data["used"] = true;
+    const auto grad_scale = context->saved_data["grad_scale"].toOptional<double>();
+    if (!grad_scale || !all_equal(upstream, static_cast<float>(*grad_scale))) {
+      launch_rescale(upstream.resolve_neg(), saved[0], saved[1]);
+    }
+    return {without_second_derivative(saved[0], saved[2], upstream), Tensor(), Tensor()};
+  }
+
+  static bool all_equal(const Tensor& values, float expected) {
+    return values.numel() == 1 ? values.item<float>() == expected
+                               : values.eq(expected).all().item<bool>();
+  }
+};
+
+const at::TensorBase& base_of(const Tensor& tensor) {
+  return tensor.is_view() ? tensor._base() : static_cast<const at::TensorBase&>(tensor);
+}
+
+bool is_leaf_that_requires_grad(const at::TensorBase& tensor) {
+  // Not requires_grad(), which a view made under no_grad inherits from its base.
+  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return meta != nullptr && meta->requires_grad_ && tensor.is_leaf();
+}
+
+// These ops read their own result in backward. If saved-tensor hooks were active when one ran, its
+// version check is off, and nothing that C++ can see says so.
+bool producer_reads_logits(const Tensor& logits) {
+  constexpr std::array<std::string_view, 12> kNodes{
+      "TanhBackward",    "SigmoidBackward", "ExpBackward",        "Expm1Backward",
+      "ReluBackward",    "SqrtBackward",    "RsqrtBackward",      "ReciprocalBackward",
+      "SoftmaxBackward", "TanBackward",     "LogSoftmaxBackward", "LogsumexpBackward"};
+  const auto& producer = base_of(logits).grad_fn();
+  if (!producer) return false;
+  const std::string name = producer->name();
+  return std::ranges::any_of(kNodes, [&](std::string_view node) { return name.starts_with(node); });
+}
+
+Inputs prepared(Inputs in, bool single_pass) {
+  if (in.weight.defined()) in.weight = in.weight.detach();
+  if (in.normalizer.defined()) {
+    // As in torch's own ops, a CPU scalar may accompany CUDA tensors.
+    const bool cpu_scalar = in.normalizer.is_cpu() && in.normalizer.dim() == 0;
+    in.normalizer = in.normalizer.detach().to(
+        cpu_scalar ? in.logits.device() : in.normalizer.device(), at::kFloat, cpu_scalar);
+  }
+  check_inputs(in, single_pass);
+  return in;
+}
+
+Results safe(const Inputs& unprepared) {
+  const Inputs in = prepared(unprepared, false);
+  if (!needs_grad(op_name(false), in.logits)) return results_of(call_forward(in));
+  return results_of(CrossEntropy::apply(in.logits, in));
+}
+
+Results single_pass(const Inputs& unprepared, std::optional<double> grad_scale) {
+  const Inputs in = prepared(unprepared, true);
+  const Tensor& logits = in.logits;
+  TORCH_CHECK(std::isnormal(static_cast<float>(grad_scale.value_or(1))),
+              "fused_cross_entropy_: expected grad_scale to be finite and not 0, got ",
+              grad_scale.value_or(1));
+  const bool differentiated = needs_grad(op_name(true), logits);
+  // A tracer presents any input that requires grad as a leaf; the safe form harms none.
+  if (differentiated && is_traced(logits)) return results_of(CrossEntropy::apply(logits, in));
+  TORCH_CHECK(!is_leaf_that_requires_grad(logits) && !is_leaf_that_requires_grad(base_of(logits)),
+              "fused_cross_entropy_: expected logits that may be overwritten, got a leaf that "
+              "requires grad, or a view of one; use fused_cross_entropy, or pass a clone");
+  if (!differentiated) return results_of(call_single_pass(in, grad_scale.value_or(1)));
+  if (saved_tensor_hooks_active()) return results_of(CrossEntropy::apply(logits, in));
+  if (producer_reads_logits(logits)) {
+    // Its version check, if on, raises as for any overwrite. If off, it finds its values intact.
+    Inputs copy = in;
+    copy.logits = logits.clone();
+    Results results = single_pass(copy, grad_scale);
+    logits.unsafeGetTensorImpl()->bump_version();
+    return results;
+  }
+  if (logits.scalar_type() != at::kHalf) grad_scale = grad_scale.value_or(1);
+  return results_of(SinglePassCrossEntropy::apply(logits, in, grad_scale));
+}
+
+Tensor fused_cross_entropy(const Tensor& logits, GPUOPS_LOSS_PARAMETERS) {
+  return std::get<0>(safe(GPUOPS_LOSS_INPUTS(false)));
+}
+
+Results with_stats(const Tensor& logits, GPUOPS_LOSS_PARAMETERS, bool stats) {
+  return safe(GPUOPS_LOSS_INPUTS(stats));
+}
+
+Tensor fused_cross_entropy_(const Tensor& logits, GPUOPS_LOSS_PARAMETERS,
+                            std::optional<double> grad_scale) {
+  return std::get<0>(single_pass(GPUOPS_LOSS_INPUTS(false), grad_scale));
+}
+
+Results with_stats_(const Tensor& logits, GPUOPS_LOSS_PARAMETERS, std::optional<double> grad_scale,
+                    bool stats) {
+  return single_pass(GPUOPS_LOSS_INPUTS(stats), grad_scale);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(gpuops, m) {
+  m.def("fused_cross_entropy(Tensor logits, " GPUOPS_LOSS_SCHEMA ") -> Tensor",
+        &fused_cross_entropy);
+  m.def("fused_cross_entropy_(Tensor(a!) logits, " GPUOPS_LOSS_SCHEMA
+        ", float? grad_scale=None) -> Tensor",
+        &fused_cross_entropy_);
+  // Saved modules name these two, so their schemas are as fixed as the public ones.
+  m.def("_fused_cross_entropy_stats(Tensor logits, " GPUOPS_LOSS_SCHEMA
+        ", bool stats=True) -> (Tensor, Tensor, Tensor)",
+        &with_stats);
+  m.def("_fused_cross_entropy_stats_(Tensor(a!) logits, " GPUOPS_LOSS_SCHEMA
+        ", float? grad_scale=None, bool stats=True) -> (Tensor, Tensor, Tensor)",
+        &with_stats_);
+}
+
+}  // namespace gpuops::ops::cross_entropy

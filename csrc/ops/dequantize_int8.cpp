@@ -1,0 +1,100 @@
+#include <ATen/ops/empty.h>
+
+#include "bridge/resident.h"
+#include "ops/int8_tiles.h"
+
+namespace gpuops::ops::int8 {
+namespace {
+
+using bridge::Address;
+
+constexpr const char* kOp = "dequantize_int8";
+
+struct Parameters {
+  Tiles tiles;
+  Address scale;
+  Address offset;
+  Address result;
+  uint32_t rows;
+  uint32_t columns;
+  uint32_t row_groups;
+};
+
+void launch_dequantize(const Tensor& codes, const Tensor& scale, const Tensor& offset,
+                       const Tensor& result) {
+  if (result.numel() == 0) return;
+  // The kernel reads codes a word at a time.
+  const bool aligned = reinterpret_cast<uintptr_t>(codes.const_data_ptr()) % 4 == 0;
+  const Tensor words = aligned ? codes : codes.clone();
+  const bridge::View data = bridge::read(words);
+  const bridge::View rows = bridge::write(result);
+  const int64_t columns = result.size(1);
+
+  bridge::Launch launch(codes.device());
+  const uint32_t threads = workgroup_size(launch.device(), ceil_div(columns, 4), 256);
+  const int64_t row_groups = ceil_div(columns, int64_t{4} * threads);
+  const Address scales = launch.dense(bridge::read(scale));
+  const Address offsets = launch.dense(bridge::read(offset));
+  const auto dequantize_chunk = [&](bridge::Chunk chunk) {
+    const Parameters parameters{.tiles = bind_tiles(launch, data, chunk),
+                                .scale = scales + chunk.first * 4,
+                                .offset = offsets + chunk.first * 4,
+                                .result = launch.dense(rows.narrow(0, chunk.first, chunk.count)),
+                                .rows = u32(chunk.count),
+                                .columns = u32(columns),
+                                .row_groups = u32(row_groups)};
+    launch.dispatch({kOp,
+                     threads,
+                     {float_type(result), launch.device().features.native_half, columns % 4 == 0}},
+                    parameters, chunk.count * row_groups);
+  };
+  launch.for_chunks(result.size(0), {data, rows}, dequantize_chunk, {.multiple = codes.size(2)});
+  launch.finish();
+}
+
+template <bool kMeta>
+Tensor dequantize(const Tensor& data, const Tensor& partial_sums, const Tensor& scale,
+                  const Tensor& offset, c10::SymInt columns, std::optional<at::ScalarType> dtype) {
+  const Checker check(kOp, "data", data);
+  check_packed(check, data, partial_sums, scale, offset, columns);
+  const at::ScalarType type = dtype.value_or(at::kFloat);
+  TORCH_CHECK(is_float_type(type), kOp, ": expected dtype to be float32, float16 or bfloat16, got ",
+              dtype_name(type));
+  if (kMeta) return at::empty_symint({scale.sym_size(0), columns}, data.options().dtype(type));
+  check.dimension("rows", scale.size(0));
+  check.dimension("columns", columns.expect_int());
+  Tensor result = bridge::empty_beside(data, {scale.size(0), columns.expect_int()}, type);
+  launch_dequantize(data, scale, offset, result);
+  return result;
+}
+
+}  // namespace
+
+void check_packed(const Checker& check, const Tensor& data, const Tensor& partial_sums,
+                  const Tensor& scale, const Tensor& offset, const c10::SymInt& columns) {
+  check.dtype("data", data, at::kChar);
+  check.dtype("partial_sums", partial_sums, at::kInt);
+  check.dtype("scale", scale, at::kFloat);
+  check.dtype("offset", offset, at::kFloat);
+  TORCH_CHECK(data.dim() == 4 && scale.dim() == 1, check.op(),
+              ": expected data to have 4 dimensions and scale 1, got shapes ", data.sym_sizes(),
+              " and ", scale.sym_sizes());
+  TORCH_SYM_CHECK(columns.sym_ge(0), check.op(), ": expected columns of 0 or more, got ", columns);
+  const int64_t coop_m = data.sym_size(2).guard_int(__FILE__, __LINE__);
+  const int64_t coop_k = data.sym_size(3).guard_int(__FILE__, __LINE__);
+  check_tile(check.op(), coop_m, coop_k);
+  const c10::SymInt row_tiles = tiles_for(scale.sym_size(0), coop_m);
+  const c10::SymInt column_tiles = tiles_for(columns, coop_k);
+  check.shape("offset", offset, scale.sym_sizes());
+  check.shape("data", data, {row_tiles, column_tiles, coop_m, coop_k});
+  check.shape("partial_sums", partial_sums, {column_tiles, row_tiles * coop_m});
+}
+
+TORCH_LIBRARY_FRAGMENT(gpuops, m) {
+  m.def(
+      "dequantize_int8(Tensor data, Tensor partial_sums, Tensor scale, Tensor offset, "
+      "SymInt columns, ScalarType? dtype=None) -> Tensor");
+  implement(m, kOp, &dequantize<false>, &dequantize<true>);
+}
+
+}  // namespace gpuops::ops::int8

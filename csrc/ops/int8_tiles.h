@@ -1,0 +1,45 @@
+// The packed int8 layout, as the ops that write and read it share it.
+#pragma once
+
+#include "ops/common.h"
+
+namespace gpuops::ops::int8 {
+
+constexpr int64_t kMaxTileSide = 256;
+
+// Mirrors `Tiles` in shaders/common/int8_tiles.glsl.
+struct Tiles {
+  bridge::Address data;
+  uint32_t tile_rows;
+  uint32_t tile_columns;
+  uint32_t column_tiles;
+  uint32_t padded_rows;
+};
+
+// Binds the row tiles that hold `chunk`, which starts at a tile.
+inline Tiles bind_tiles(bridge::Launch& launch, const bridge::View& data, bridge::Chunk chunk) {
+  const int64_t tile_rows = data.sizes[2];
+  const int64_t row_tiles = ceil_div(chunk.count, tile_rows);
+  return {.data = launch.dense(data.narrow(0, chunk.first / tile_rows, row_tiles)),
+          .tile_rows = u32(tile_rows),
+          .tile_columns = u32(data.sizes[3]),
+          .column_tiles = u32(data.sizes[1]),
+          .padded_rows = u32(row_tiles * tile_rows)};
+}
+
+inline void check_tile(const char* op, int64_t coop_m, int64_t coop_k) {
+  TORCH_CHECK(coop_m >= 1 && coop_m <= kMaxTileSide, op, ": expected coop_m from 1 to ",
+              kMaxTileSide, ", got ", coop_m);
+  TORCH_CHECK(coop_k >= 4 && coop_k <= kMaxTileSide && coop_k % 4 == 0, op,
+              ": expected coop_k to be a multiple of 4 from 4 to ", kMaxTileSide, ", got ", coop_k);
+}
+
+inline c10::SymInt tiles_for(const c10::SymInt& size, int64_t side) {
+  return (size + (side - 1)) / side;
+}
+
+// That the fields of a PackedInt8 belong together.
+void check_packed(const Checker& check, const Tensor& data, const Tensor& partial_sums,
+                  const Tensor& scale, const Tensor& offset, const c10::SymInt& columns);
+
+}  // namespace gpuops::ops::int8

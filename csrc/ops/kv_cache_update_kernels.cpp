@@ -1,0 +1,252 @@
+// Dispatches the cache writes, and finishes those whose cache the kernel cannot address.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
+
+#include <unordered_set>
+
+#include "ops/kv_cache_update.h"
+#include "ops/resident.h"
+
+namespace gpuops::ops::kv_cache {
+namespace {
+
+using bridge::Address;
+using bridge::Chunk;
+using bridge::Layout;
+using bridge::Strided;
+using bridge::View;
+
+constexpr const char* kFault = "kv_cache_update: input_pos {} does not fit a cache of {} positions";
+
+struct Parameters {
+  Address cache;
+  Address value;
+  Address positions;
+  Address fault;
+  std::array<uint64_t, 4> cache_strides;
+  std::array<uint64_t, 4> value_strides;
+  uint32_t threads;
+  uint32_t tokens;
+  uint32_t heads;
+  uint32_t units;
+  uint32_t capacity;
+  uint32_t position_stride;
+  uint32_t tokens_before;
+  uint32_t whole_length;
+};
+
+// Tokens [token, token + count) of every sequence go to consecutive slots.
+struct Run {
+  int64_t token;
+  int64_t slot;
+  int64_t count;
+};
+
+// One run, or two where a ring wraps. Tokens that later ones would overwrite are left out.
+c10::SmallVector<Run, 2> runs_from(const Positions& positions, int64_t tokens, int64_t capacity) {
+  if (!positions.ring) return {{0, positions.start, tokens}};
+  const int64_t lost = std::max<int64_t>(0, tokens - capacity);
+  const int64_t slot = (wrap(positions.start, capacity) + lost) % capacity;
+  const int64_t before_wrap = std::min(tokens - lost, capacity - slot);
+  return {{lost, slot, before_wrap}, {lost + before_wrap, 0, tokens - lost - before_wrap}};
+}
+
+class Writer {
+ public:
+  Writer(bridge::Launch& launch, const Positions& positions)
+      : launch_(launch), positions_(positions) {}
+
+  void copy_runs(const View& cache, const View& value) {
+    const View sequences = cache.narrow(0, 0, value.sizes[0]);
+    for (const Run& run : runs_from(positions_, value.sizes[1], cache.sizes[1])) {
+      copy(sequences.narrow(1, run.slot, run.count), value.narrow(1, run.token, run.count));
+    }
+  }
+
+  // The two views have the same shape.
+  void copy(const View& to, const View& from) {
+    for_boxes(from, {to, from}, [&](const View& box, int64_t sequence, int64_t token) {
+      const View target = to.narrow(0, sequence, box.sizes[0]).narrow(1, token, box.sizes[1]);
+      dispatch(launch_.strided(target), box, {}, 0);
+    });
+  }
+
+  void scatter(const Strided& cache, int64_t capacity, const View& value) {
+    const int64_t tokens = value.sizes[1];
+    if (!positions_.ring || tokens <= capacity) {
+      scatter_piece(cache, capacity, value, 0, tokens);
+    } else if (!positions_.per_token()) {
+      scatter_piece(cache, capacity, value, tokens - capacity, capacity);
+    } else {
+      // A lap at a time, so that the last tokens win.
+      for (int64_t first = 0; first < tokens; first += capacity) {
+        order_ = bridge::Order::AfterEarlier;
+        scatter_piece(cache, capacity, value, first, std::min(capacity, tokens - first));
+      }
+    }
+  }
+
+ private:
+  template <class Body>
+  void for_boxes(const View& value, c10::ArrayRef<View> bound, const Body& body) {
+    const int64_t tokens = value.sizes[1];
+    launch_.for_chunks(value.sizes[0] * tokens, bound,
+                       [&](Chunk chunk) {
+                         int64_t row = chunk.first;
+                         for (const View& box : bridge::boxes(value, 2, chunk)) {
+                           body(box, row / tokens, row % tokens);
+                           row += box.sizes[0] * box.sizes[1];
+                         }
+                       },
+                       {.max_rows = kMaxDimension / (value.sizes[2] * value.sizes[3])});
+  }
+
+  void scatter_piece(const Strided& cache, int64_t capacity, const View& value, int64_t first,
+                     int64_t count) {
+    const Tensor& indices = positions_.tensor;
+    if (indices_ == 0) indices_ = launch_.dense(bridge::read(indices));
+    const int64_t stride = indices.dim() == 0 ? 0 : positions_.per_token() ? value.sizes[1] : 1;
+    const View piece = value.narrow(1, first, count);
+    for_boxes(piece, {piece}, [&](const View& box, int64_t sequence, int64_t token) {
+      token += first;
+      const int64_t index = sequence * stride + (positions_.per_token() ? token : 0);
+      const Parameters parameters{.positions = indices_ + index * indices.element_size(),
+                                  .fault = launch_.fault_slot(kFault),
+                                  .capacity = u32(capacity),
+                                  .position_stride = u32(stride),
+                                  .tokens_before = u32(token % std::max<int64_t>(capacity, 1)),
+                                  .whole_length = u32(value.sizes[1])};
+      dispatch({cache.address + sequence * cache.strides[0] * value.item_size, cache.strides}, box,
+               parameters, positions_.per_token() ? 2 : 1);
+    });
+  }
+
+  // Moves the widest unit that both layouts allow, across heads too where they are adjacent.
+  void dispatch(const Strided& cache, const View& box, Parameters p, uint32_t position_mode) {
+    const Strided value = launch_.strided(box);
+    p.cache = cache.address;
+    p.value = value.address;
+    uint64_t offsets = cache.address | value.address;
+    int64_t run = box.item_size;
+    std::array<int64_t, 4> sizes{};
+    for (int d = 3; d >= 0; --d) {
+      sizes.at(d) = box.sizes[d];
+      if (sizes.at(d) == 1 && d != 1) continue;
+      p.cache_strides.at(d) = cache.strides[d] * box.item_size;
+      p.value_strides.at(d) = value.strides[d] * box.item_size;
+      if (d >= 2 && (d == 3 || sizes[3] == 1) && std::cmp_equal(p.cache_strides.at(d), run) &&
+          std::cmp_equal(p.value_strides.at(d), run)) {
+        run *= std::exchange(sizes.at(d), 1);
+      } else {
+        offsets |= p.cache_strides.at(d) | p.value_strides.at(d);
+      }
+    }
+    const int64_t unit = widest_access(offsets | run);
+    if (sizes[3] == 1) {
+      sizes[3] = run / unit;
+      p.cache_strides[3] = p.value_strides[3] = unit;
+    }
+
+    const int64_t tokens_per_thread = bridge::tuned("kv_cache.tokens", 4);
+    const int64_t threads = sizes[0] * ceil_div(sizes[1], tokens_per_thread) * sizes[2] * sizes[3];
+    p.threads = u32(threads);
+    p.tokens = u32(sizes[1]);
+    p.heads = u32(sizes[2]);
+    p.units = u32(sizes[3]);
+    const uint32_t group =
+        workgroup_size(launch_.device(), 1024, bridge::tuned("kv_cache.threads", 256));
+    const bool scattered = position_mode != 0;
+    launch_.dispatch(
+        {"kv_cache_update",
+         group,
+         {u32(unit), u32(tokens_per_thread), position_mode,
+          scattered ? u32(positions_.tensor.element_size()) : 0, scattered && positions_.ring}},
+        p, ceil_div(threads, group), std::exchange(order_, bridge::Order::Independent));
+  }
+
+  bridge::Launch& launch_;
+  const Positions& positions_;
+  Address indices_ = 0;
+  bridge::Order order_ = bridge::Order::AfterEarlier;
+};
+
+Tensor as_bits(const Tensor& tensor) {
+  constexpr std::array kTypes{at::kByte, at::kShort, at::kInt, at::kLong};
+  return tensor.view(kTypes.at(std::countr_zero(u32(tensor.element_size()))));
+}
+
+void write_with_torch(const Tensor& cache, const Tensor& value, const Positions& positions,
+                      const std::vector<int64_t>& indices) {
+  const int64_t batch = value.size(0);
+  const int64_t length = value.size(1);
+  const int64_t capacity = cache.size(1);
+  if (!positions.tensor.defined()) {
+    for (const Run& run : runs_from(positions, length, capacity)) {
+      cache.narrow(0, 0, batch)
+          .narrow(1, run.slot, run.count)
+          .copy_(value.narrow(1, run.token, run.count));
+    }
+    return;
+  }
+  std::vector<int64_t> moves;  // (sequence, slot, token)
+  for (int64_t sequence = 0; sequence < batch; ++sequence) {
+    std::unordered_set<int64_t> taken;
+    for (int64_t token = length - 1; token >= 0; --token) {
+      const int64_t position = positions.per_token() ? indices[sequence * length + token]
+                                                     : indices[sequence % indices.size()];
+      if (position == -1 || !positions.fits(position, length, capacity)) continue;
+      const int64_t slot =
+          (wrap(position, capacity) + (positions.per_token() ? 0 : token)) % capacity;
+      if (taken.insert(slot).second) moves.insert(moves.end(), {sequence, slot, token});
+    }
+  }
+  const auto columns = at::tensor(moves, at::kLong).to(cache.device()).view({-1, 3}).unbind(1);
+  cache.index_put_({columns[0], columns[1]}, value.index({columns[0], columns[2]}));
+}
+
+}  // namespace
+
+void launch_update(at::TensorList caches, at::TensorList values, const Positions& positions) {
+  const bool scattered = positions.tensor.defined();
+  const c10::Device device = caches.front().device();
+  std::vector<std::pair<Tensor, Tensor>> left_for_torch;
+
+  bridge::Launch launch(device);
+  Writer writer(launch, positions);
+  for (size_t i = 0; i < caches.size(); ++i) {
+    if (values[i].numel() == 0) continue;
+    const View cache = bridge::write(caches[i], Layout::Strided);
+    const View value = bridge::read(values[i], Layout::Strided);
+    if (!scattered && device.is_cpu()) {
+      writer.copy_runs(cache, value);
+    } else if (const auto addressed = launch.in_place(cache)) {
+      scattered ? writer.scatter(*addressed, cache.sizes[1], value)
+                : writer.copy_runs(cache, value);
+    } else if (device.is_cpu()) {
+      // Staging the whole cache would cost its size, so only the written tokens come back.
+      const Tensor written = at::empty(values[i].sizes(), values[i].options());
+      writer.copy(bridge::write(written, Layout::Strided), value);
+      left_for_torch.emplace_back(caches[i], written);
+    } else {
+      TORCH_WARN_ONCE(
+          "kv_cache_update: Vulkan cannot address this CUDA cache, so torch's own copy writes it. "
+          "Make the cache with gpuops.resident(), or run with "
+          "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.");
+      left_for_torch.emplace_back(caches[i], values[i]);
+    }
+  }
+  launch.finish();
+  if (left_for_torch.empty()) return;
+
+  const std::vector<int64_t> indices =
+      scattered ? read_indices(positions.tensor) : std::vector<int64_t>();
+  for (const auto& [cache, value] : left_for_torch) {
+    write_with_torch(as_bits(cache), as_bits(value), positions, indices);
+    for (const int64_t position : indices) {
+      if (position == -1 || positions.fits(position, value.size(1), cache.size(1))) continue;
+      bridge::defer_fault(device, kFault, position, cache.size(1));
+    }
+  }
+}
+
+}  // namespace gpuops::ops::kv_cache

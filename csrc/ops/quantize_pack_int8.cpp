@@ -1,0 +1,174 @@
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
+
+#include <bit>
+
+#include "bridge/resident.h"
+#include "ops/int8_tiles.h"
+
+namespace gpuops::ops::int8 {
+namespace {
+
+using bridge::Address;
+using bridge::Layout;
+using bridge::tuned;
+
+constexpr const char* kOp = "quantize_pack_int8";
+
+struct Parameters {
+  bridge::Rows x;
+  Tiles tiles;
+  Address sums;
+  uint64_t sums_stride;
+  Address scale;
+  Address offset;
+  Address given_scale;
+  Address given_offset;
+  uint32_t given_scale_stride;
+  uint32_t given_offset_stride;
+  uint32_t rows;
+  uint32_t columns;
+};
+
+struct SumParameters {
+  Tiles tiles;
+  Address sums;
+  uint64_t sums_stride;
+};
+
+struct Packed {
+  Tensor data;
+  Tensor sums;
+  Tensor scale;
+  Tensor offset;
+};
+
+// See the constants of shaders/quantize_pack_int8.comp.
+struct Plan {
+  uint32_t threads;
+  uint32_t group_rows;
+  uint32_t lanes;
+  uint32_t held;
+  bool sums;
+};
+
+Plan plan_rows(const bridge::DeviceInfo& device, const Tensor& x, int64_t coop_k) {
+  const int64_t vectors = ceil_div(x.size(-1) * x.element_size(), 16);
+  const uint32_t tile_bytes = u32(coop_k * x.element_size());
+  const bool sums = device.features.full_subgroups && std::has_single_bit(tile_bytes) &&
+                    tile_bytes >= 16 && tile_bytes / 16 <= device.subgroup_size;
+  const uint32_t lanes = sums ? tile_bytes / 16 : 4;
+  const int64_t held = tuned("quantize.held", device.is_software() ? 2 : 8);
+  const int64_t most = tuned("quantize.threads", device.is_software() ? 64 : 512);
+  // As many rows as fit in registers, since neighbouring rows are neighbours in a tile.
+  const int64_t row_threads = std::max<int64_t>(lanes, std::bit_ceil(u32(ceil_div(vectors, held))));
+  const uint32_t threads = workgroup_size(device, std::max<int64_t>(128, row_threads * 8), most);
+  return {threads, u32(std::max<int64_t>(1, threads / row_threads)), lanes, u32(held), sums};
+}
+
+void launch_quantize(const Tensor& x, const Tensor& scale, const Tensor& offset, bool symmetric,
+                     const Packed& packed) {
+  const int64_t rows = packed.scale.numel();
+  const int64_t coop_k = packed.data.size(3);
+  const bridge::View input = bridge::read(x, Layout::Rows);
+  const bridge::View data = bridge::write(packed.data);
+  const bridge::View sums = bridge::write(packed.sums, Layout::Strided);
+  const uint32_t scale_mode = scale.defined() ? 0 : symmetric ? 2 : 1;
+  const auto stride_of = [](const Tensor& given) {
+    return given.defined() && given.numel() > 1 ? 4U : 0U;
+  };
+
+  bridge::Launch launch(x.device());
+  const Plan plan = plan_rows(launch.device(), x, coop_k);
+  const Address scales = launch.dense(bridge::write(packed.scale));
+  const Address offsets = launch.dense(bridge::write(packed.offset));
+  const Address given_scales = launch.dense(bridge::read(scale));
+  const Address given_offsets = launch.dense(bridge::read(offset));
+  const auto quantize_chunk = [&](bridge::Chunk chunk) {
+    const Tiles tiles = bind_tiles(launch, data, chunk);
+    const bridge::Strided chunk_sums =
+        launch.strided(sums.narrow(1, chunk.first, tiles.padded_rows));
+    const Parameters p{.x = launch.rows(input, chunk),
+                       .tiles = tiles,
+                       .sums = chunk_sums.address,
+                       .sums_stride = static_cast<uint64_t>(chunk_sums.strides[0] * 4),
+                       .scale = scales + chunk.first * 4,
+                       .offset = offsets + chunk.first * 4,
+                       .given_scale = given_scales + chunk.first * stride_of(scale),
+                       .given_offset = given_offsets + chunk.first * stride_of(offset),
+                       .given_scale_stride = stride_of(scale),
+                       .given_offset_stride = stride_of(offset),
+                       .rows = u32(chunk.count),
+                       .columns = u32(x.size(-1))};
+    const bool whole_vectors =
+        (p.x.address | p.x.row_stride | p.x.run_stride | x.size(-1) * x.element_size()) % 16 == 0;
+    launch.dispatch({kOp,
+                     plan.threads,
+                     {float_type(x), 0, scale_mode, u32(coop_k), plan.group_rows, plan.lanes,
+                      plan.held, plan.sums, whole_vectors}},
+                    p, ceil_div(tiles.padded_rows, plan.group_rows));
+    if (plan.sums) return;
+    const uint32_t threads = workgroup_size(launch.device(), 64, 64);
+    launch.dispatch({"int8_tile_sums", threads}, SumParameters{tiles, p.sums, p.sums_stride},
+                    int64_t{ceil_div(tiles.padded_rows, threads)} * tiles.column_tiles);
+  };
+  launch.for_chunks(rows, {input, data, sums}, quantize_chunk, {.multiple = packed.data.size(2)});
+  launch.finish();
+}
+
+void check_per_row(const Checker& check, const char* name, const OptionalTensor& given,
+                   const c10::SymInt& rows) {
+  if (!given) return;
+  check.floating(name, *given);
+  if (!TORCH_GUARD_OR_FALSE(given->sym_numel().sym_eq(1))) check.shape(name, *given, {rows});
+}
+
+Tensor as_float32(const OptionalTensor& tensor) {
+  return tensor ? tensor->to(at::kFloat) : Tensor();
+}
+
+template <bool kMeta>
+std::tuple<Tensor, Tensor, Tensor, Tensor> quantize(const Tensor& x, const OptionalTensor& scale,
+                                                    const OptionalTensor& offset, int64_t coop_m,
+                                                    int64_t coop_k, bool symmetric) {
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const Checker check(kOp, "x", x);
+  check.floating("x", x);
+  TORCH_CHECK(x.dim() >= 1, kOp, ": expected x to have shape [..., K], got a scalar");
+  check_tile(kOp, coop_m, coop_k);
+  TORCH_CHECK(scale || !offset, kOp, ": expected a scale with the offset, got None");
+  TORCH_CHECK(!symmetric || !offset, kOp, ": expected no offset with symmetric=True, got one");
+  c10::SymInt rows = 1;
+  for (const c10::SymInt& size : x.sym_sizes().slice(0, x.dim() - 1)) rows *= size;
+  check_per_row(check, "scale", scale, rows);
+  check_per_row(check, "offset", offset, rows);
+  if (!kMeta) {
+    check.dimension("rows", rows.expect_int());
+    check.dimension("columns", x.size(-1));
+  }
+
+  const auto empty = [&](c10::SymIntArrayRef sizes, at::ScalarType dtype) {
+    return kMeta ? at::empty_symint(sizes, x.options().dtype(dtype))
+                 : bridge::empty_beside(x, C10_AS_INTARRAYREF_SLOW(sizes), dtype);
+  };
+  const c10::SymInt row_tiles = tiles_for(rows, coop_m);
+  const c10::SymInt column_tiles = tiles_for(x.sym_size(-1), coop_k);
+  const Packed packed{.data = empty({row_tiles, column_tiles, coop_m, coop_k}, at::kChar),
+                      .sums = empty({column_tiles, row_tiles * coop_m}, at::kInt),
+                      .scale = empty({rows}, at::kFloat),
+                      .offset = empty({rows}, at::kFloat)};
+  if (!kMeta) launch_quantize(x, as_float32(scale), as_float32(offset), symmetric, packed);
+  return {packed.data, packed.sums, packed.scale, packed.offset};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(gpuops, m) {
+  m.def(
+      "quantize_pack_int8(Tensor x, Tensor? scale=None, Tensor? offset=None, *, int coop_m=64, "
+      "int coop_k=32, bool symmetric=False) -> (Tensor, Tensor, Tensor, Tensor)");
+  // Like a cast to an integer type, it takes any input and its results carry no gradient.
+  implement(m, kOp, &quantize<false>, &quantize<true>, torch::CppFunction::makeFallthrough());
+}
+
+}  // namespace gpuops::ops::int8

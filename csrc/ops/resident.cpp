@@ -1,0 +1,140 @@
+#include "ops/resident.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "bridge/devices.h"
+#include "bridge/resident.h"
+
+namespace gpuops::ops {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// Reading less than this from video memory beats a submission.
+constexpr int64_t kLargestDirectRead = 256;
+
+bool reads_slowly(const Tensor& tensor) {
+  return tensor.is_cpu() && std::cmp_greater(tensor.nbytes(), kLargestDirectRead) &&
+         bridge::is_resident(tensor) && !bridge::device_info(c10::kCPU).features.unified_memory;
+}
+
+// The dimensions from the largest stride to the smallest, so that a copy can keep them in order.
+std::vector<int64_t> memory_order(const Tensor& tensor) {
+  std::vector<int64_t> order(tensor.dim());
+  std::iota(order.begin(), order.end(), 0);
+  const auto strides = at::infer_dense_strides(tensor.sizes(), tensor.strides());
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t d) { return strides[d]; });
+  return order;
+}
+
+// Both tensors are on the CPU, and `to` is dense.
+void copy_on_device(const Tensor& to, const Tensor& from) {
+  const std::vector<int64_t> order = memory_order(to);
+  const bridge::View target = bridge::write(to.permute(order), bridge::Layout::Strided);
+  const bridge::View source = bridge::read(from.permute(order), bridge::Layout::Strided);
+  bridge::Launch launch(to.device());
+  launch.for_chunks(to.numel(), {target, source},
+                    [&](bridge::Chunk chunk) {
+                      const auto targets = bridge::boxes(target, target.dim(), chunk);
+                      const auto sources = bridge::boxes(source, source.dim(), chunk);
+                      for (size_t i = 0; i < targets.size(); ++i) {
+                        launch.copy(launch.strided(targets[i]), launch.strided(sources[i]),
+                                    targets[i].sizes, target.item_size);
+                      }
+                    },
+                    {.max_rows = INT64_MAX / 2});
+  launch.finish();
+}
+
+Tensor copied(const Tensor& to, const Tensor& from) {
+  if (reads_slowly(from)) {
+    copy_on_device(to, from);
+  } else {
+    to.copy_(from);
+  }
+  return to;
+}
+
+Tensor resident(const Tensor& tensor) {
+  const Checker check("resident", "tensor", tensor);
+  // Strides as clone() would choose them.
+  const Tensor model = at::empty_like(tensor, tensor.options().device(at::kMeta));
+  const Tensor result = bridge::empty_resident({tensor.numel()}, tensor.options());
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides());
+  return copied(result, tensor);
+}
+
+Tensor to_host(const Tensor& tensor) {
+  const Checker check("to_host", "tensor", tensor);
+  return copied(at::empty_like(tensor, tensor.options().device(at::kCPU)), tensor);
+}
+
+Tensor like_input(const Tensor& tensor) {
+  return at::empty_like(tensor);
+}
+
+Tensor call_resident(const Tensor& tensor) {
+  static const auto op = find_op<Tensor(const Tensor&)>("gpuops::resident");
+  return op.call(tensor);
+}
+
+Tensor call_to_host(const Tensor& tensor) {
+  static const auto op = find_op<Tensor(const Tensor&)>("gpuops::to_host");
+  return op.call(tensor);
+}
+
+template <Tensor (*Move)(const Tensor&)>
+struct Moved : torch::autograd::Function<Moved<Move>> {
+  static Tensor forward(AutogradContext* /*context*/, const Tensor& tensor) {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return Move(tensor);
+  }
+
+  // torch's own backward functions come next, and they read the gradient with the CPU.
+  static variable_list backward(AutogradContext* /*context*/, variable_list grads) {
+    const bool real = !grads[0].key_set().has(c10::DispatchKey::Python);
+    return {real && reads_slowly(grads[0]) ? call_to_host(grads[0]) : grads[0]};
+  }
+};
+
+template <Tensor (*Move)(const Tensor&)>
+Tensor differentiable(const Tensor& tensor) {
+  return Moved<Move>::apply(tensor);
+}
+
+}  // namespace
+
+std::vector<int64_t> read_indices(const Tensor& indices) {
+  const Tensor host = (reads_slowly(indices) ? to_host(indices) : indices.cpu()).contiguous();
+  if (host.scalar_type() == at::kInt) {
+    return {host.const_data_ptr<int32_t>(), host.const_data_ptr<int32_t>() + host.numel()};
+  }
+  return {host.const_data_ptr<int64_t>(), host.const_data_ptr<int64_t>() + host.numel()};
+}
+
+TORCH_LIBRARY_FRAGMENT(gpuops, m) {
+  m.def("resident(Tensor tensor) -> Tensor");
+  m.def("to_host(Tensor tensor) -> Tensor");
+  m.def("is_resident(Tensor tensor) -> bool", &bridge::is_resident);
+  m.def("_resident_cuda_bytes(int bytes, int device) -> Tensor");
+  m.def("_submit_nothing(Tensor like) -> ()",
+        [](const Tensor& like) { bridge::Launch(like.device()).submit_nothing(); });
+
+  m.impl("resident", c10::kCPU, &resident);
+  m.impl("resident", c10::kCUDA, &resident);
+  m.impl("resident", c10::kMeta, &like_input);
+  m.impl("resident", c10::DispatchKey::Autograd, &differentiable<call_resident>);
+  // The Python wrapper sends CUDA tensors to Tensor.cpu().
+  m.impl("to_host", c10::kCPU, &to_host);
+  m.impl("to_host", c10::kMeta, &like_input);
+  m.impl("to_host", c10::DispatchKey::Autograd, &differentiable<call_to_host>);
+}
+
+}  // namespace gpuops::ops

@@ -1,0 +1,95 @@
+// gpuops._C: devices, statistics and profiles. Anything that takes a tensor is a torch op instead.
+#include <c10/util/Exception.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "bridge/cuda/interop.h"
+#include "bridge/devices.h"
+#include "vulkan/counters.h"
+#include "vulkan/instance.h"
+#include "vulkan/profiler.h"
+#include "vulkan/settings.h"
+
+namespace gpuops {
+namespace {
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+using vulkan::counters;
+
+py::dict describe(vulkan::DeviceInfo info) {
+  py::list features;
+  for (const auto& [name, present] : info.features.by_name()) {
+    if (*present) features.append(name);
+  }
+  return py::dict("index"_a = info.index, "name"_a = info.name, "kind"_a = to_string(info.kind),
+                  "driver"_a = info.driver, "api_version"_a = info.api_version,
+                  "memory_bytes"_a = info.memory_bytes, "subgroup_size"_a = info.subgroup_size,
+                  "features"_a = py::tuple(features),
+                  "missing"_a = py::tuple(py::cast(info.missing)));
+}
+
+py::list devices() {
+  py::list all;
+  for (const auto& info : bridge::devices()) all.append(describe(info));
+  return all;
+}
+
+py::dict stats() {
+  return py::dict(
+      "dispatches"_a = counters.dispatches.load(), "submissions"_a = counters.submissions.load(),
+      "pipelines"_a = counters.pipelines.load(), "bytes_staged"_a = counters.bytes_staged.load(),
+      "bytes_allocated"_a = counters.allocated.current(),
+      "peak_bytes_allocated"_a = counters.allocated.peak(),
+      "bytes_reserved"_a = counters.reserved.current(),
+      "peak_bytes_reserved"_a = counters.reserved.peak(),
+      "bytes_imported"_a = counters.imported.current());
+}
+
+py::list stop_profile(size_t mark) {
+  py::list kernels;
+  for (const auto& kernel : vulkan::stop_profile(mark)) {
+    kernels.append(py::make_tuple(kernel.name, kernel.gpu_us, kernel.threads, kernel.groups));
+  }
+  return kernels;
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
+void translate_torch_errors(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const c10::IndexError& error) {
+    PyErr_SetString(PyExc_IndexError, error.what_without_backtrace());
+  } catch (const c10::Error& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  py::register_local_exception_translator(translate_torch_errors);
+  // Ops hold their device's lock without the GIL, so nothing may wait for that lock with it.
+  const py::call_guard<py::gil_scoped_release> without_gil;
+
+  module.attr("cuda_built") = bridge::cuda::built();
+  module.def("devices", &devices);
+  module.def("current_device", [] { return bridge::device_info(c10::kCPU).index; }, without_gil);
+  module.def("set_device", &bridge::set_device, without_gil);
+  module.def("synchronize", &bridge::synchronize, without_gil);
+  module.def("wait_idle", &bridge::wait_idle, without_gil);
+  module.def("empty_cache", &bridge::empty_cache, without_gil);
+  module.def("stats", &stats);
+  module.def("keep_forever", [](py::handle value) { value.inc_ref(); });
+  module.def("reset_peak_stats", [] {
+    counters.allocated.reset_peak();
+    counters.reserved.reset_peak();
+  });
+  module.def("start_profile", &vulkan::start_profile);
+  module.def("stop_profile", &stop_profile);
+  module.def("set_tuning", &vulkan::set_tuning);
+  module.def("take_validation_messages", &vulkan::take_validation_messages);
+  module.def("provoke_validation", &bridge::provoke_validation, without_gil);
+}
+
+}  // namespace gpuops

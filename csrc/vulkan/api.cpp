@@ -1,0 +1,62 @@
+#include "vulkan/api.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <string>
+
+namespace gpuops::vulkan {
+
+const char* const kInstallAdvice =
+    "Install the Vulkan loader and your GPU's Vulkan 1.2 driver (Debian and Ubuntu: `apt install "
+    "libvulkan1 mesa-vulkan-drivers`, which includes the software driver lavapipe; NVIDIA's comes "
+    "with its display driver), then check with `python -m gpuops`.";
+
+void check(VkResult result, const char* call) {
+  if (result >= VK_SUCCESS) return;
+  const std::string prefix = std::string("gpuops: ") + call;
+  switch (result) {
+    case VK_ERROR_OUT_OF_HOST_MEMORY:
+      throw OutOfMemory(prefix + " ran out of host memory");
+    case VK_ERROR_OUT_OF_DEVICE_MEMORY:
+    case VK_ERROR_TOO_MANY_OBJECTS:
+      throw OutOfMemory(prefix + " ran out of device memory");
+    case VK_ERROR_DEVICE_LOST:
+      throw Error(prefix + " found the Vulkan device lost (a GPU reset?); restart the process");
+    default:
+      throw Error(prefix + " failed with VkResult " + std::to_string(result));
+  }
+}
+
+PFN_vkGetInstanceProcAddr open_loader() {
+  const char* const fallback = std::getenv("GPUOPS_VULKAN_LOADER");
+  for (const char* name : {"libvulkan.so.1", "libvulkan.1.dylib", "libMoltenVK.dylib", fallback}) {
+    void* library = name != nullptr ? dlopen(name, RTLD_NOW | RTLD_LOCAL) : nullptr;
+    if (library == nullptr) continue;
+    if (void* entry = dlsym(library, "vkGetInstanceProcAddr")) {
+      return reinterpret_cast<PFN_vkGetInstanceProcAddr>(entry);
+    }
+  }
+  throw Error(std::string("gpuops: cannot open the Vulkan loader, libvulkan.so.1. ") +
+              kInstallAdvice);
+}
+
+InstanceApi load_instance_api(VkInstance instance) {
+  const auto find = open_loader();
+  InstanceApi api;
+#define GPUOPS_LOAD(name) api.name = reinterpret_cast<PFN_vk##name>(find(instance, "vk" #name));
+  GPUOPS_INSTANCE_FUNCTIONS(GPUOPS_LOAD)
+#undef GPUOPS_LOAD
+  return api;
+}
+
+DeviceApi load_device_api(const InstanceApi& instance, VkDevice device) {
+  const auto find = instance.GetDeviceProcAddr;
+  DeviceApi api;
+#define GPUOPS_LOAD(name) api.name = reinterpret_cast<PFN_vk##name>(find(device, "vk" #name));
+  GPUOPS_DEVICE_FUNCTIONS(GPUOPS_LOAD)
+#undef GPUOPS_LOAD
+  return api;
+}
+
+}  // namespace gpuops::vulkan

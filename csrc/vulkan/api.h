@@ -1,0 +1,117 @@
+// The Vulkan C API as function tables, filled from a loader that is opened on first use.
+#pragma once
+
+#define VK_NO_PROTOTYPES
+#include <vulkan/vulkan.h>
+
+#include <stdexcept>
+#include <vector>
+
+namespace gpuops::vulkan {
+
+struct Error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct OutOfMemory : Error {
+  using Error::Error;
+};
+
+// Throws OutOfMemory or Error if `result` is a failure.
+void check(VkResult result, const char* call);
+
+#define GPUOPS_INSTANCE_FUNCTIONS(X)    \
+  X(CreateDebugUtilsMessengerEXT)       \
+  X(CreateDevice)                       \
+  X(EnumerateDeviceExtensionProperties) \
+  X(EnumeratePhysicalDevices)           \
+  X(GetDeviceProcAddr)                  \
+  X(GetPhysicalDeviceFeatures2)         \
+  X(GetPhysicalDeviceMemoryProperties)  \
+  X(GetPhysicalDeviceProperties)        \
+  X(GetPhysicalDeviceProperties2)       \
+  X(GetPhysicalDeviceQueueFamilyProperties)
+
+#define GPUOPS_DEVICE_FUNCTIONS(X)     \
+  X(AllocateCommandBuffers)            \
+  X(AllocateMemory)                    \
+  X(BeginCommandBuffer)                \
+  X(BindBufferMemory)                  \
+  X(CmdBindPipeline)                   \
+  X(CmdCopyBuffer)                     \
+  X(CmdDispatch)                       \
+  X(CmdFillBuffer)                     \
+  X(CmdPipelineBarrier)                \
+  X(CmdPushConstants)                  \
+  X(CmdResetQueryPool)                 \
+  X(CmdWriteTimestamp)                 \
+  X(CreateBuffer)                      \
+  X(CreateCommandPool)                 \
+  X(CreateComputePipelines)            \
+  X(CreatePipelineLayout)              \
+  X(CreateQueryPool)                   \
+  X(CreateSemaphore)                   \
+  X(CreateShaderModule)                \
+  X(DestroyBuffer)                     \
+  X(DestroyCommandPool)                \
+  X(DestroyDevice)                     \
+  X(DestroyPipeline)                   \
+  X(DestroyPipelineLayout)             \
+  X(DestroyQueryPool)                  \
+  X(DestroySemaphore)                  \
+  X(DestroyShaderModule)               \
+  X(EndCommandBuffer)                  \
+  X(FreeMemory)                        \
+  X(GetBufferDeviceAddress)            \
+  X(GetBufferMemoryRequirements)       \
+  X(GetDeviceQueue)                    \
+  X(GetMemoryFdKHR)                    \
+  X(GetMemoryHostPointerPropertiesEXT) \
+  X(GetQueryPoolResults)               \
+  X(GetSemaphoreCounterValue)          \
+  X(GetSemaphoreFdKHR)                 \
+  X(MapMemory)                         \
+  X(QueueBindSparse)                   \
+  X(QueueSubmit)                       \
+  X(ResetCommandPool)                  \
+  X(WaitSemaphores)
+
+#define GPUOPS_DECLARE_FUNCTION(name) PFN_vk##name name = nullptr;
+
+// A function of an extension that is not enabled stays null.
+struct InstanceApi {
+  GPUOPS_INSTANCE_FUNCTIONS(GPUOPS_DECLARE_FUNCTION)
+};
+
+struct DeviceApi {
+  GPUOPS_DEVICE_FUNCTIONS(GPUOPS_DECLARE_FUNCTION)
+};
+
+#undef GPUOPS_DECLARE_FUNCTION
+
+// Opens the loader, or throws an Error that says what to install.
+PFN_vkGetInstanceProcAddr open_loader();
+InstanceApi load_instance_api(VkInstance instance);
+DeviceApi load_device_api(const InstanceApi& instance, VkDevice device);
+
+extern const char* const kInstallAdvice;
+
+// Puts `link` at the front of the pNext chain of `head`.
+template <class Head, class Link>
+void chain(Head& head, Link& link) {
+  link.pNext = const_cast<void*>(static_cast<const void*>(head.pNext));
+  head.pNext = &link;
+}
+
+// Runs Vulkan's two-call idiom: `query(&count, items)`.
+template <class Item, class Query>
+std::vector<Item> enumerate(const Query& query, const Item& blank = {}) {
+  uint32_t count = 0;
+  query(&count, static_cast<Item*>(nullptr));
+  std::vector<Item> items(count, blank);
+  query(&count, items.data());
+  items.resize(count);
+  return items;
+}
+
+}  // namespace gpuops::vulkan

@@ -1,0 +1,78 @@
+// Buffers with a device address, over memory that is allocated, imported or exported.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include "vulkan/device.h"
+
+namespace gpuops::vulkan {
+
+class Queue;
+
+using Memory = Owned<VkDeviceMemory, &DeviceApi::FreeMemory>;
+
+enum class Placement : uint8_t {
+  Video,        // the device's own memory
+  MappedVideo,  // the same, mapped: quick for the CPU to write, slow to read on a discrete GPU
+  Host,         // mapped system memory that the CPU caches
+  Exported,     // the device's own memory, shareable by file descriptor
+};
+
+class Buffer {
+ public:
+  static std::shared_ptr<Buffer> allocate(const Device& device, uint64_t size, Placement placement);
+
+  // Null if the driver refuses. `data` and `size` are multiples of `host_import_alignment`.
+  static std::shared_ptr<Buffer> import_host(const Device& device, std::byte* data, uint64_t size);
+
+  // Memory that another API exported. Takes ownership of `fd`. Null if the driver refuses.
+  static std::shared_ptr<Memory> import_fd(const Device& device, int fd, uint64_t size);
+
+  struct Piece {
+    std::shared_ptr<Memory> memory;
+    uint64_t size;
+  };
+  // One sparse buffer over imported pieces laid end to end.
+  static std::shared_ptr<Buffer> join(const Device& device, Queue& queue,
+                                      std::vector<Piece> pieces);
+
+  Buffer(const Device& device, uint64_t size, VkExternalMemoryHandleTypeFlags external,
+         VkBufferCreateFlags flags = 0);
+
+  VkBuffer handle() const { return buffer_.get(); }
+  uint64_t size() const { return size_; }
+  uint64_t address() const { return address_; }
+  std::byte* mapped() const { return mapped_; }
+  bool shared_with_other_api() const { return shared_; }
+
+  // For Placement::Exported. The caller owns the descriptor.
+  int export_fd() const;
+  uint64_t allocation_size() const { return pieces_.front().size; }
+
+ private:
+  VkMemoryRequirements requirements() const;
+  void bind(Memory memory, uint64_t size);
+  void query_address();
+
+  const Device& device_;
+  uint64_t size_;
+  bool shared_;
+  std::vector<Piece> pieces_;
+  Owned<VkBuffer, &DeviceApi::DestroyBuffer> buffer_;
+  uint64_t address_ = 0;
+  std::byte* mapped_ = nullptr;
+};
+
+// A position in a buffer, which it keeps alive.
+struct Span {
+  std::shared_ptr<const Buffer> buffer;
+  uint64_t offset = 0;
+
+  uint64_t address() const { return buffer->address() + offset; }
+  std::byte* mapped() const { return buffer->mapped() + offset; }
+  Span operator+(uint64_t bytes) const { return {.buffer = buffer, .offset = offset + bytes}; }
+};
+
+}  // namespace gpuops::vulkan

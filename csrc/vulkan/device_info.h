@@ -1,0 +1,54 @@
+// What a physical device can do, in terms free of Vulkan types.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace gpuops::vulkan {
+
+// In order of preference.
+enum class DeviceKind : uint8_t { Discrete, Integrated, Virtual, Software };
+
+const char* to_string(DeviceKind kind);
+
+// Optional abilities. GPUOPS_DISABLE turns each off by its name.
+struct Features {
+  bool unified_memory = false;     // kernels read system memory at full speed
+  bool host_import = false;        // kernels can address ordinary host memory
+  bool mapped_video = false;       // the CPU can map all of the device's own memory
+  bool external_memory = false;    // memory and semaphores can be shared by file descriptor
+  bool sparse_binding = false;     // several allocations can back one buffer
+  bool full_subgroups = false;     // a pipeline can demand that every subgroup is full
+  bool native_half = false;        // float16 conversion rounds to even and keeps denormals
+  bool concurrent_groups = false;  // workgroups launched together run at the same time
+  bool timestamps = false;
+
+  std::vector<std::pair<std::string, bool*>> by_name();
+};
+
+struct DeviceInfo {
+  int index = 0;
+  std::string name;
+  std::string driver;
+  std::string api_version;
+  DeviceKind kind = DeviceKind::Software;
+  std::array<uint8_t, 16> uuid{};
+  std::vector<std::string> missing;  // required features that the device lacks
+  Features features;
+
+  uint64_t memory_bytes = 0;
+  uint64_t max_allocation_bytes = 0;
+  uint64_t host_import_alignment = 0;
+  uint32_t subgroup_size = 0;
+  uint32_t max_threads = 0;
+  uint32_t max_shared_bytes = 0;
+  float timestamp_period_ns = 0;
+
+  bool usable() const { return missing.empty(); }
+  bool is_software() const { return kind == DeviceKind::Software; }
+};
+
+}  // namespace gpuops::vulkan

@@ -1,0 +1,32 @@
+// The process's one Vulkan instance, and the validation layer's reports.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "vulkan/api.h"
+#include "vulkan/physical_device.h"
+
+namespace gpuops::vulkan {
+
+// Never destroyed: tensors may be freed after static destructors have run.
+class Instance {
+ public:
+  // Creates the instance on first use. Throws an Error that says what to install.
+  static const Instance& get();
+
+  const InstanceApi& api() const { return api_; }
+  const std::vector<PhysicalDevice>& devices() const { return devices_; }
+
+ private:
+  Instance();
+
+  VkInstance handle_ = VK_NULL_HANDLE;
+  InstanceApi api_;
+  std::vector<PhysicalDevice> devices_;
+};
+
+// Removes and returns the warnings and errors reported under GPUOPS_VALIDATE=1.
+std::vector<std::string> take_validation_messages();
+
+}  // namespace gpuops::vulkan

@@ -1,0 +1,246 @@
+#include "vulkan/physical_device.h"
+
+#include <algorithm>
+#include <set>
+
+#include "vulkan/settings.h"
+
+namespace gpuops::vulkan {
+namespace {
+
+constexpr uint32_t kNvidia = 0x10DE;
+constexpr const char* kPortabilitySubset = "VK_KHR_portability_subset";
+
+// The feature structures, for querying and for enabling. It points into itself once chained.
+struct FeatureChain {
+  VkPhysicalDeviceFeatures2 core{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2};
+  VkPhysicalDeviceVulkan11Features v11{.sType =
+                                           VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES};
+  VkPhysicalDeviceVulkan12Features v12{.sType =
+                                           VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
+  VkPhysicalDeviceSubgroupSizeControlFeaturesEXT subgroups{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES_EXT};
+
+  FeatureChain() {
+    chain(core, v11);
+    chain(core, v12);
+  }
+  FeatureChain(const FeatureChain&) = delete;
+  FeatureChain& operator=(const FeatureChain&) = delete;
+
+  std::vector<std::pair<const char*, VkBool32*>> required() {
+    return {{"shaderInt64", &core.features.shaderInt64},
+            {"storageBuffer16BitAccess", &v11.storageBuffer16BitAccess},
+            {"storageBuffer8BitAccess", &v12.storageBuffer8BitAccess},
+            {"bufferDeviceAddress", &v12.bufferDeviceAddress},
+            {"timelineSemaphore", &v12.timelineSemaphore}};
+  }
+};
+
+DeviceKind kind_of(VkPhysicalDeviceType type) {
+  switch (type) {
+    case VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU:
+      return DeviceKind::Discrete;
+    case VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU:
+      return DeviceKind::Integrated;
+    case VK_PHYSICAL_DEVICE_TYPE_CPU:
+      return DeviceKind::Software;
+    default:
+      return DeviceKind::Virtual;
+  }
+}
+
+std::set<std::string> extensions_of(const InstanceApi& api, VkPhysicalDevice handle) {
+  std::set<std::string> names;
+  for (const auto& extension : enumerate<VkExtensionProperties>([&](auto* count, auto* items) {
+         api.EnumerateDeviceExtensionProperties(handle, nullptr, count, items);
+       })) {
+    names.insert(extension.extensionName);
+  }
+  return names;
+}
+
+void inspect_properties(const InstanceApi& api, PhysicalDevice& physical) {
+  DeviceInfo& info = physical.info;
+  VkPhysicalDeviceProperties2 all{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2};
+  VkPhysicalDeviceVulkan11Properties v11{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES};
+  VkPhysicalDeviceVulkan12Properties v12{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES};
+  VkPhysicalDeviceExternalMemoryHostPropertiesEXT host{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_MEMORY_HOST_PROPERTIES_EXT};
+  chain(all, v11);
+  chain(all, v12);
+  if (info.features.host_import) chain(all, host);
+  api.GetPhysicalDeviceProperties2(physical.handle, &all);
+
+  const VkPhysicalDeviceLimits& limits = all.properties.limits;
+  info.driver = std::string(v12.driverName) + " " + v12.driverInfo;
+  std::ranges::copy(v11.deviceUUID, info.uuid.begin());
+  info.max_allocation_bytes = v11.maxMemoryAllocationSize;
+  info.host_import_alignment = host.minImportedHostPointerAlignment;
+  info.subgroup_size = v11.subgroupSize;
+  info.max_threads =
+      std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]);
+  info.max_shared_bytes = limits.maxComputeSharedMemorySize;
+  info.timestamp_period_ns = limits.timestampPeriod;
+  // Vulkan promises neither and offers no query, so they are on only where they are tested.
+  info.features.native_half = all.properties.vendorID == kNvidia;
+  info.features.concurrent_groups = all.properties.vendorID == kNvidia;
+
+  constexpr VkSubgroupFeatureFlags kSubgroupOperations = VK_SUBGROUP_FEATURE_ARITHMETIC_BIT |
+                                                         VK_SUBGROUP_FEATURE_BALLOT_BIT |
+                                                         VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
+  if ((v11.subgroupSupportedOperations & kSubgroupOperations) != kSubgroupOperations ||
+      v11.subgroupSize < 4) {
+    info.missing.emplace_back("subgroups of 4 or more with arithmetic, ballot and shuffle");
+  }
+  if (v12.shaderSignedZeroInfNanPreserveFloat32 == VK_FALSE) {
+    info.missing.emplace_back("shaderSignedZeroInfNanPreserveFloat32");
+  }
+}
+
+void inspect_features(const InstanceApi& api, PhysicalDevice& physical) {
+  const std::set<std::string> extensions = extensions_of(api, physical.handle);
+  FeatureChain supported;
+  if (extensions.contains(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME)) {
+    chain(supported.core, supported.subgroups);
+  }
+  api.GetPhysicalDeviceFeatures2(physical.handle, &supported.core);
+  for (const auto& [name, present] : supported.required()) {
+    if (*present == VK_FALSE) physical.info.missing.emplace_back(name);
+  }
+
+  Features& features = physical.info.features;
+  features.host_import = extensions.contains(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME);
+  features.external_memory = extensions.contains(VK_KHR_EXTERNAL_MEMORY_FD_EXTENSION_NAME) &&
+                             extensions.contains(VK_KHR_EXTERNAL_SEMAPHORE_FD_EXTENSION_NAME);
+  features.sparse_binding = supported.core.features.sparseBinding != VK_FALSE;
+  features.full_subgroups = supported.subgroups.computeFullSubgroups != VK_FALSE;
+  physical.portability_subset = extensions.contains(kPortabilitySubset);
+}
+
+void inspect_memory(const InstanceApi& api, PhysicalDevice& physical) {
+  api.GetPhysicalDeviceMemoryProperties(physical.handle, &physical.memory);
+  constexpr VkMemoryPropertyFlags kMapped =
+      VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+  uint64_t mappable_bytes = 0;
+  for (uint32_t i = 0; i < physical.memory.memoryTypeCount; ++i) {
+    const VkMemoryType& type = physical.memory.memoryTypes[i];
+    if ((type.propertyFlags & VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT) == 0) continue;
+    const uint64_t size = physical.memory.memoryHeaps[type.heapIndex].size;
+    physical.info.memory_bytes = std::max(physical.info.memory_bytes, size);
+    if ((type.propertyFlags & kMapped) == kMapped) mappable_bytes = std::max(mappable_bytes, size);
+  }
+  // Without resizable BAR only a 256 MiB window is mappable, which is no home for tensors.
+  physical.info.features.mapped_video = mappable_bytes >= physical.info.memory_bytes / 2;
+}
+
+// Prefers a family without graphics, whose work does not queue behind the desktop's.
+void choose_queue_family(const InstanceApi& api, PhysicalDevice& physical) {
+  const auto families = enumerate<VkQueueFamilyProperties>([&](auto* count, auto* items) {
+    api.GetPhysicalDeviceQueueFamilyProperties(physical.handle, count, items);
+  });
+  const bool want_graphics = tuned("graphics_queue", 0) != 0;
+  const auto score = [&](const VkQueueFamilyProperties& family) {
+    if ((family.queueFlags & VK_QUEUE_COMPUTE_BIT) == 0) return 0;
+    return ((family.queueFlags & VK_QUEUE_GRAPHICS_BIT) != 0) == want_graphics ? 2 : 1;
+  };
+  const auto best = std::ranges::max_element(families, {}, score);
+  if (best == families.end() || score(*best) == 0) {
+    physical.info.missing.emplace_back("a compute queue");
+    return;
+  }
+  physical.queue_family = static_cast<uint32_t>(best - families.begin());
+  physical.info.features.timestamps = best->timestampValidBits > 0;
+  physical.info.features.sparse_binding &= (best->queueFlags & VK_QUEUE_SPARSE_BINDING_BIT) != 0;
+}
+
+void disable_features(Features& features) {
+  const auto switches = features.by_name();
+  for (const std::string& name : environment_list("GPUOPS_DISABLE")) {
+    const auto found = std::ranges::find(switches, name, &std::pair<std::string, bool*>::first);
+    if (found == switches.end()) {
+      std::string message = "gpuops: GPUOPS_DISABLE names '" + name + "'; the features are:";
+      for (const auto& known : switches) message += " " + known.first;
+      throw Error(message);
+    }
+    *found->second = false;
+  }
+}
+
+}  // namespace
+
+const char* to_string(DeviceKind kind) {
+  constexpr std::array kNames{"discrete", "integrated", "virtual", "software"};
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+std::vector<std::pair<std::string, bool*>> Features::by_name() {
+  return {{"unified_memory", &unified_memory}, {"host_import", &host_import},
+          {"mapped_video", &mapped_video},     {"external_memory", &external_memory},
+          {"sparse_binding", &sparse_binding}, {"full_subgroups", &full_subgroups},
+          {"native_half", &native_half},       {"concurrent_groups", &concurrent_groups},
+          {"timestamps", &timestamps}};
+}
+
+PhysicalDevice inspect(const InstanceApi& api, VkPhysicalDevice handle, int index) {
+  PhysicalDevice physical{.handle = handle};
+  VkPhysicalDeviceProperties basic{};
+  api.GetPhysicalDeviceProperties(handle, &basic);
+  DeviceInfo& info = physical.info;
+  info.index = index;
+  info.name = basic.deviceName;
+  info.kind = kind_of(basic.deviceType);
+  info.api_version = std::to_string(VK_API_VERSION_MAJOR(basic.apiVersion)) + "." +
+                     std::to_string(VK_API_VERSION_MINOR(basic.apiVersion)) + "." +
+                     std::to_string(VK_API_VERSION_PATCH(basic.apiVersion));
+  if (basic.apiVersion < VK_API_VERSION_1_2) {
+    info.missing.emplace_back("Vulkan 1.2");
+    return physical;
+  }
+  info.features.unified_memory = info.kind == DeviceKind::Integrated || info.is_software();
+  inspect_features(api, physical);
+  inspect_properties(api, physical);
+  inspect_memory(api, physical);
+  choose_queue_family(api, physical);
+  disable_features(info.features);
+  return physical;
+}
+
+VkDevice create_device(const InstanceApi& api, const PhysicalDevice& physical) {
+  const Features& features = physical.info.features;
+  FeatureChain enabled;
+  for (const auto& feature : enabled.required()) *feature.second = VK_TRUE;
+  enabled.core.features.sparseBinding = features.sparse_binding ? VK_TRUE : VK_FALSE;
+
+  std::vector<const char*> extensions;
+  if (physical.portability_subset) extensions.push_back(kPortabilitySubset);
+  if (features.host_import) extensions.push_back(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME);
+  if (features.external_memory) {
+    extensions.push_back(VK_KHR_EXTERNAL_MEMORY_FD_EXTENSION_NAME);
+    extensions.push_back(VK_KHR_EXTERNAL_SEMAPHORE_FD_EXTENSION_NAME);
+  }
+  if (features.full_subgroups) {
+    extensions.push_back(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME);
+    enabled.subgroups.computeFullSubgroups = VK_TRUE;
+    chain(enabled.core, enabled.subgroups);
+  }
+
+  const float priority = 1;
+  const VkDeviceQueueCreateInfo queue{.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
+                                      .queueFamilyIndex = physical.queue_family,
+                                      .queueCount = 1,
+                                      .pQueuePriorities = &priority};
+  const VkDeviceCreateInfo create{.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
+                                  .pNext = &enabled.core,
+                                  .queueCreateInfoCount = 1,
+                                  .pQueueCreateInfos = &queue,
+                                  .enabledExtensionCount = static_cast<uint32_t>(extensions.size()),
+                                  .ppEnabledExtensionNames = extensions.data()};
+  VkDevice device = VK_NULL_HANDLE;
+  check(api.CreateDevice(physical.handle, &create, nullptr, &device), "vkCreateDevice");
+  return device;
+}
+
+}  // namespace gpuops::vulkan

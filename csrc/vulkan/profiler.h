@@ -1,0 +1,46 @@
+// GPU time of each dispatch, from timestamp queries.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "vulkan/device.h"
+#include "vulkan/kernel.h"
+
+namespace gpuops::vulkan {
+
+struct KernelTime {
+  std::string name;
+  double gpu_us;
+  uint32_t threads;
+  uint64_t groups;
+};
+
+// Profiles nest. `start` returns the mark that `stop` takes; `stop` returns the kernels that were
+// retired in between.
+size_t start_profile();
+std::vector<KernelTime> stop_profile(size_t mark);
+bool profiling();
+
+// The timestamps of one command buffer.
+class Stopwatch {
+ public:
+  explicit Stopwatch(const Device& device) : device_(device) {}
+
+  void before(VkCommandBuffer commands, const Kernel& kernel, uint64_t groups);
+  void after(VkCommandBuffer commands);
+  // Adds the times to the running profiles. The command buffer must have completed.
+  void report();
+  void clear() { kernels_.clear(); }
+
+ private:
+  static constexpr uint32_t kKernelsPerPool = 64;
+
+  void stamp(VkCommandBuffer commands, uint32_t which);
+
+  const Device& device_;
+  std::vector<Owned<VkQueryPool, &DeviceApi::DestroyQueryPool>> pools_;
+  std::vector<KernelTime> kernels_;
+};
+
+}  // namespace gpuops::vulkan

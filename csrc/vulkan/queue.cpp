@@ -1,0 +1,223 @@
+#include "vulkan/queue.h"
+
+#include <algorithm>
+
+#include "vulkan/arithmetic.h"
+#include "vulkan/counters.h"
+#include "vulkan/settings.h"
+
+namespace gpuops::vulkan {
+namespace {
+
+constexpr int64_t kMaxGroupsPerAxis = 65535;
+// A host that runs far ahead of the GPU would otherwise pile up command buffers.
+constexpr size_t kMaxInFlight = 256;
+
+constexpr VkPipelineStageFlags kWork =
+    VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
+constexpr VkAccessFlags kWrites = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
+constexpr VkAccessFlags kAccesses =
+    kWrites | VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_READ_BIT;
+
+void barrier(const Device& device, VkCommandBuffer commands, VkPipelineStageFlags stages,
+             VkAccessFlags accesses) {
+  const VkMemoryBarrier memory{.sType = VK_STRUCTURE_TYPE_MEMORY_BARRIER,
+                               .srcAccessMask = kWrites,
+                               .dstAccessMask = accesses};
+  device.api().CmdPipelineBarrier(commands, kWork, stages, 0, 1, &memory, 0, nullptr, 0, nullptr);
+}
+
+}  // namespace
+
+Queue::Batch::Batch(const Device& device) : stopwatch(device) {
+  const VkCommandPoolCreateInfo create{.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
+                                       .flags = VK_COMMAND_POOL_CREATE_TRANSIENT_BIT,
+                                       .queueFamilyIndex = device.queue_family()};
+  pool = {device, device.api().CreateCommandPool, create, "vkCreateCommandPool"};
+  const VkCommandBufferAllocateInfo allocate{
+      .sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
+      .commandPool = pool.get(),
+      .commandBufferCount = 1};
+  check(device.api().AllocateCommandBuffers(device.handle(), &allocate, &commands),
+        "vkAllocateCommandBuffers");
+}
+
+Queue::Queue(const Device& device)
+    : device_(device), pipelines_(device), progress_(device, false), bindings_(device, false) {
+  device.api().GetDeviceQueue(device.handle(), device.queue_family(), 0, &handle_);
+}
+
+Queue::Batch& Queue::recording() {
+  if (recording_) return *recording_;
+  if (in_flight_.size() >= kMaxInFlight) wait(in_flight_.front()->ticket);
+  if (idle_.empty()) idle_.push_back(std::make_unique<Batch>(device_));
+  const Batch& batch = *idle_.back();
+  check(device_.api().ResetCommandPool(device_.handle(), batch.pool.get(), 0),
+        "vkResetCommandPool");
+  const VkCommandBufferBeginInfo begin{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
+                                       .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
+  check(device_.api().BeginCommandBuffer(batch.commands, &begin), "vkBeginCommandBuffer");
+  recording_ = std::move(idle_.back());
+  idle_.pop_back();
+  phase_ = Phase::Start;
+  return *recording_;
+}
+
+// The first command of a submission gets a barrier too, which orders it after earlier ones.
+VkCommandBuffer Queue::enter(Phase phase, bool may_overlap) {
+  VkCommandBuffer commands = recording().commands;
+  if (phase != phase_ || !may_overlap) barrier(device_, commands, kWork, kAccesses);
+  phase_ = phase;
+  return commands;
+}
+
+void Queue::use(const std::shared_ptr<const Buffer>& buffer) {
+  auto& buffers = recording().buffers;
+  if (std::ranges::find(buffers, buffer) != buffers.end()) return;
+  buffers.push_back(buffer);
+  if (buffer->shared_with_other_api()) transfer_ownership(*buffer, true);
+}
+
+void Queue::transfer_ownership(const Buffer& buffer, bool acquire) {
+  if (tuned("ownership", 1) == 0) return;
+  const VkBufferMemoryBarrier transfer{
+      .sType = VK_STRUCTURE_TYPE_BUFFER_MEMORY_BARRIER,
+      .srcAccessMask = acquire ? 0 : kWrites,
+      .dstAccessMask = acquire ? kAccesses : 0,
+      .srcQueueFamilyIndex = acquire ? VK_QUEUE_FAMILY_EXTERNAL : device_.queue_family(),
+      .dstQueueFamilyIndex = acquire ? device_.queue_family() : VK_QUEUE_FAMILY_EXTERNAL,
+      .buffer = buffer.handle(),
+      .size = VK_WHOLE_SIZE};
+  device_.api().CmdPipelineBarrier(recording_->commands, kWork, kWork, 0, 0, nullptr, 1, &transfer,
+                                   0, nullptr);
+}
+
+void Queue::copy(const Span& from, const Span& to, uint64_t bytes, Phase phase) {
+  use(from.buffer);
+  use(to.buffer);
+  const VkBufferCopy region{.srcOffset = from.offset, .dstOffset = to.offset, .size = bytes};
+  device_.api().CmdCopyBuffer(enter(phase, true), from.buffer->handle(), to.buffer->handle(), 1,
+                              &region);
+}
+
+void Queue::upload(const Span& from, const Span& to, uint64_t bytes) {
+  copy(from, to, bytes, Phase::Upload);
+}
+
+void Queue::download(const Span& from, const Span& to, uint64_t bytes) {
+  copy(from, to, bytes, Phase::Download);
+}
+
+void Queue::fill(const Span& to, uint64_t bytes, uint32_t word) {
+  use(to.buffer);
+  device_.api().CmdFillBuffer(enter(Phase::Upload, true), to.buffer->handle(), to.offset, bytes,
+                              word);
+}
+
+void Queue::dispatch(const Kernel& kernel, std::span<const std::byte> push, uint64_t groups,
+                     bool independent) {
+  if (groups == 0) return;
+  // Shaders number their workgroups row by row (`group_index`) and ignore the surplus.
+  const auto widest = static_cast<uint64_t>(tuned("max_groups_per_axis", kMaxGroupsPerAxis));
+  const uint64_t height = ceil_div(groups, widest);
+  if (height > kMaxGroupsPerAxis) throw Error("gpuops: too many workgroups for one dispatch");
+  const uint64_t width = ceil_div(groups, height);
+
+  const DeviceApi& api = device_.api();
+  VkPipeline pipeline = pipelines_.get(kernel);
+  const bool timed = profiling();
+  VkCommandBuffer commands = enter(Phase::Dispatch, independent && !timed);
+  api.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
+  api.CmdPushConstants(commands, pipelines_.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0,
+                       static_cast<uint32_t>(push.size()), push.data());
+  if (timed) recording_->stopwatch.before(commands, kernel, groups);
+  api.CmdDispatch(commands, static_cast<uint32_t>(width), static_cast<uint32_t>(height), 1);
+  if (timed) recording_->stopwatch.after(commands);
+  ++counters.dispatches;
+}
+
+Queue::Ticket Queue::submit(const Handshake* handshake) {
+  Batch& batch = recording();
+  barrier(device_, batch.commands, VK_PIPELINE_STAGE_HOST_BIT,
+          VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT);
+  for (const auto& buffer : batch.buffers) {
+    if (buffer->shared_with_other_api()) transfer_ownership(*buffer, false);
+  }
+  check(device_.api().EndCommandBuffer(batch.commands), "vkEndCommandBuffer");
+
+  // Slot 0 is the queue's own progress; slot 1 is used only with a handshake.
+  const uint32_t waits = handshake != nullptr ? 1 : 0;
+  const uint64_t start = handshake != nullptr ? handshake->start : 0;
+  const std::array<VkSemaphore, 2> semaphores{
+      progress_.handle(), handshake != nullptr ? handshake->timeline->handle() : VK_NULL_HANDLE};
+  const std::array<uint64_t, 2> signals{submitted_ + 1, start + 1};
+  const VkPipelineStageFlags stage = VK_PIPELINE_STAGE_ALL_COMMANDS_BIT;
+  const VkTimelineSemaphoreSubmitInfo values{
+      .sType = VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO,
+      .waitSemaphoreValueCount = waits,
+      .pWaitSemaphoreValues = &start,
+      .signalSemaphoreValueCount = 1 + waits,
+      .pSignalSemaphoreValues = signals.data()};
+  const VkSubmitInfo info{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
+                          .pNext = &values,
+                          .waitSemaphoreCount = waits,
+                          .pWaitSemaphores = &semaphores[1],
+                          .pWaitDstStageMask = &stage,
+                          .commandBufferCount = 1,
+                          .pCommandBuffers = &batch.commands,
+                          .signalSemaphoreCount = 1 + waits,
+                          .pSignalSemaphores = semaphores.data()};
+  check(device_.api().QueueSubmit(handle_, 1, &info, VK_NULL_HANDLE), "vkQueueSubmit");
+  batch.ticket = ++submitted_;
+  in_flight_.push_back(std::move(recording_));
+  ++counters.submissions;
+  return submitted_;
+}
+
+void Queue::discard() {
+  if (recording_) recycle(std::move(recording_));
+}
+
+void Queue::wait(Ticket ticket) {
+  if (in_flight_.empty() || in_flight_.front()->ticket > ticket) return;
+  progress_.wait(ticket);
+  retire(ticket);
+}
+
+void Queue::retire_completed() {
+  if (!in_flight_.empty()) retire(progress_.value());
+}
+
+void Queue::retire(Ticket completed) {
+  while (!in_flight_.empty() && in_flight_.front()->ticket <= completed) {
+    in_flight_.front()->stopwatch.report();
+    recycle(std::move(in_flight_.front()));
+    in_flight_.pop_front();
+  }
+}
+
+void Queue::recycle(std::unique_ptr<Batch> batch) {
+  batch->buffers.clear();
+  batch->stopwatch.clear();
+  idle_.push_back(std::move(batch));
+}
+
+void Queue::bind_sparse(const VkSparseBufferMemoryBindInfo& binds) {
+  const uint64_t done = bindings_submitted_ + 1;
+  VkSemaphore semaphore = bindings_.handle();
+  const VkTimelineSemaphoreSubmitInfo values{
+      .sType = VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO,
+      .signalSemaphoreValueCount = 1,
+      .pSignalSemaphoreValues = &done};
+  const VkBindSparseInfo info{.sType = VK_STRUCTURE_TYPE_BIND_SPARSE_INFO,
+                              .pNext = &values,
+                              .bufferBindCount = 1,
+                              .pBufferBinds = &binds,
+                              .signalSemaphoreCount = 1,
+                              .pSignalSemaphores = &semaphore};
+  check(device_.api().QueueBindSparse(handle_, 1, &info, VK_NULL_HANDLE), "vkQueueBindSparse");
+  bindings_submitted_ = done;
+  bindings_.wait(done);
+}
+
+}  // namespace gpuops::vulkan

@@ -1,0 +1,84 @@
+// Records commands, places the barriers between them, and submits. Not thread-safe.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <span>
+
+#include "vulkan/buffer.h"
+#include "vulkan/pipelines.h"
+#include "vulkan/profiler.h"
+#include "vulkan/timeline.h"
+
+namespace gpuops::vulkan {
+
+class Queue {
+ public:
+  // Names a submission; later ones are larger.
+  using Ticket = uint64_t;
+
+  // The submission starts when `timeline` reaches `start`, and then moves it to `start + 1`.
+  struct Handshake {
+    const Timeline* timeline;
+    uint64_t start;
+  };
+
+  explicit Queue(const Device& device);
+
+  // Declares that the submission being recorded touches `buffer`, and keeps it alive until then.
+  void use(const std::shared_ptr<const Buffer>& buffer);
+
+  // Uploads and fills may overlap each other, and so may downloads. Every other command runs after
+  // all the earlier ones, except a dispatch marked `independent` of the dispatch before it.
+  void upload(const Span& from, const Span& to, uint64_t bytes);
+  void fill(const Span& to, uint64_t bytes, uint32_t word);
+  void download(const Span& from, const Span& to, uint64_t bytes);
+  void dispatch(const Kernel& kernel, std::span<const std::byte> push, uint64_t groups,
+                bool independent);
+
+  Ticket submit(const Handshake* handshake = nullptr);
+  // Forgets what was recorded since the last submission.
+  void discard();
+
+  void wait(Ticket ticket);
+  void wait_idle() { wait(submitted_); }
+  // Releases what the completed submissions held.
+  void retire_completed();
+
+  // Blocks until the memory is bound.
+  void bind_sparse(const VkSparseBufferMemoryBindInfo& binds);
+
+ private:
+  enum class Phase : uint8_t { Start, Upload, Dispatch, Download };
+
+  struct Batch {
+    explicit Batch(const Device& device);
+
+    Owned<VkCommandPool, &DeviceApi::DestroyCommandPool> pool;
+    VkCommandBuffer commands = VK_NULL_HANDLE;
+    std::vector<std::shared_ptr<const Buffer>> buffers;
+    Stopwatch stopwatch;
+    Ticket ticket = 0;
+  };
+
+  Batch& recording();
+  VkCommandBuffer enter(Phase phase, bool may_overlap);
+  void copy(const Span& from, const Span& to, uint64_t bytes, Phase phase);
+  void transfer_ownership(const Buffer& buffer, bool acquire);
+  void recycle(std::unique_ptr<Batch> batch);
+  void retire(Ticket completed);
+
+  const Device& device_;
+  VkQueue handle_ = VK_NULL_HANDLE;
+  Pipelines pipelines_;
+  Timeline progress_;
+  Timeline bindings_;
+  Ticket submitted_ = 0;
+  uint64_t bindings_submitted_ = 0;
+  Phase phase_ = Phase::Start;
+  std::unique_ptr<Batch> recording_;
+  std::deque<std::unique_ptr<Batch>> in_flight_;
+  std::vector<std::unique_ptr<Batch>> idle_;
+};
+
+}  // namespace gpuops::vulkan

@@ -1,0 +1,58 @@
+#include "vulkan/timeline.h"
+
+#include <chrono>
+
+#include "vulkan/settings.h"
+
+namespace gpuops::vulkan {
+namespace {
+
+constexpr auto kDescriptor = VK_EXTERNAL_SEMAPHORE_HANDLE_TYPE_OPAQUE_FD_BIT;
+
+}  // namespace
+
+Timeline::Timeline(const Device& device, bool exportable) : device_(device) {
+  const VkExportSemaphoreCreateInfo export_info{
+      .sType = VK_STRUCTURE_TYPE_EXPORT_SEMAPHORE_CREATE_INFO, .handleTypes = kDescriptor};
+  const VkSemaphoreTypeCreateInfo type{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO,
+                                       .pNext = exportable ? &export_info : nullptr,
+                                       .semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE};
+  const VkSemaphoreCreateInfo create{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO,
+                                     .pNext = &type};
+  semaphore_ = {device, device.api().CreateSemaphore, create, "vkCreateSemaphore"};
+}
+
+uint64_t Timeline::value() const {
+  uint64_t value = 0;
+  check(device_.api().GetSemaphoreCounterValue(device_.handle(), handle(), &value),
+        "vkGetSemaphoreCounterValue");
+  return value;
+}
+
+void Timeline::wait(uint64_t target) const {
+  // Waking from a sleep takes longer than a small kernel, so poll first. A software driver needs
+  // the core for itself.
+  using Clock = std::chrono::steady_clock;
+  const std::chrono::microseconds patience(
+      tuned("poll_us", device_.info().is_software() ? 0 : 500));
+  for (const auto deadline = Clock::now() + patience; Clock::now() < deadline;) {
+    if (value() >= target) return;
+  }
+  VkSemaphore semaphore = handle();
+  const VkSemaphoreWaitInfo info{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO,
+                                 .semaphoreCount = 1,
+                                 .pSemaphores = &semaphore,
+                                 .pValues = &target};
+  check(device_.api().WaitSemaphores(device_.handle(), &info, UINT64_MAX), "vkWaitSemaphores");
+}
+
+int Timeline::export_fd() const {
+  const VkSemaphoreGetFdInfoKHR info{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_GET_FD_INFO_KHR,
+                                     .semaphore = handle(),
+                                     .handleType = kDescriptor};
+  int fd = -1;
+  check(device_.api().GetSemaphoreFdKHR(device_.handle(), &info, &fd), "vkGetSemaphoreFdKHR");
+  return fd;
+}
+
+}  // namespace gpuops::vulkan

@@ -1,0 +1,56 @@
+"""Fused cross-entropy, KV cache and int8 ops for PyTorch, as Vulkan kernels."""
+
+from gpuops import _native  # noqa: F401  # first: it checks torch's version before anything loads
+
+# isort: split
+from gpuops import nn
+from gpuops._cross_entropy import CrossEntropyStats, fused_cross_entropy, fused_cross_entropy_
+from gpuops._int8 import PackedInt8, dequantize_int8, quantize_pack_int8
+from gpuops._kv_cache import kv_cache_update
+from gpuops._memory import (
+    empty_cache,
+    is_resident,
+    resident,
+    resident_allocations,
+    to_host,
+)
+from gpuops._runtime import (
+    DeviceInfo,
+    KernelTime,
+    Profile,
+    current_device,
+    devices,
+    profile,
+    reset_peak_stats,
+    set_device,
+    stats,
+    synchronize,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CrossEntropyStats",
+    "DeviceInfo",
+    "KernelTime",
+    "PackedInt8",
+    "Profile",
+    "current_device",
+    "dequantize_int8",
+    "devices",
+    "empty_cache",
+    "fused_cross_entropy",
+    "fused_cross_entropy_",
+    "is_resident",
+    "kv_cache_update",
+    "nn",
+    "profile",
+    "quantize_pack_int8",
+    "reset_peak_stats",
+    "resident",
+    "resident_allocations",
+    "set_device",
+    "stats",
+    "synchronize",
+    "to_host",
+]

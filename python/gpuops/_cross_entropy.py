@@ -1,0 +1,161 @@
+"""The two forms of the fused cross-entropy loss."""
+
+from typing import Any, Literal, NamedTuple, TypedDict, overload
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from gpuops._native import ops
+
+
+class CrossEntropyStats(NamedTuple):
+    """Each row's log-sum-exp and lowest argmax; 0 and -1 on ignored rows."""
+
+    lse: Tensor
+    prediction: Tensor
+
+
+class LossOptions(TypedDict, total=False):
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    z_loss: float
+    softcap: float | None
+    logit_scale: float
+    normalizer: Tensor | float | None
+
+
+def as_tensor(number: Tensor | float | None, like: Tensor) -> Tensor | None:
+    """A plain number as a float32 scalar beside `like`, made without waiting for a GPU."""
+    if number is None or isinstance(number, Tensor):
+        return number
+    return torch.full((), number, dtype=torch.float32, device=like.device)
+
+
+def with_stats(results: Any) -> tuple[Tensor, CrossEntropyStats]:
+    loss, lse, prediction = results
+    return loss, CrossEntropyStats(lse, prediction)
+
+
+@overload
+def fused_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    return_stats: Literal[False] = False,
+    **options: Unpack[LossOptions],
+) -> Tensor: ...
+@overload
+def fused_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[LossOptions],
+) -> tuple[Tensor, CrossEntropyStats]: ...
+def fused_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    normalizer: Tensor | float | None = None,
+    return_stats: bool = False,
+) -> Tensor | tuple[Tensor, CrossEntropyStats]:
+    """The float32 cross-entropy of `logits` `[..., V]` and class numbers `target` `[...]`.
+
+    Always safe. Backward writes the gradient over the logits if nothing else can see them by
+    then, and into a new tensor otherwise.
+
+    Args:
+        weight: A weight for each class.
+        ignore_index: Rows with this target have loss 0 and gradient 0.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: The share of the target's probability that is spread over all classes.
+        z_loss: Adds `z_loss * lse**2` to each row.
+        softcap: Replaces the scaled logits `x` with `softcap * tanh(x / softcap)`.
+        logit_scale: Multiplies the logits first.
+        normalizer: Divides the "mean" instead of the targets' total weight.
+        return_stats: Also return each row's log-sum-exp and argmax.
+    """
+    op = ops._fused_cross_entropy_stats if return_stats else ops.fused_cross_entropy
+    results = op.default(
+        logits,
+        target,
+        weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        logit_scale=logit_scale,
+        normalizer=as_tensor(normalizer, logits),
+    )
+    return with_stats(results) if return_stats else results
+
+
+@overload
+def fused_cross_entropy_(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    return_stats: Literal[False] = False,
+    grad_scale: float | None = None,
+    **options: Unpack[LossOptions],
+) -> Tensor: ...
+@overload
+def fused_cross_entropy_(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    return_stats: Literal[True],
+    grad_scale: float | None = None,
+    **options: Unpack[LossOptions],
+) -> tuple[Tensor, CrossEntropyStats]: ...
+def fused_cross_entropy_(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    normalizer: Tensor | float | None = None,
+    return_stats: bool = False,
+    grad_scale: float | None = None,
+) -> Tensor | tuple[Tensor, CrossEntropyStats]:
+    """`fused_cross_entropy` in a single pass that consumes `logits`.
+
+    One kernel computes the loss and leaves `grad_scale * dLoss/dLogits` in `logits`, which must
+    not be used in the graph afterwards. Backward makes no pass over them when the gradient that
+    reaches the loss equals `grad_scale`. None means 1, except for float16 logits under autograd,
+    where the op picks a scale that keeps small gradients from flushing to zero.
+    """
+    op = ops._fused_cross_entropy_stats_ if return_stats else ops.fused_cross_entropy_
+    results = op.default(
+        logits,
+        target,
+        weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        logit_scale=logit_scale,
+        normalizer=as_tensor(normalizer, logits),
+        grad_scale=grad_scale,
+    )
+    return with_stats(results) if return_stats else results

@@ -1,0 +1,57 @@
+"""Quantizing to int8 tiles, and back."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpuops._native import ops
+
+
+class PackedInt8(NamedTuple):
+    """An `[M, K]` matrix as int8 tiles, with `x ≈ code * scale + offset` in each row.
+
+    Attributes:
+        data: int8 `[padM / coop_m, padK / coop_k, coop_m, coop_k]`; padding is 0.
+        partial_sums: int32 `[padK / coop_k, padM]`, each row's codes summed in each tile column.
+        scale: float32 `[M]`.
+        offset: float32 `[M]`.
+        columns: `K`.
+    """
+
+    data: Tensor
+    partial_sums: Tensor
+    scale: Tensor
+    offset: Tensor
+    columns: int
+
+
+# Stored files name the class by this path, so it must be the public one.
+PackedInt8.__module__ = "gpuops"
+torch.serialization.add_safe_globals([PackedInt8])
+
+
+def quantize_pack_int8(
+    x: Tensor,
+    scale: Tensor | None = None,
+    offset: Tensor | None = None,
+    *,
+    coop_m: int = 64,
+    coop_k: int = 32,
+    symmetric: bool = False,
+) -> PackedInt8:
+    """Quantizes the rows of `x` `[..., K]` and lays the codes out in `coop_m x coop_k` tiles.
+
+    A code is `clamp(round_half_even((x - offset) / scale), -128, 127)`. `scale` and `offset` are
+    `[M]` or one element. Without them each row's are computed from its range, or with `symmetric`
+    from its largest magnitude.
+    """
+    data, partial_sums, scale, offset = ops.quantize_pack_int8.default(
+        x, scale, offset, coop_m=coop_m, coop_k=coop_k, symmetric=symmetric
+    )
+    return PackedInt8(data, partial_sums, scale, offset, x.shape[-1])
+
+
+def dequantize_int8(packed: PackedInt8, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The `[M, K]` matrix that `packed` stands for."""
+    return ops.dequantize_int8.default(*packed, dtype)

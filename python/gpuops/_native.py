@@ -1,0 +1,28 @@
+"""Loads the native library, once it is known to match the installed torch."""
+
+from pathlib import Path
+
+import torch
+
+_PACKAGE = Path(__file__).parent
+_REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <path or git URL of gpuops>"
+
+LIBRARY = _PACKAGE / "libgpuops.so"
+
+
+def check_torch_version(built_with: str, installed: str) -> None:
+    """LibTorch's C++ interface changes with each minor version, and a mismatch may crash."""
+    if built_with.split(".")[:2] != installed.split(".")[:2]:
+        raise ImportError(
+            f"gpuops was built for torch {built_with}, but torch {installed} is installed. "
+            f"Rebuild it with: {_REBUILD}"
+        )
+
+
+if not LIBRARY.exists():
+    raise ImportError(f"gpuops has not been built. Run `make setup`, or: {_REBUILD}")
+BUILT_WITH_TORCH = (_PACKAGE / "_torch_version.txt").read_text()
+check_torch_version(BUILT_WITH_TORCH, torch.__version__)
+torch.ops.load_library(str(LIBRARY))
+
+ops = torch.ops.gpuops

@@ -1,0 +1,90 @@
+"""Modules over the ops. They can be scripted, compiled and exported."""
+
+from typing import Final
+
+import torch
+from torch import Tensor
+
+from gpuops._cross_entropy import CrossEntropyStats
+
+__all__ = ["CrossEntropyLoss"]
+
+
+class CrossEntropyLoss(torch.nn.Module):
+    """`fused_cross_entropy` as a module, or with `inplace`, `fused_cross_entropy_`.
+
+    Classes are the last dimension of the logits, unlike in `torch.nn.CrossEntropyLoss`.
+    """
+
+    weight: Tensor | None
+    normalizer: Tensor | None
+    softcap: float | None
+    # Constants, so that TorchScript compiles one branch and gives forward one return type.
+    return_stats: Final[bool]
+    inplace: Final[bool]
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+        logit_scale: float = 1.0,
+        normalizer: Tensor | float | None = None,
+        return_stats: bool = False,
+        inplace: bool = False,
+    ) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        # Not a buffer: `.half()` would round a token count.
+        self.normalizer = (
+            normalizer
+            if normalizer is None or isinstance(normalizer, Tensor)
+            else torch.tensor(normalizer, dtype=torch.float32, device="cpu")
+        )
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.label_smoothing = float(label_smoothing)
+        self.z_loss = float(z_loss)
+        self.softcap = None if softcap is None else float(softcap)
+        self.logit_scale = float(logit_scale)
+        self.return_stats = return_stats
+        self.inplace = inplace
+
+    # TorchScript infers the return type, which depends on `return_stats`.
+    def forward(self, logits: Tensor, target: Tensor):  # type: ignore[no-untyped-def]  # noqa: ANN201
+        if self.inplace:
+            loss, lse, prediction = torch.ops.gpuops._fused_cross_entropy_stats_(
+                logits,
+                target,
+                self.weight,
+                ignore_index=self.ignore_index,
+                reduction=self.reduction,
+                label_smoothing=self.label_smoothing,
+                z_loss=self.z_loss,
+                softcap=self.softcap,
+                logit_scale=self.logit_scale,
+                normalizer=self.normalizer,
+                stats=self.return_stats,
+            )
+        else:
+            loss, lse, prediction = torch.ops.gpuops._fused_cross_entropy_stats(
+                logits,
+                target,
+                self.weight,
+                ignore_index=self.ignore_index,
+                reduction=self.reduction,
+                label_smoothing=self.label_smoothing,
+                z_loss=self.z_loss,
+                softcap=self.softcap,
+                logit_scale=self.logit_scale,
+                normalizer=self.normalizer,
+                stats=self.return_stats,
+            )
+        if self.return_stats:
+            return loss, CrossEntropyStats(lse, prediction)
+        else:
+            return loss

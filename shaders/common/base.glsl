@@ -1,0 +1,70 @@
+// What every kernel starts with: the workgroup, and memory by device address.
+#extension GL_EXT_buffer_reference : require
+#extension GL_EXT_control_flow_attributes : require
+#extension GL_EXT_shader_16bit_storage : require
+#extension GL_EXT_shader_8bit_storage : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#extension GL_EXT_spirv_intrinsics : require
+#extension GL_KHR_shader_subgroup_arithmetic : require
+#extension GL_KHR_shader_subgroup_ballot : require
+#extension GL_KHR_shader_subgroup_shuffle : require
+
+// SignedZeroInfNanPreserve for 32-bit floats. Without it the compiler may assume there is no NaN.
+spirv_execution_mode(capabilities = [4466], 4461, 32);
+
+layout(local_size_x_id = 0) in;
+layout(constant_id = 0) const uint THREADS = 1;
+
+#define Address uint64_t
+
+layout(buffer_reference, buffer_reference_align = 1) buffer Byte { uint8_t value; };
+layout(buffer_reference, buffer_reference_align = 2) buffer Short { uint16_t value; };
+layout(buffer_reference, buffer_reference_align = 4) buffer Word { uint value; };
+layout(buffer_reference, buffer_reference_align = 4) buffer Float { float value; };
+layout(buffer_reference, buffer_reference_align = 8) buffer Long { int64_t value; };
+layout(buffer_reference, buffer_reference_align = 8) buffer Pair { uvec2 value; };
+layout(buffer_reference, buffer_reference_align = 16) buffer Vector { uvec4 value; };
+
+Address at(Address base, uint index, uint item_bytes) {
+  return base + uint64_t(index) * item_bytes;
+}
+
+// The grid is folded into two axes and may end with surplus workgroups.
+uint group_index() {
+  return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x;
+}
+
+uint ceil_div(uint value, uint divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+int64_t load_index(Address base, uint index, uint item_bytes) {
+  if (item_bytes == 8) return Long(at(base, index, 8)).value;
+  return int64_t(int(Word(at(base, index, 4)).value));
+}
+
+// 16 bytes at any even address. It reads no word that holds none of them.
+uvec4 load_unaligned(Address address) {
+  Address start = address & ~3ul;
+  uvec4 words = uvec4(Word(start).value, Word(start + 4).value, Word(start + 8).value,
+                      Word(start + 12).value);
+  if (start == address) return words;
+  return words >> 16 | uvec4(words.yzw, Word(start + 16).value) << 16;
+}
+
+// Bit copies of 1, 2, 4, 8 or 16 bytes. Narrow stores are real ones: they spare their neighbours.
+uvec4 load_unit(Address address, uint bytes) {
+  if (bytes == 16) return Vector(address).value;
+  if (bytes == 8) return uvec4(Pair(address).value, 0, 0);
+  if (bytes == 4) return uvec4(Word(address).value);
+  if (bytes == 2) return uvec4(uint(Short(address).value));
+  return uvec4(uint(Byte(address).value));
+}
+
+void store_unit(Address address, uint bytes, uvec4 bits) {
+  if (bytes == 16) Vector(address).value = bits;
+  if (bytes == 8) Pair(address).value = bits.xy;
+  if (bytes == 4) Word(address).value = bits.x;
+  if (bytes == 2) Short(address).value = uint16_t(bits.x);
+  if (bytes == 1) Byte(address).value = uint8_t(bits.x);
+}

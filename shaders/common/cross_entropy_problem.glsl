@@ -1,0 +1,17 @@
+// The push constants that the loss kernels share. Mirrors `RowProblem` in
+// csrc/ops/cross_entropy_kernels.cpp.
+#include "cross_entropy_state.glsl"
+#include "floats.glsl"
+#include "rows.glsl"
+
+struct RowProblem {
+  Rows logits;
+  Address state;
+  Address weight;
+  uint rows;
+  uint classes;
+  uint parts;
+  uint part_vectors;
+  float softcap;
+  float logit_scale;
+};

@@ -1,0 +1,150 @@
+// How the loss kernels walk a row of logits, and the gradient that they write over it.
+//
+// A row is whole 16-byte vectors plus the few `edge` elements before and after them. It is cut
+// into `parts`, one workgroup each; part 0 takes the edges. A workgroup goes through its part in
+// batches of HELD vectors a thread. An element is always handled by the same thread, so reading it
+// and overwriting it need no barrier.
+//
+// The including kernel declares the push constants `p`, whose `row` is a RowProblem.
+
+layout(constant_id = 3) const uint HELD = 4;
+layout(constant_id = 4) const uint WEIGHT_TYPE = ABSENT;
+layout(constant_id = 5) const bool SMOOTHED = false;
+layout(constant_id = 6) const bool SCALED = false;
+layout(constant_id = 7) const bool CAPPED = false;
+
+const uint BATCH_VECTORS = THREADS * HELD;
+const float LOG2_E = 1.44269504089;
+
+#define THREAD gl_LocalInvocationIndex
+
+struct Walk {
+  Address from;
+  Address to;
+  uint head;  // elements before the first vector
+  uint vectors;
+  uint edges;
+};
+
+// Vectors are aligned in `to`.
+Walk walk_of(Address from, Address to) {
+  uint head = min((-uint(to) & 15u) / ITEM_BYTES, p.row.classes);
+  uint vectors = (p.row.classes - head) / VECTOR_ITEMS;
+  return Walk(from, to, head, vectors, p.row.classes - vectors * VECTOR_ITEMS);
+}
+
+uint part_begin(Walk walk, uint part) {
+  return min(part * p.row.part_vectors, walk.vectors);
+}
+
+uint vector_class(Walk walk, uint vector) {
+  return walk.head + vector * VECTOR_ITEMS;
+}
+
+uint edge_class(Walk walk, uint edge) {
+  return edge < walk.head ? edge : edge + walk.vectors * VECTOR_ITEMS;
+}
+
+// Whether this thread of `part` handles class c.
+bool handles(Walk walk, uint part, uint c) {
+  uint vector = (c - walk.head) / VECTOR_ITEMS;
+  if (c < walk.head) return part == 0 && THREAD == c % THREADS;
+  if (vector >= walk.vectors) {
+    return part == 0 && THREAD == (c - walk.vectors * VECTOR_ITEMS) % THREADS;
+  }
+  uint offset = vector - part_begin(walk, part);
+  return offset < p.row.part_vectors && THREAD == offset % THREADS;
+}
+
+uvec4 held[HELD];
+
+void load_batch(Walk walk, uint first, uint end, bool aligned) {
+  Address start = at(walk.from, vector_class(walk, first + THREAD), ITEM_BYTES);
+  [[unroll]] for (uint i = 0; i < HELD; ++i) {
+    if (first + THREAD + i * THREADS >= end) continue;
+    Address address = start + i * THREADS * 16;
+    held[i] = aligned ? Vector(address).value : load_unaligned(address);
+  }
+}
+
+// Drivers' tanh loses small arguments and may overflow to NaN on large ones.
+vec4 accurate_tanh(vec4 y) {
+  vec4 s = y * y;
+  vec4 near_zero = y + y * s * (-1.0 / 3 + s * (2.0 / 15 + s * (-17.0 / 315 + s * (62.0 / 2835))));
+  vec4 far = 1 - 2 / (exp2(min(abs(y), 16) * (2 * LOG2_E)) + 1);
+  return mix(near_zero, mix(far, -far, lessThan(y, vec4(0))), greaterThan(s, vec4(0.09)));
+}
+
+// `precise` keeps these products out of fused multiply-adds, so that x - max(x) can be exactly 0.
+vec4 scaled(vec4 logits) {
+  precise vec4 x = SCALED ? logits * p.row.logit_scale : logits;
+  return x;
+}
+
+// `slope` is the derivative. A masked class stays at -inf.
+vec4 capped(vec4 x, out vec4 slope) {
+  slope = vec4(1);
+  if (!CAPPED) return x;
+  vec4 t = accurate_tanh(x * (1 / p.row.softcap));
+  slope = 1 - t * t;
+  precise vec4 bounded = t * p.row.softcap;
+  return mix(bounded, x, equal(x, vec4(-FLOAT_INFINITY)));
+}
+
+float class_weight(uint c) {
+  return WEIGHT_TYPE == ABSENT ? 1 : load_float(WEIGHT_TYPE, p.row.weight, c);
+}
+
+vec4 quad_weights(uint c) {
+  if (!SMOOTHED) return vec4(1);
+  return vec4(class_weight(c), class_weight(c + 1), class_weight(c + 2), class_weight(c + 3));
+}
+
+// See State.
+struct Factors {
+  float top;
+  float softmax;
+  float hit;
+  float spread;
+};
+
+vec4 gradient(vec4 logits, vec4 weights, Factors f, bool is_target) {
+  vec4 slope;
+  precise vec4 below = capped(scaled(logits), slope) - f.top;
+  vec4 g = exp2(below * LOG2_E) * f.softmax;
+  if (is_target) g -= f.hit;
+  if (SMOOTHED) g -= weights * f.spread;
+  if (CAPPED) g *= slope;
+  return SCALED ? g * p.row.logit_scale : g;
+}
+
+// The target's own gradient goes in afterwards, over what these write, by the thread that handles it.
+void store_batch_gradient(Walk walk, uint first, uint end, Factors f, bool only_rescale) {
+  [[unroll]] for (uint i = 0; i < HELD; ++i) {
+    uint vector = first + THREAD + i * THREADS;
+    if (vector >= end) continue;
+    uint c = vector_class(walk, vector);
+    uvec4 result = uvec4(0);
+    [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q) {
+      vec4 x = get_quad(held[i], q);
+      set_quad(result, q,
+               only_rescale ? x * f.softmax : gradient(x, quad_weights(c + 4 * q), f, false));
+    }
+    Vector(at(walk.to, c, ITEM_BYTES)).value = result;
+  }
+}
+
+void store_one_gradient(Walk walk, uint c, float logit, Factors f, bool is_target) {
+  store_float(walk.to, c, gradient(vec4(logit), vec4(class_weight(c)), f, is_target).x);
+}
+
+void fill_part(Walk walk, uint part, float x) {
+  uvec4 vector = uvec4(0);
+  [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q) set_quad(vector, q, vec4(x));
+  uint end = part_begin(walk, part + 1);
+  for (uint v = part_begin(walk, part) + THREAD; v < end; v += THREADS) {
+    Vector(at(walk.to, vector_class(walk, v), ITEM_BYTES)).value = vector;
+  }
+  if (part != 0) return;
+  for (uint e = THREAD; e < walk.edges; e += THREADS) store_float(walk.to, edge_class(walk, e), x);
+}

@@ -1,0 +1,82 @@
+// The three floating types, to and from float32. A vector is 16 bytes; a quad is four elements.
+
+// Mirrors `float_type` in csrc/ops/common.h.
+const uint FLOAT32 = 0;
+const uint FLOAT16 = 1;
+const uint BFLOAT16 = 2;
+const uint ABSENT = 3;
+
+layout(constant_id = 1) const uint TYPE = FLOAT32;
+layout(constant_id = 2) const bool NATIVE_HALF = false;
+
+const uint ITEM_BYTES = TYPE == FLOAT32 ? 4 : 2;
+const uint VECTOR_ITEMS = 16 / ITEM_BYTES;
+const uint VECTOR_QUADS = VECTOR_ITEMS / 4;
+
+#define FLOAT_NAN uintBitsToFloat(0x7FC00000u)
+#define FLOAT_INFINITY uintBitsToFloat(0x7F800000u)
+const float FLOAT_MAX = 3.4028234664e38;
+
+vec2 unpack_pair(uint type, uint word) {
+  if (type == FLOAT16) return unpackHalf2x16(word);
+  return uintBitsToFloat(uvec2(word << 16, word & 0xFFFF0000u));
+}
+
+// Rounds to nearest even; the result is the high half.
+uint round_to_bfloat16(float x) {
+  uint bits = floatBitsToUint(x);
+  return isnan(x) ? 0x7FC00000u : bits + 0x7FFFu + (bits >> 16 & 1u);
+}
+
+// packHalf2x16 may truncate or flush. Adding a power of two whose float32 ULP is x's float16 ULP
+// does the rounding instead, denormals included, and leaves the mantissa in the low bits.
+uint round_to_float16(float x) {
+  float magnitude = min(abs(x), 65536.0);
+  uint exponent = max(floatBitsToUint(magnitude) >> 23, 113u);
+  uint anchor = (exponent + 13) << 23;
+  precise float rounded = magnitude + uintBitsToFloat(anchor);
+  uint bits = ((exponent - 113) << 10) + (floatBitsToUint(rounded) - anchor);
+  return isnan(x) ? 0x7E00u : bits | (floatBitsToUint(x) >> 16 & 0x8000u);
+}
+
+uint pack_pair(vec2 x) {
+  if (TYPE == BFLOAT16) return round_to_bfloat16(x.x) >> 16 | round_to_bfloat16(x.y) & 0xFFFF0000u;
+  return NATIVE_HALF ? packHalf2x16(x) : round_to_float16(x.x) | round_to_float16(x.y) << 16;
+}
+
+vec4 get_quad(uvec4 vector, uint quad) {
+  if (TYPE == FLOAT32) return uintBitsToFloat(vector);
+  uvec2 words = quad == 0 ? vector.xy : vector.zw;
+  return vec4(unpack_pair(TYPE, words.x), unpack_pair(TYPE, words.y));
+}
+
+void set_quad(inout uvec4 vector, uint quad, vec4 x) {
+  if (TYPE == FLOAT32) {
+    vector = floatBitsToUint(x);
+  } else if (quad == 0) {
+    vector.xy = uvec2(pack_pair(x.xy), pack_pair(x.zw));
+  } else {
+    vector.zw = uvec2(pack_pair(x.xy), pack_pair(x.zw));
+  }
+}
+
+float load_float(uint type, Address base, uint index) {
+  if (type == FLOAT32) return Float(at(base, index, 4)).value;
+  return unpack_pair(type, uint(Short(at(base, index, 2)).value)).x;
+}
+
+void store_float(Address base, uint index, float x) {
+  if (TYPE == FLOAT32) {
+    Float(at(base, index, 4)).value = x;
+  } else {
+    Short(at(base, index, 2)).value = uint16_t(pack_pair(vec2(x, 0)));
+  }
+}
+
+float sum_of(vec4 x) {
+  return (x.x + x.y) + (x.z + x.w);
+}
+
+float max_of(vec4 x) {
+  return max(max(x.x, x.y), max(x.z, x.w));
+}

@@ -1,0 +1,124 @@
+// Choosing a row's scale and offset, and turning floats into int8 codes.
+//
+// GPUs flush denormals and divide inexactly. So ranges are found on the bits, and rows with an
+// extreme scale are moved by 2^64 into the range where the arithmetic is exact enough.
+
+const float UP = 18446744073709551616.0;  // 2^64
+const float DOWN = 1 / UP;
+
+float power_of_two(int exponent) {
+  return uintBitsToFloat(uint(exponent + 127) << 23);
+}
+
+uint magnitude_bits(float x) {
+  return floatBitsToUint(x) & 0x7FFFFFFFu;
+}
+
+// x * 2^64, denormals included.
+float magnify(float x) {
+  if (magnitude_bits(x) >= 0x00800000u) return x * UP;
+  float magnitude = float(magnitude_bits(x)) * power_of_two(-85);
+  return floatBitsToInt(x) < 0 ? -magnitude : magnitude;
+}
+
+// x / 2^64, denormals included.
+float shrink(float x) {
+  if (abs(x) >= power_of_two(-62)) return x * DOWN;
+  return uintBitsToFloat(uint(roundEven(abs(x) * power_of_two(85))) | floatBitsToUint(x) & 0x80000000u);
+}
+
+// Extremes of sign-magnitude bit patterns, which need no conversion and do not drop a NaN.
+struct Range {
+  int signed_max;     // the largest positive value, if there is one
+  uint unsigned_max;  // the most negative, if there is one
+  uint unsigned_min;  // the one nearest zero, if all have the same sign
+};
+const Range NO_RANGE = Range(int(0x80000000u), 0u, 0xFFFFFFFFu);
+
+// A 16-bit value is the high half of `bits`; the low half only breaks ties.
+void widen(inout Range range, uint bits) {
+  range.signed_max = max(range.signed_max, int(bits));
+  range.unsigned_max = max(range.unsigned_max, bits);
+  range.unsigned_min = min(range.unsigned_min, bits);
+}
+
+void widen(inout Range range, uvec4 vector) {
+  [[unroll]] for (uint i = 0; i < 4; ++i) {
+    widen(range, vector[i]);
+    if (TYPE != FLOAT32) widen(range, vector[i] << 16);
+  }
+}
+
+float range_value(uint bits) {
+  return TYPE == FLOAT32 ? uintBitsToFloat(bits) : unpack_pair(TYPE, bits).y;
+}
+
+// x / (power - 1). The remainder is exact, so the quotient is all but correctly rounded.
+float divide_by_one_less(float x, float power) {
+  float inverse = 1 / (power - 1);
+  precise float quotient = x * inverse;
+  precise float remainder = (x - quotient * power) + quotient;
+  return quotient + remainder * inverse;
+}
+
+// The scale and the offset.
+vec2 scale_for(Range range, bool symmetric) {
+  float low = range_value(int(range.unsigned_max) < 0 ? range.unsigned_max : range.unsigned_min);
+  float high = range_value(range.signed_max >= 0 ? uint(range.signed_max) : range.unsigned_min);
+  uint largest = max(magnitude_bits(low), magnitude_bits(high));
+  if (largest > floatBitsToUint(power_of_two(126))) return vec2(FLOAT_NAN, 0);
+
+  vec2 constant_row = vec2(0, symmetric ? 0 : low);
+  bool tiny = largest < floatBitsToUint(power_of_two(-30));
+  if (tiny) {
+    low = magnify(low);
+    high = magnify(high);
+  }
+  precise float width = symmetric ? max(abs(low), abs(high)) : high - low;
+  float scale = divide_by_one_less(width, symmetric ? 128 : 256);
+  if (scale < power_of_two(tiny ? -62 : -126)) return constant_row;
+  precise float offset = symmetric ? 0 : low + 128 * scale;
+  return tiny ? vec2(scale * DOWN, shrink(offset)) : vec2(scale, offset);
+}
+
+struct Quantizer {
+  float offset;
+  float inverse;  // of scale * shift
+  float shift;    // 1, or UP or DOWN for an extreme scale
+  bool blank;     // every code is 0
+};
+
+Quantizer quantizer_for(float scale, float offset) {
+  uint size = magnitude_bits(scale);
+  float shift = size < floatBitsToUint(power_of_two(-100))  ? UP
+                : size > floatBitsToUint(power_of_two(100)) ? DOWN
+                                                            : 1;
+  float shifted = shift == UP ? magnify(scale) : scale * shift;
+  float inverse = 1 / shifted;
+  inverse = fma(fma(-shifted, inverse, 1), inverse, inverse);
+  return Quantizer(offset, inverse, shift, size == 0 || size >= 0x7F800000u);
+}
+
+vec4 quotients(vec4 x, Quantizer q) {
+  precise vec4 difference = x - q.offset;
+  if (q.shift != 1) {
+    difference *= q.shift;
+    [[unroll]] for (uint i = 0; i < 4; ++i) {
+      bool tiny = q.shift == UP && max(abs(x[i]), abs(q.offset)) < power_of_two(-30);
+      if (tiny) difference[i] = magnify(x[i]) - magnify(q.offset);
+    }
+  }
+  precise vec4 result = difference * q.inverse;
+  return result;
+}
+
+// Four codes in a word, from quotients that are not NaN. Adds the codes to `sum`.
+uint pack_codes(vec4 quotient, inout int sum) {
+  // At 1.5 * 2^23 a float's ULP is 1: the addition rounds to even, and leaves code + 128 in the
+  // low byte.
+  const uint BASE = 0x4B400000u;
+  precise vec4 rounded = clamp(quotient, -128, 127) + 12583040.0;
+  uvec4 bits = floatBitsToUint(rounded);
+  sum += int(bits.x + bits.y + bits.z + bits.w - 4 * (BASE + 128));
+  return (bits.x + (bits.y << 8) + (bits.z << 16) + (bits.w << 24) - BASE * 0x01010101u) ^ 0x80808080u;
+}
