@@ -142,7 +142,7 @@ void main() {
   Walk walk = walk_of(logits, logits);
 
   int target = State(at(p.row.state, row, STATE_BYTES)).target;
-  float denominator = p.denominator != 0 ? Float(p.denominator).value : 1;
+  float denominator = load_optional(p.denominator, p.row.state, 1);
   if (target < 0) {
     float result = target == IGNORED ? 0 : FLOAT_NAN;
     if (part == 0 && THREAD == 0) store_row(row, result, result, -1, Factors(0, 0, 0, 0), 1);

@@ -139,9 +139,10 @@ void main() {
     }
     range = range_of_row(range, local_row, lane);
     if (vectors > 0) scale_offset = scale_for(range, SCALES == SYMMETRIC);
-  } else if (row < p.rows) {
-    scale_offset.x = Float(at(p.given_scale, row, p.given_scale_stride)).value;
-    if (p.given_offset != 0) scale_offset.y = Float(at(p.given_offset, row, p.given_offset_stride)).value;
+  } else {
+    uint given_row = min(row, p.rows - 1);
+    scale_offset.x = Float(at(p.given_scale, given_row, p.given_scale_stride)).value;
+    scale_offset.y = load_optional(at(p.given_offset, given_row, p.given_offset_stride), p.given_scale, 0);
   }
   if (row >= p.tiles.padded_rows) return;
   if (row < p.rows && own_vector == 0) {

@@ -22,6 +22,6 @@ void main() {
   }
   total = workgroup_sum(total);
   if (gl_LocalInvocationIndex != 0) return;
-  if (p.divisor != 0) total /= Float(p.divisor).value;
-  Float(at(p.sums, group_index(), 4)).value = total;
+  Address sum = at(p.sums, group_index(), 4);
+  Float(sum).value = total / load_optional(p.divisor, sum, 1);
 }

@@ -34,6 +34,6 @@ struct Counters {
   Gauge imported;   // torch's CUDA memory that Vulkan holds
 };
 
-inline Counters counters;
+extern Counters counters;
 
 }  // namespace gpuops::vulkan

@@ -43,6 +43,13 @@ int64_t load_index(Address base, uint index, uint item_bytes) {
   return int64_t(int(Word(at(base, index, 4)).value));
 }
 
+// The float at `optional`, or `otherwise` if that is 0. Lavapipe loads from a uniform address even
+// in a branch that no lane takes, so the load goes to some `valid` word instead of being skipped.
+float load_optional(Address optional, Address valid, float otherwise) {
+  float value = Float(optional != 0 ? optional : valid).value;
+  return optional != 0 ? value : otherwise;
+}
+
 // 16 bytes at any even address. It reads no word that holds none of them.
 uvec4 load_unaligned(Address address) {
   Address start = address & ~3ul;

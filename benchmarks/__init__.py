@@ -1,0 +1,1 @@
+"""Checked timings of gpuops beside its peers. Run `python -m benchmarks`."""

@@ -1,0 +1,50 @@
+"""Quantizing with computed scales."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+import gpuops
+from benchmarks.harness import HAS_CUDA, Case, Contender, device_copies, on_software, repeated
+
+TILE_ROWS, TILE_COLUMNS = 64, 32
+
+
+def with_torch(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x = x.float()
+    low, high = x.amin(1, keepdim=True), x.amax(1, keepdim=True)
+    scale = (high - low) / 255
+    offset = low + 128 * scale
+    codes = ((x - offset) / scale).round().clamp(-128, 127).to(torch.int8)
+    tiles = codes.view(-1, TILE_ROWS, x.shape[1] // TILE_COLUMNS, TILE_COLUMNS)
+    sums = tiles.sum(3, dtype=torch.int32).flatten(0, 1).t().contiguous()
+    return tiles.transpose(1, 2).contiguous(), sums, scale[:, 0], offset[:, 0]
+
+
+def contenders(rows: int, columns: int) -> Iterator[Contender]:
+    block = torch.randn(TILE_ROWS, columns, dtype=torch.bfloat16)
+
+    def check(packed: Sequence[Tensor]) -> None:
+        tiles, sums = gpuops.to_host(packed[0][-1]), gpuops.to_host(packed[1][:, -TILE_ROWS:])
+        scale, offset = (gpuops.to_host(t[-TILE_ROWS:, None]).double() for t in packed[2:4])
+        assert torch.equal(tiles.sum(2, dtype=torch.int32), sums)
+        restored = tiles.transpose(0, 1).flatten(1) * scale + offset
+        assert ((restored - block).abs() <= 0.5001 * scale).all()
+        assert (scale <= block.abs().max().double() / 127).all()
+
+    yield from device_copies(rows * columns * 3 + rows * (columns // TILE_COLUMNS * 4 + 8))
+    x = repeated(block, rows, gpuops.resident)
+    yield Contender("quantize_pack_int8", "vulkan", lambda _: gpuops.quantize_pack_int8(x), check)
+    x = repeated(block.to("cuda" if HAS_CUDA else "cpu"), rows, torch.clone)
+    yield Contender("eager", "cuda" if HAS_CUDA else "cpu", lambda _: with_torch(x), check)
+    if HAS_CUDA:
+        compiled = torch.compile(with_torch, dynamic=False)
+        yield Contender("compiled", "cuda", lambda _: compiled(x), check)
+
+
+def cases() -> Iterator[Case]:
+    for rows, columns in [(1024, 4096)] if on_software() else [(16384, 4096), (16384, 14336)]:
+        title = f"quantize kernel {rows}x{columns} bfloat16"
+        yield Case(title, functools.partial(contenders, rows, columns))

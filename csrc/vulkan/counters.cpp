@@ -1,0 +1,7 @@
+#include "vulkan/counters.h"
+
+namespace gpuops::vulkan {
+
+Counters counters;
+
+}  // namespace gpuops::vulkan

@@ -1,0 +1,102 @@
+"""Trains a small character-level GPT with gpuops' loss, then generates and quantizes with it."""
+
+import argparse
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from corpus import python_prose, read_text
+from small_gpt import SmallGPT
+from torch import Tensor
+from tqdm import tqdm
+
+import gpuops
+
+CONTEXT = 64
+BATCH = 16
+
+
+def sample_batch(text: Tensor) -> tuple[Tensor, Tensor]:
+    starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
+    windows = text[(starts + torch.arange(CONTEXT + 1)).to(text.device)]
+    return windows[:, :-1], windows[:, 1:]
+
+
+def train(model: SmallGPT, text: Tensor, steps: int) -> None:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.95))
+    print(f"{'step':>6} {'gpuops loss':>12} {'F.cross_entropy':>16}")
+    for step in tqdm(range(1, steps + 1), desc="training", leave=False):
+        optimizer.param_groups[0]["lr"] = 5e-3 * min(step / 30, 1.05 - step / steps)
+        inputs, targets = sample_batch(text)
+        logits = model(inputs)
+        report = step in (1, steps) or step % max(1, steps // 10) == 0
+        if report:  # before gpuops replaces the logits with their gradient
+            expected = F.cross_entropy(logits.detach().flatten(0, 1), targets.flatten())
+
+        loss = gpuops.fused_cross_entropy_(logits, targets)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if report:
+            tqdm.write(f"{step:>6} {loss.item():>12.6f} {expected.item():>16.6f}")
+
+
+@torch.no_grad()
+def generate(model: SmallGPT, prompt: Tensor, length: int) -> tuple[Tensor, float]:
+    """The prompt and its continuation, and how far caching moved any logit."""
+    caches = model.new_caches()
+    tokens, fresh, position, drift = prompt[None], prompt[None], 0, 0.0
+    for _ in range(length):
+        if position + fresh.shape[1] > CONTEXT:  # full: start again from the latest half
+            fresh, position = tokens[:, -CONTEXT // 2 :], 0
+        logits = model(fresh, caches, position)[:, -1]
+        position += fresh.shape[1]
+        drift = max(drift, (logits - model(tokens[:, -position:])[:, -1]).abs().max().item())
+        fresh = torch.multinomial((logits / 0.6).softmax(-1), 1)
+        tokens = torch.cat([tokens, fresh], 1)
+    return tokens[0], drift
+
+
+@torch.no_grad()
+def report_quantization(model: SmallGPT, text: Tensor) -> None:
+    activations = model.hidden(sample_batch(text)[0]).flatten(0, 1)
+    packed = gpuops.quantize_pack_int8(activations)
+    error = (gpuops.dequantize_int8(packed) - activations).norm() / activations.norm()
+    size = sum(field.nbytes for field in packed[:4])
+    print(f"Activations {tuple(activations.shape)} as int8: relative error {error:.2%}, ", end="")
+    print(f"{size:,} bytes instead of {activations.nbytes:,} ({size / activations.nbytes:.0%})")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="a text file (default: Python's own reference)")
+    parser.add_argument("--encoding", help="the file's encoding (default: detected)")
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="torch's device")
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no CUDA device; --device cpu still runs the ops on your GPU")
+    try:
+        prose = read_text(arguments.text, arguments.encoding) if arguments.text else python_prose()
+    except (OSError, ValueError, LookupError) as error:
+        parser.error(str(error))
+    if len(prose) <= CONTEXT:
+        parser.error(f"the text needs more than {CONTEXT} characters, and has {len(prose)}")
+
+    torch.manual_seed(0)
+    alphabet = sorted(set(prose))
+    numbers = {character: i for i, character in enumerate(alphabet)}
+    text = torch.tensor([numbers[character] for character in prose], device=arguments.device)
+    model = SmallGPT(len(alphabet), CONTEXT).to(arguments.device)
+    print(f"{len(prose):,} characters of {len(alphabet)} kinds; ", end="")
+    print(f"{arguments.device} tensors; kernels on {gpuops.current_device().name}\n")
+
+    train(model, text, arguments.steps)
+    tokens, drift = generate(model, text[:16], 300)
+    print(f"\nGenerated through kv_cache_update (logits within {drift:.1e} of no cache):\n")
+    print("".join(alphabet[i] for i in tokens.tolist()), end="\n\n")
+    report_quantization(model, text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+import pytest
+import torch
+from placement import PLACEMENTS
+
+import gpuops
+from gpuops import _C
+
+
+def pytest_addoption(parser):
+    parser.addoption("--placements", help=f"a comma-separated subset of {', '.join(PLACEMENTS)}")
+    parser.addoption("--large", action="store_true", help="also test tensors of many gigabytes")
+
+
+def pytest_report_header():
+    device = gpuops.current_device()
+    return f"gpuops: {device.name}, subgroups of {device.subgroup_size}, {device.features}"
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name == "test_large.py" and not config.getoption("--large"):
+        return True
+    if collection_path.name == "test_cuda.py" and not torch.cuda.is_available():
+        return True
+    return None
+
+
+def pytest_generate_tests(metafunc):
+    if "place" not in metafunc.fixturenames:
+        return
+    chosen = metafunc.config.getoption("--placements")
+    names = chosen.split(",") if chosen else list(PLACEMENTS)
+    metafunc.parametrize("place", [PLACEMENTS[name] for name in names], ids=names)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_validated():
+    torch.manual_seed(0)
+    yield
+    gpuops.synchronize()
+    assert _C.take_validation_messages() == []
+
+
+@pytest.fixture
+def tune():
+    """Overrides the library's choices for one test: tune({"staging_bytes": 4096})."""
+    changed = set()
+
+    def apply(settings):
+        for name, value in settings.items():
+            changed.add(name)
+            _C.set_tuning(name, value)
+
+    yield apply
+    for name in changed:
+        _C.set_tuning(name, None)

@@ -1,0 +1,68 @@
+"""The places where a tensor can live, and helpers that hide the difference."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+
+import torch
+
+import gpuops
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+EXPANDABLE = "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str
+    resident: bool
+
+    def __call__(self, tensor):
+        """A differentiable copy that nothing else refers to."""
+        moved = tensor.to(self.device, copy=True)
+        return gpuops.resident(moved) if self.resident else moved
+
+    @property
+    def in_place(self):
+        """Whether kernels address even small tensors here without a copy."""
+        return self.resident or (self.device == "cuda" and EXPANDABLE)
+
+
+PLACEMENTS = {"plain": Placement("cpu", False), "resident": Placement("cpu", True)}
+if torch.cuda.is_available():
+    PLACEMENTS |= {"cuda": Placement("cuda", False), "cuda-resident": Placement("cuda", True)}
+
+
+def host(tensor):
+    return gpuops.to_host(tensor.detach())
+
+
+def bits(tensor):
+    return host(tensor).contiguous().reshape(-1).view(torch.uint8)
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and a.dtype == b.dtype and torch.equal(bits(a), bits(b))
+
+
+class Counted:
+    """How much gpuops.stats() grew inside a `with` block."""
+
+    def __enter__(self):
+        self.before = gpuops.stats()
+        return self
+
+    def __exit__(self, *_):
+        self.after = gpuops.stats()
+
+    def __getitem__(self, name):
+        return self.after[name] - self.before[name]
+
+
+def run_python(code, **environment):
+    """Runs `code` in a new process, for what depends on the environment or on first use."""
+    merged = {name: value for name, value in (os.environ | environment).items() if value is not None}
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.run(command, env=merged, capture_output=True, text=True, timeout=300)

@@ -1,0 +1,46 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from corpus import read_text
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TEXT = "Caf\u00e9 \u201cprose\u201d,\nin two lines.\n"
+
+
+def run_demo(*arguments):
+    command = [sys.executable, EXAMPLES / "train_and_generate.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+def test_demo_learns_generates_and_quantizes(device):
+    result = run_demo("--steps", "40", "--device", device)
+    assert result.returncode == 0, result.stderr
+    rows = re.findall(r"^ *\d+ +([\d.]+) +([\d.]+)$", result.stdout, re.MULTILINE)
+    ours, torchs = ([float(loss) for loss in column] for column in zip(*rows, strict=True))
+    assert ours == pytest.approx(torchs, abs=2e-5) and ours[-1] < ours[0] - 1
+    assert float(re.search(r"within (\S+) of no cache", result.stdout)[1]) < 1e-4
+    assert 0 < float(re.search(r"relative error ([\d.]+)%", result.stdout)[1]) < 2
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_text_as_editors_save_it(tmp_path, encoding, newline):
+    path = tmp_path / "text.txt"
+    path.write_bytes(TEXT.replace("\n", newline).encode(encoding))
+    assert read_text(path) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(b"PK\3\4\0 zip" * 20, "not plain text"), (b"short", "has 5")]
+)
+def test_unusable_text_is_explained(tmp_path, content, message):
+    (tmp_path / "text.txt").write_bytes(content)
+    result = run_demo("--text", tmp_path / "text.txt")
+    assert result.returncode == 2 and message in result.stderr

@@ -1,0 +1,189 @@
+"""The ops under TorchScript, torch.compile, torch.export and opcheck."""
+
+import io
+
+import pytest
+import torch
+import torch._inductor.config
+from int8_reference import check_packed
+from loss_reference import FORMS, assert_gradient, assert_loss, problem, reference
+from placement import host, same_bits
+
+import gpuops
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch's own copy")
+
+OPTIONS = {"label_smoothing": 0.1, "z_loss": 1e-3, "softcap": 8.0, "logit_scale": 0.5}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    # Cached graphs would not notice a rebuilt library.
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield
+
+
+def reloaded(save, load, program):
+    stream = io.BytesIO()
+    save(program, stream)
+    stream.seek(0)
+    return load(stream)
+
+
+def scripted(module, _):
+    return reloaded(torch.jit.save, torch.jit.load, torch.jit.script(module))
+
+
+def compiled(module, _):
+    return torch.compile(module, fullgraph=True, dynamic=True)
+
+
+def exported(module, example):
+    shapes = [{d: torch.export.Dim.AUTO for d in range(t.dim())} for t in example]
+    program = torch.export.export(module, example, dynamic_shapes=shapes)
+    return reloaded(torch.export.save, torch.export.load, program).module()
+
+
+def decomposed(module, example):
+    return torch.export.export(module, example).run_decompositions().module()
+
+
+def eager(module, _):
+    return module
+
+
+any_tracer = pytest.mark.parametrize("tracer", [eager, scripted, compiled, exported])
+
+
+class Head(torch.nn.Module):
+    def __init__(self, weight, inplace):
+        super().__init__()
+        self.loss = gpuops.nn.CrossEntropyLoss(weight, inplace=inplace, normalizer=3, **OPTIONS)
+
+    def forward(self, hidden, target):
+        return self.loss(hidden * 2, target)
+
+
+@any_tracer
+@pytest.mark.parametrize("inplace", [False, True])
+def test_loss_trains(place, tracer, inplace):
+    weight = torch.rand(33)
+    example = tuple(t.to(place.device) for t in problem((4, 5, 33)))
+    module = tracer(Head(weight, inplace).to(place.device), example)
+    # TorchScript optimizes a graph after it has profiled a run or two.
+    for shape in [(4, 5, 33), (3, 7, 33), (6, 2, 33)]:
+        values, target = problem(shape)
+        leaf = place(values / 2).requires_grad_()
+        loss = module(leaf, place(target))
+        expected = reference(values, target, weight, normalizer=3, **OPTIONS)
+        assert_loss(loss, expected)
+        assert_gradient(torch.autograd.grad(loss, leaf)[0] / 2, expected)
+        assert same_bits(leaf, values / 2)
+
+
+@pytest.mark.parametrize("tracer", [eager, scripted, compiled, decomposed])
+def test_single_pass_without_grad_mutates_its_input(place, tracer):
+    values, target = problem((6, 33))
+    module = gpuops.nn.CrossEntropyLoss(inplace=True, return_stats=True)
+    logits = place(values)
+    loss, stats = tracer(module, (place(values), place(target)))(logits, place(target))
+    expected = reference(values, target)
+    assert_loss(loss, expected)
+    assert_gradient(logits, expected)
+    torch.testing.assert_close(host(stats.lse), expected.lse.float())
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_compiled_wrappers_leave_a_graph_input_intact(place, form):
+    function = torch.compile(
+        lambda x, t: FORMS[form](x, t, reduction="none", return_stats=True)[0].sum(), fullgraph=True
+    )
+    values, target = problem((6, 33))
+    leaf = values.clone().requires_grad_()
+    logits = place(leaf)
+    function(logits, place(target)).backward()
+    assert_gradient(leaf.grad, reference(values, target, reduction="sum"))
+    assert same_bits(logits, values)
+
+
+class Decoder(torch.nn.Module):
+    def forward(self, both, value, starts):
+        torch.ops.gpuops.kv_cache_update([both[0], both[1]], [value, -value], starts)
+        torch.ops.gpuops.kv_cache_update(both[2], value, 7, ring=True)
+        return torch.ops.gpuops.quantize_pack_int8(value, coop_m=4)
+
+
+@any_tracer
+def test_cache_and_int8(place, tracer):
+    def inputs(batch, length):
+        starts = torch.tensor([1] + [-1] * (batch - 1))
+        return torch.zeros(3, 4, 8, 2, 36), torch.randn(batch, length, 2, 36), starts
+
+    module = tracer(Decoder(), tuple(place(t) for t in inputs(2, 3)))
+    for batch, length in [(2, 3), (3, 5)]:
+        expected, value, starts = inputs(batch, length)
+        both = place(expected)
+        fields = module(both, place(value), place(starts))
+        expected[0, 0, 1 : 1 + length], expected[1, 0, 1 : 1 + length] = value[0], -value[0]
+        expected[2][:batch, (7 + torch.arange(length)) % 8] = value
+        assert same_bits(both, expected)
+        check_packed(gpuops.PackedInt8(*fields, 36), value, coop_m=4)
+
+
+def test_one_element_position_keeps_its_meaning_through_the_overload_packet():
+    cache = torch.zeros(1, 4, 1, 1)
+    torch.ops.gpuops.kv_cache_update(cache, torch.ones(1, 1, 1, 1), torch.tensor([-1]))
+    assert not cache.any()
+
+
+def test_inductor_updates_a_view_in_place_without_recompiling(place):
+    @torch.compile(fullgraph=True, dynamic=True)
+    def step(caches, value, position):
+        gpuops.kv_cache_update(caches[1].transpose(1, 2), value, position)
+
+    caches, value = place(torch.zeros(2, 3, 4, 4096, 8)), place(torch.ones(3, 1, 4, 8))
+    step(caches, value, 2)
+    with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as profile:
+        step(caches, value, 5)
+    assert host(caches)[1].sum((0, 1, 3)).nonzero().flatten().tolist() == [2, 5]
+    assert not any("fused" in event.name or "clone" in event.name for event in profile.events())
+
+
+def test_compiled_round_trip_through_int8_and_resident_memory():
+    def round_trip(x):
+        packed = gpuops.quantize_pack_int8(gpuops.resident(x))
+        return gpuops.to_host(gpuops.dequantize_int8(packed, torch.half))
+
+    function = torch.compile(round_trip, fullgraph=True, dynamic=True)
+    for shape in [(5, 70), (130, 33)]:
+        x = torch.randn(shape)
+        assert same_bits(function(x), round_trip(x))
+
+
+def opcheck_cases(device):
+    ops = torch.ops.gpuops
+    logits, target = (t.to(device) for t in problem((2, 3, 20)))
+    cache, value = torch.zeros(2, 6, 2, 4, device=device), torch.randn(2, 3, 2, 4, device=device)
+    starts = torch.tensor([0, 2], device=device)
+    leaf, weight = logits.clone().requires_grad_(), torch.rand(20, device=device)
+    return {
+        "loss": (ops.fused_cross_entropy.default, (leaf, target, weight), OPTIONS),
+        "row losses": (ops.fused_cross_entropy.default, (leaf, target), {"reduction": "none"}),
+        "single pass": (ops.fused_cross_entropy_.default, (logits, target), {"grad_scale": 2.0}),
+        "cache": (ops.kv_cache_update.default, (cache, value, 1), {}),
+        "cache by tensor": (ops.kv_cache_update.tensor, (cache, value, starts), {"ring": True}),
+        "caches": (ops.kv_cache_update.list, ([cache, cache + 1], [value, -value], 1), {}),
+        "caches by tensor": (ops.kv_cache_update.list_tensor, ([cache], [value], starts), {}),
+        "quantize": (ops.quantize_pack_int8.default, (leaf,), {"coop_m": 4}),
+        "given scale": (ops.quantize_pack_int8.default, (logits, weight[:6], weight[:1]), {}),
+        "dequantize": (ops.dequantize_int8.default, tuple(gpuops.quantize_pack_int8(logits)), {}),
+        "resident": (ops.resident.default, (leaf,), {}),
+    }
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+@pytest.mark.parametrize("name", list(opcheck_cases("meta")))
+def test_opcheck(device, name):
+    results = torch.library.opcheck(*opcheck_cases(device)[name])
+    assert set(results.values()) == {"SUCCESS"}
