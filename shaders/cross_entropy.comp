@@ -70,7 +70,7 @@ uint exchange(uint row, uint part, Summary s) {
   for (uint index = THREAD; index < words; index += THREADS) {
     if (index / SUMMARY_WORDS == part) continue;
     uint word = UNSENT;
-    for (uint poll = 0; poll < p.patience && word == UNSENT; ++poll) {
+    for (uint poll = 0; poll <= p.patience && word == UNSENT; ++poll) {
       word = Mailbox(mailboxes + index * 4).word;
     }
     summaries[MAX_SUBGROUPS * SUMMARY_WORDS + index] = word;

@@ -131,6 +131,16 @@ def test_cache_and_int8(place, tracer):
         check_packed(gpuops.PackedInt8(*fields, 36), value, coop_m=4)
 
 
+def test_torchscript_orders_reads_around_a_list_update():
+    @torch.jit.script
+    def growth(cache: torch.Tensor, value: torch.Tensor):
+        before = cache.sum()
+        torch.ops.gpuops.kv_cache_update([cache], [value], 1)
+        return cache.sum() - before
+
+    assert [growth(torch.zeros(1, 4, 1, 3), torch.ones(1, 2, 1, 3)) for _ in range(4)] == [6] * 4
+
+
 def test_one_element_position_keeps_its_meaning_through_the_overload_packet():
     cache = torch.zeros(1, 4, 1, 1)
     torch.ops.gpuops.kv_cache_update(cache, torch.ones(1, 1, 1, 1), torch.tensor([-1]))
@@ -148,6 +158,20 @@ def test_inductor_updates_a_view_in_place_without_recompiling(place):
         step(caches, value, 5)
     assert host(caches)[1].sum((0, 1, 3)).nonzero().flatten().tolist() == [2, 5]
     assert not any("fused" in event.name or "clone" in event.name for event in profile.events())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inductor_takes_slices_of_one_cache_as_inputs_or_cuts_them_itself(mode):
+    @torch.compile(fullgraph=True, dynamic=True)
+    def step(own, shared, value):
+        gpuops.kv_cache_update([own, shared[2]], [value, value], 0)
+
+    with mode():
+        layers, shared = torch.zeros(13, 2, 5, 3, 4), torch.zeros(6, 2, 5, 3, 4)
+        for layer in layers:  # more than the recompilation limit
+            step(layer, shared, torch.ones(2, 1, 3, 4))
+    assert layers.sum((1, 2, 3, 4)).tolist() == [24] * 13
+    assert shared.sum((1, 2, 3, 4)).tolist() == [0, 0, 24, 0, 0, 0]
 
 
 def test_compiled_round_trip_through_int8_and_resident_memory():

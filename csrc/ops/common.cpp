@@ -26,6 +26,17 @@ std::string short_name(const c10::OperatorHandle& op) {
   return op.schema().name().substr(std::string_view("gpuops::").size());
 }
 
+// Inductor hands a mutating custom op a view at offset 0 when the offset is an expression in
+// dynamic sizes, as that of `caches[1]` is (torch 2.11 to 2.13 at least). So those sizes are made
+// constants. A lone symbol is a graph input's own offset, which Inductor gets right.
+void specialize_view_offset(const Tensor& tensor) {
+  const c10::SymInt offset = tensor.sym_storage_offset();
+  if (!offset.is_symbolic() || !tensor.is_view()) return;
+  if (offset.toSymNode()->str().find_first_of("*+-(") == std::string::npos) return;
+  for (const c10::SymInt& size : tensor._base().sym_sizes()) size.guard_int(__FILE__, __LINE__);
+  offset.guard_int(__FILE__, __LINE__);
+}
+
 void bump_versions_boxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                          torch::jit::Stack* stack) {
   c10::SmallVector<Tensor, 2> written;
@@ -33,6 +44,7 @@ void bump_versions_boxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys
     if (argument.alias_info() == nullptr || !argument.alias_info()->isWrite()) return;
     TORCH_CHECK(!tensor.is_inference() || c10::InferenceMode::is_enabled(), short_name(op), ": ",
                 argument.name(), " was made under inference_mode and cannot be changed outside it");
+    specialize_view_offset(tensor);
     written.push_back(tensor);
   });
   {

@@ -1,6 +1,8 @@
 // Schemas and checks of kv_cache_update.
 #include "ops/kv_cache_update.h"
 
+#include <torch/csrc/jit/runtime/operator.h>
+
 #include "ops/resident.h"
 
 namespace gpuops::ops::kv_cache {
@@ -97,10 +99,27 @@ void at_int(Tensors cache, Tensors value, c10::SymInt input_pos, bool ring) {
   update<kMeta>(cache, value, {.start = kMeta ? 0 : input_pos.expect_int(), .ring = ring});
 }
 
+// TorchScript does not see that `Tensor(a!)[]` writes the list's elements, and would drop the call
+// or move reads across it. It takes the first overload that fits, so it is given a twin without
+// annotations, of which it assumes the worst. The twin calls the real overload.
+void define_script_twin(const std::string& overload, const std::string& position_type) {
+  const auto call_real_overload = [overload](torch::jit::Stack& stack) {
+    c10::Dispatcher::singleton()
+        .findSchemaOrThrow("gpuops::kv_cache_update", overload.c_str())
+        .callBoxed(stack);
+  };
+  torch::jit::registerOperator(
+      {"gpuops::kv_cache_update.script_" + overload + "(Tensor[] cache, Tensor[] value, " +
+           position_type + " input_pos, *, bool ring=False) -> ()",
+       torch::jit::Operation(call_real_overload), c10::AliasAnalysisKind::CONSERVATIVE});
+}
+
 }  // namespace
 
 // Tensor positions come first, or an int overload would swallow a one-element tensor.
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
+  define_script_twin("list_tensor", "Tensor");
+  define_script_twin("list", "int");
   const auto define = [&](const std::string& name, const char* parameters, auto* kernel,
                           auto* meta) {
     m.def((name + "(" + parameters + ", *, bool ring=False) -> ()").c_str());

@@ -55,7 +55,7 @@ class CrossEntropyLoss(torch.nn.Module):
         self.inplace = inplace
 
     # TorchScript infers the return type, which depends on `return_stats`.
-    def forward(self, logits: Tensor, target: Tensor):  # type: ignore[no-untyped-def]  # noqa: ANN201
+    def forward(self, logits: Tensor, target: Tensor):  # noqa: ANN201
         if self.inplace:
             loss, lse, prediction = torch.ops.gpuops._fused_cross_entropy_stats_(
                 logits,
