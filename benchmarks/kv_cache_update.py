@@ -56,7 +56,9 @@ def one_token(device: str) -> Iterator[Contender]:
 
     submit_nothing = torch.ops.gpuops._submit_nothing.default
     yield Contender("kv_cache_update of K and V", "vulkan", run, check, repeats=301)
-    yield Contender("empty submission", "vulkan", lambda _: submit_nothing(blank), check, repeats=301)
+    yield Contender(
+        "empty submission", "vulkan", lambda _: submit_nothing(blank), check, repeats=301
+    )
 
 
 def cases() -> Iterator[Case]:

@@ -47,13 +47,17 @@ class SmallGPT(nn.Module):
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=0.1)
 
-    def hidden(self, tokens: Tensor, caches: list[Cache] | None = None, position: int = 0) -> Tensor:
+    def hidden(
+        self, tokens: Tensor, caches: list[Cache] | None = None, position: int = 0
+    ) -> Tensor:
         x = self.tokens(tokens) + self.positions.weight[position : position + tokens.shape[1]]
         for i, block in enumerate(self.blocks):
             x = block(x, None if caches is None else caches[i], position)
         return self.norm(x)
 
-    def forward(self, tokens: Tensor, caches: list[Cache] | None = None, position: int = 0) -> Tensor:
+    def forward(
+        self, tokens: Tensor, caches: list[Cache] | None = None, position: int = 0
+    ) -> Tensor:
         return self.head(self.hidden(tokens, caches, position))
 
     def new_caches(self) -> list[Cache]:

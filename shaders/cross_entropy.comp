@@ -12,7 +12,7 @@ layout(constant_id = 9) const bool GRADIENT = false;
 layout(constant_id = 10) const bool SPLIT = false;  // parts > 1
 layout(constant_id = 11) const bool CHOOSE_SCALE = false;
 
-layout(push_constant) uniform Parameters {
+struct Parameters {
   RowProblem row;
   Address losses;
   Address stats;        // ARGMAX: each row's lse and prediction
@@ -22,12 +22,15 @@ layout(push_constant) uniform Parameters {
   float z_loss;
   float grad_scale;
   uint patience;
-} p;
+};
+PUSH_CONSTANTS(Parameters p);
 
 #include "common/cross_entropy_row.glsl"
 #include "common/cross_entropy_summary.glsl"
 
-layout(buffer_reference, buffer_reference_align = 4) coherent volatile buffer Mailbox { uint word; };
+layout(buffer_reference, buffer_reference_align = 4) coherent volatile buffer Mailbox {
+  uint word;
+};
 const uint UNSENT = 0xFFFFFFFFu;  // no summary word has this value
 const uint NO_PART = MAX_PARTS;
 shared uint missing_part;

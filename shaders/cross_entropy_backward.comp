@@ -7,14 +7,16 @@
 #include "common/cross_entropy_problem.glsl"
 
 layout(constant_id = 8) const bool RESCALE = false;
-layout(constant_id = 9) const bool ALIGNED = true;  // both rows start at the same offset in a vector
+layout(constant_id = 9) const
+    bool ALIGNED = true;  // both rows start at the same offset in a vector
 
-layout(push_constant) uniform Parameters {
+struct Parameters {
   RowProblem row;
   Address gradient;  // contiguous, or 0 to overwrite the logits
   Address upstream;
   uint upstream_stride;
-} p;
+};
+PUSH_CONSTANTS(Parameters p);
 
 #include "common/cross_entropy_row.glsl"
 
@@ -29,8 +31,8 @@ void main() {
   State state = State(at(p.row.state, row, STATE_BYTES));
   int target = state.target;
   float upstream = Float(at(p.upstream, row, p.upstream_stride)).value;
-  Factors f = Factors(state.top, state.softmax * upstream, state.hit * upstream,
-                      state.spread * upstream);
+  Factors f =
+      Factors(state.top, state.softmax * upstream, state.hit * upstream, state.spread * upstream);
   if (RESCALE) {
     if (target < 0 || upstream == state.stored_scale) return;
     f.softmax = upstream / state.stored_scale;

@@ -11,7 +11,7 @@
 layout(constant_id = 3) const uint PER_THREAD = 8;
 layout(constant_id = 4) const uint INDEX_BYTES = 8;
 
-layout(push_constant) uniform Parameters {
+struct Parameters {
   Address target;
   Address weight;
   Address state;
@@ -20,7 +20,8 @@ layout(push_constant) uniform Parameters {
   int64_t ignore_index;
   uint rows;
   uint classes;
-} p;
+};
+PUSH_CONSTANTS(Parameters p);
 
 void main() {
   uint first = group_index() * THREADS * PER_THREAD;

@@ -7,7 +7,7 @@
 
 layout(constant_id = 3) const bool WHOLE_QUADS = true;  // `columns` is a multiple of 4
 
-layout(push_constant) uniform Parameters {
+struct Parameters {
   Tiles tiles;
   Address scale;
   Address offset;
@@ -15,7 +15,8 @@ layout(push_constant) uniform Parameters {
   uint rows;
   uint columns;
   uint row_groups;
-} p;
+};
+PUSH_CONSTANTS(Parameters p);
 
 void main() {
   uint row = group_index() / p.row_groups;

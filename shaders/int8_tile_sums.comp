@@ -4,11 +4,12 @@
 #include "common/base.glsl"
 #include "common/int8_tiles.glsl"
 
-layout(push_constant) uniform Parameters {
+struct Parameters {
   Tiles tiles;
   Address sums;
   uint64_t sums_stride;  // in bytes, between column tiles
-} p;
+};
+PUSH_CONSTANTS(Parameters p);
 
 void main() {
   uint row_groups = ceil_div(p.tiles.padded_rows, THREADS);

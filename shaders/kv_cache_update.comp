@@ -16,7 +16,7 @@ layout(constant_id = 3) const uint POSITIONS = IN_ORDER;
 layout(constant_id = 4) const uint INDEX_BYTES = 8;
 layout(constant_id = 5) const bool RING = false;
 
-layout(push_constant) uniform Parameters {
+struct Parameters {
   Address cache;
   Address value;
   Address positions;
@@ -26,12 +26,13 @@ layout(push_constant) uniform Parameters {
   uint threads;
   uint tokens;  // of each sequence, in this dispatch
   uint heads;
-  uint units;   // of each head
+  uint units;  // of each head
   uint capacity;
   uint position_stride;  // between sequences
   uint tokens_before;    // of each sequence, in other dispatches; modulo the capacity on a ring
   uint whole_length;     // of each sequence
-} p;
+};
+PUSH_CONSTANTS(Parameters p);
 
 const uint SKIP = 0xFFFFFFFFu;
 
@@ -78,7 +79,9 @@ void main() {
     uint token = first + i;
     uint slot = start + token;
     if (RING && slot >= p.capacity) slot -= p.capacity;
-    slots[i] = token >= p.tokens ? SKIP : POSITIONS == PER_TOKEN ? slot_of(sequence, token, 1) : slot;
+    slots[i] = token >= p.tokens        ? SKIP
+               : POSITIONS == PER_TOKEN ? slot_of(sequence, token, 1)
+                                        : slot;
   }
 
   Address to = p.cache + sequence * p.cache_strides[0] + head * p.cache_strides[2] +

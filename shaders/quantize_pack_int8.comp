@@ -24,7 +24,7 @@ layout(constant_id = 7) const uint HELD = 4;
 layout(constant_id = 8) const bool SUMS = false;
 layout(constant_id = 9) const bool WHOLE_VECTORS = true;  // rows are aligned and end with a vector
 
-layout(push_constant) uniform Parameters {
+struct Parameters {
   Rows x;
   Tiles tiles;
   Address sums;
@@ -37,7 +37,8 @@ layout(push_constant) uniform Parameters {
   uint given_offset_stride;
   uint rows;
   uint columns;
-} p;
+};
+PUSH_CONSTANTS(Parameters p);
 
 const uint ROW_THREADS = THREADS / GROUP_ROWS;
 const uint BATCH_VECTORS = ROW_THREADS * HELD;
@@ -90,7 +91,8 @@ uvec2 codes_of(uvec4 vector, uint column, Quantizer quantizer, inout int sum) {
     // A computed scale is NaN, and the row blank, if any quotient could be.
     if (SCALES == GIVEN) quotient = mix(quotient, vec4(0), isnan(quotient));
     if (!WHOLE_VECTORS) {
-      quotient = mix(vec4(0), quotient, lessThan(column + 4 * q + uvec4(0, 1, 2, 3), uvec4(p.columns)));
+      quotient =
+          mix(vec4(0), quotient, lessThan(column + 4 * q + uvec4(0, 1, 2, 3), uvec4(p.columns)));
     }
     words[q] = pack_codes(quotient, sum);
   }
@@ -111,7 +113,8 @@ void store_codes(Address row, uint column, uvec2 words) {
 }
 
 void main() {
-  uint thread = SUMS ? gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID : gl_LocalInvocationIndex;
+  uint thread =
+      SUMS ? gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID : gl_LocalInvocationIndex;
   uint lane = thread % LANES;
   uint local_row = thread / LANES % GROUP_ROWS;
   uint own_vector = thread / (LANES * GROUP_ROWS) * LANES + lane;
@@ -119,7 +122,8 @@ void main() {
 
   Address x = row_address(p.x, row);
   uint vectors = row < p.rows ? ceil_div(p.columns, VECTOR_ITEMS) : 0;
-  uint batches = ceil_div(ceil_div(p.tiles.column_tiles * TILE_COLUMNS, VECTOR_ITEMS), BATCH_VECTORS);
+  uint batches =
+      ceil_div(ceil_div(p.tiles.column_tiles * TILE_COLUMNS, VECTOR_ITEMS), BATCH_VECTORS);
 
   vec2 scale_offset = vec2(0);
   if (SCALES != GIVEN) {
@@ -142,7 +146,8 @@ void main() {
   } else {
     uint given_row = min(row, p.rows - 1);
     scale_offset.x = Float(at(p.given_scale, given_row, p.given_scale_stride)).value;
-    scale_offset.y = load_optional(at(p.given_offset, given_row, p.given_offset_stride), p.given_scale, 0);
+    scale_offset.y =
+        load_optional(at(p.given_offset, given_row, p.given_offset_stride), p.given_scale, 0);
   }
   if (row >= p.tiles.padded_rows) return;
   if (row < p.rows && own_vector == 0) {
@@ -159,10 +164,12 @@ void main() {
     [[unroll]] for (uint i = 0; i < HELD; ++i) {
       uint vector = first + i * ROW_THREADS;
       int sum = 0;
-      uvec2 words = vector < vectors ? codes_of(held[i], vector * VECTOR_ITEMS, quantizer, sum) : uvec2(0);
+      uvec2 words =
+          vector < vectors ? codes_of(held[i], vector * VECTOR_ITEMS, quantizer, sum) : uvec2(0);
       store_codes(codes, vector * VECTOR_ITEMS, words);
       if (!SUMS) continue;
-      [[unroll]] for (uint step = 1; step < LANES; step *= 2) sum += subgroupShuffleXor(sum, step);
+      [[unroll]] for (uint step = 1; step < LANES; step *= 2)
+        sum += subgroupShuffleXor(sum, step);
       if (lane == 0 && vector / LANES < p.tiles.column_tiles) {
         Word(at(p.sums, row, 4) + vector / LANES * p.sums_stride).value = uint(sum);
       }

@@ -5,12 +5,13 @@
 
 layout(constant_id = 1) const uint PER_THREAD = 8;
 
-layout(push_constant) uniform Parameters {
+struct Parameters {
   Address values;
   Address sums;
   Address divisor;
   uint count;
-} p;
+};
+PUSH_CONSTANTS(Parameters p);
 
 void main() {
   uint first = group_index() * THREADS * PER_THREAD;

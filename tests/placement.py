@@ -63,6 +63,8 @@ class Counted:
 
 def run_python(code, **environment):
     """Runs `code` in a new process, for what depends on the environment or on first use."""
-    merged = {name: value for name, value in (os.environ | environment).items() if value is not None}
+    merged = {
+        name: value for name, value in (os.environ | environment).items() if value is not None
+    }
     command = [sys.executable, "-c", textwrap.dedent(code)]
     return subprocess.run(command, env=merged, capture_output=True, text=True, timeout=300)

@@ -208,7 +208,9 @@ def test_single_pass_refuses_a_leaf(place, view, mode):
 
 
 def test_single_pass_refuses_a_second_backward(place):
-    loss = fused_cross_entropy_(place(torch.randn(3, 5, requires_grad=True)), place(torch.arange(3)))
+    loss = fused_cross_entropy_(
+        place(torch.randn(3, 5, requires_grad=True)), place(torch.arange(3))
+    )
     loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="one backward only"):
         loss.backward()

@@ -105,7 +105,9 @@ def test_side_streams_with_tensors_freed_at_once(where):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("bad", [50, -4, 2**32])
 def test_bad_target_gives_nan_and_a_later_error(where, form, bad):
-    loss = FORMS[form](where(torch.randn(3, 50)), where(torch.tensor([1, bad, 2])), reduction="none")
+    loss = FORMS[form](
+        where(torch.randn(3, 50)), where(torch.tensor([1, bad, 2])), reduction="none"
+    )
     assert host(loss).isnan().tolist() == [False, True, False]
     with pytest.raises(IndexError, match=f"target {bad} is outside the 50 classes"):
         gpuops.synchronize()

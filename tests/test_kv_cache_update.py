@@ -102,7 +102,9 @@ def test_expanded_value(place):
     ],
 )
 def test_ring_wraps_and_the_last_tokens_win(place, positions, length):
-    check(place, torch.randn(3, 6, 2, 4), torch.randn(3, length, 2, 4), positions(length), ring=True)
+    check(
+        place, torch.randn(3, 6, 2, 4), torch.randn(3, length, 2, 4), positions(length), ring=True
+    )
 
 
 def test_paged_cache(place):

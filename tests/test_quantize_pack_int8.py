@@ -70,7 +70,9 @@ def test_tiles(place, dtype, m, k):
     packed = quantize_pack_int8(place(x), coop_m=m, coop_k=k)
     codes = check_packed(packed, x, m, k)
     expected = codes.double() * host(packed.scale)[:, None] + host(packed.offset)[:, None]
-    torch.testing.assert_close(host(dequantize_int8(packed)), expected.float(), rtol=2e-7, atol=2e-5)
+    torch.testing.assert_close(
+        host(dequantize_int8(packed)), expected.float(), rtol=2e-7, atol=2e-5
+    )
 
 
 LAYOUTS = {
@@ -148,7 +150,9 @@ def test_constant_rows_come_back_exactly(place, dtype):
 @either_symmetry
 def test_a_faulty_row_shows_downstream(place, dtype, symmetric):
     x = torch.randn(6, 200)
-    x[range(1, 6), [0, 77, 199, 5, 6]] = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 1e38])
+    x[range(1, 6), [0, 77, 199, 5, 6]] = torch.tensor(
+        [math.nan, -math.nan, math.inf, -math.inf, 1e38]
+    )
     x = x.to(dtype)
     packed = quantize_pack_int8(place(x), symmetric=symmetric)
     assert not check_packed(packed, x)[1:].any()

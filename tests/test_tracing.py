@@ -40,7 +40,7 @@ def compiled(module, _):
 
 
 def exported(module, example):
-    shapes = [{d: torch.export.Dim.AUTO for d in range(t.dim())} for t in example]
+    shapes = [dict.fromkeys(range(t.dim()), torch.export.Dim.AUTO) for t in example]
     program = torch.export.export(module, example, dynamic_shapes=shapes)
     return reloaded(torch.export.save, torch.export.load, program).module()
 

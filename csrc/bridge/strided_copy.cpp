@@ -7,7 +7,6 @@ namespace gpuops::bridge {
 namespace {
 
 constexpr size_t kKernelDims = 4;
-constexpr int64_t kUnitsPerThread = 4;
 constexpr int64_t kMaxUnits = int64_t{1} << 31;
 
 struct Parameters {
@@ -75,7 +74,7 @@ void dispatch_copy(Launch& launch, Address to, Address from, c10::SmallVector<Ax
   }
   const uint32_t threads = std::min(256U, launch.device().max_threads);
   launch.dispatch({"strided_copy", threads, {unit, static_cast<uint32_t>(axes.size())}}, parameters,
-                  ceil_div(units, threads * kUnitsPerThread));
+                  ceil_div(units, threads));
 }
 
 }  // namespace

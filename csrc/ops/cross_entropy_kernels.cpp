@@ -79,7 +79,7 @@ struct Plan {
 
 Plan plan_rows(const bridge::DeviceInfo& device, const Tensor& logits, int64_t rows, Pass pass) {
   const int64_t vectors = std::max<int64_t>(1, logits.size(-1) * logits.element_size() / 16);
-  int64_t threads = 256;
+  int64_t threads = pass == Pass::LossAndGradient ? 128 : 256;
   int64_t held = pass == Pass::LossAndGradient ? 8 : 4;
   // A part that fits in registers is read once. The loss alone needs parts only to fill the GPU.
   bool split = pass == Pass::Gradient ||

@@ -147,7 +147,7 @@ class Writer {
       p.cache_strides[3] = p.value_strides[3] = unit;
     }
 
-    const int64_t tokens_per_thread = bridge::tuned("kv_cache.tokens", 4);
+    const int64_t tokens_per_thread = bridge::tuned("kv_cache.tokens", sizes[1] == 1 ? 1 : 2);
     const int64_t threads = sizes[0] * ceil_div(sizes[1], tokens_per_thread) * sizes[2] * sizes[3];
     p.threads = u32(threads);
     p.tokens = u32(sizes[1]);

@@ -58,11 +58,11 @@ Plan plan_rows(const bridge::DeviceInfo& device, const Tensor& x, int64_t coop_k
   const bool sums = device.features.full_subgroups && std::has_single_bit(tile_bytes) &&
                     tile_bytes >= 16 && tile_bytes / 16 <= device.subgroup_size;
   const uint32_t lanes = sums ? tile_bytes / 16 : 4;
-  const int64_t held = tuned("quantize.held", device.is_software() ? 2 : 8);
-  const int64_t most = tuned("quantize.threads", device.is_software() ? 64 : 512);
-  // As many rows as fit in registers, since neighbouring rows are neighbours in a tile.
+  const int64_t held = tuned("quantize.held", device.is_software() ? 2 : vectors <= 1024 ? 4 : 8);
+  // Enough threads to hold a row in registers; shorter rows share a workgroup.
   const int64_t row_threads = std::max<int64_t>(lanes, std::bit_ceil(u32(ceil_div(vectors, held))));
-  const uint32_t threads = workgroup_size(device, std::max<int64_t>(128, row_threads * 8), most);
+  const int64_t wanted = tuned("quantize.threads", std::max<int64_t>(256, row_threads));
+  const uint32_t threads = workgroup_size(device, wanted, device.is_software() ? 64 : 1024);
   return {threads, u32(std::max<int64_t>(1, threads / row_threads)), lanes, u32(held), sums};
 }
 

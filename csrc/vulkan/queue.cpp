@@ -63,10 +63,11 @@ Queue::Batch& Queue::recording() {
   return *recording_;
 }
 
-// The first command of a submission gets a barrier too, which orders it after earlier ones.
 VkCommandBuffer Queue::enter(Phase phase, bool may_overlap) {
   VkCommandBuffer commands = recording().commands;
-  if (phase != phase_ || !may_overlap) barrier(device_, commands, kWork, kAccesses);
+  // The first command needs a barrier only if an earlier submission may still be running.
+  const bool ordered = phase_ == Phase::Start ? in_flight_.empty() : phase == phase_ && may_overlap;
+  if (!ordered) barrier(device_, commands, kWork, kAccesses);
   phase_ = phase;
   return commands;
 }
@@ -79,7 +80,6 @@ void Queue::use(const std::shared_ptr<const Buffer>& buffer) {
 }
 
 void Queue::transfer_ownership(const Buffer& buffer, bool acquire) {
-  if (tuned("ownership", 1) == 0) return;
   const VkBufferMemoryBarrier transfer{
       .sType = VK_STRUCTURE_TYPE_BUFFER_MEMORY_BARRIER,
       .srcAccessMask = acquire ? 0 : kWrites,

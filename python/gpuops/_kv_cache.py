@@ -1,15 +1,18 @@
 """Writing keys and values into a cache."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from gpuops._native import ops
 
+_OVERLOADS = (
+    (ops.kv_cache_update.default, ops.kv_cache_update.tensor),
+    (ops.kv_cache_update.list, ops.kv_cache_update.list_tensor),
+)
+
 
 def kv_cache_update(
-    cache: Tensor | Sequence[Tensor],
-    value: Tensor | Sequence[Tensor],
+    cache: Tensor | list[Tensor] | tuple[Tensor, ...],
+    value: Tensor | list[Tensor] | tuple[Tensor, ...],
     input_pos: int | Tensor,
     *,
     ring: bool = False,
@@ -23,17 +26,17 @@ def kv_cache_update(
             or `[batch, seq]` for one position a token, in which -1 skips that sequence or token.
         ring: Wrap positions modulo `max_seq` instead of raising `IndexError`.
     """
-    overloads = ops.kv_cache_update
-    by_tensor = isinstance(input_pos, Tensor)
-    if isinstance(cache, Tensor) != isinstance(value, Tensor):
+    listed = isinstance(cache, (list, tuple))
+    if listed != isinstance(value, (list, tuple)):
         raise TypeError(
             "kv_cache_update: expected cache and value to be both tensors or both lists, "
             f"got {type(cache).__name__} and {type(value).__name__}"
         )
-    if isinstance(cache, Tensor):
-        op = overloads.tensor if by_tensor else overloads.default
-    elif len(cache) > 0:
-        op = overloads.list_tensor if by_tensor else overloads.list
-    else:
+    if listed and not cache:
         raise RuntimeError("kv_cache_update: expected at least one cache, got an empty list")
-    op(cache, value, input_pos, ring=ring)
+    # A decoding step is mostly overhead, and asking for Tensor or passing a keyword is slow.
+    op = _OVERLOADS[listed][not isinstance(input_pos, int) and isinstance(input_pos, Tensor)]
+    if ring:
+        op(cache, value, input_pos, ring=True)
+    else:
+        op(cache, value, input_pos)

@@ -16,14 +16,32 @@ layout(local_size_x_id = 0) in;
 layout(constant_id = 0) const uint THREADS = 1;
 
 #define Address uint64_t
+#define PUSH_CONSTANTS(member)                  \
+  layout(push_constant) uniform PushConstants { \
+    member;                                     \
+  }
 
-layout(buffer_reference, buffer_reference_align = 1) buffer Byte { uint8_t value; };
-layout(buffer_reference, buffer_reference_align = 2) buffer Short { uint16_t value; };
-layout(buffer_reference, buffer_reference_align = 4) buffer Word { uint value; };
-layout(buffer_reference, buffer_reference_align = 4) buffer Float { float value; };
-layout(buffer_reference, buffer_reference_align = 8) buffer Long { int64_t value; };
-layout(buffer_reference, buffer_reference_align = 8) buffer Pair { uvec2 value; };
-layout(buffer_reference, buffer_reference_align = 16) buffer Vector { uvec4 value; };
+layout(buffer_reference, buffer_reference_align = 1) buffer Byte {
+  uint8_t value;
+};
+layout(buffer_reference, buffer_reference_align = 2) buffer Short {
+  uint16_t value;
+};
+layout(buffer_reference, buffer_reference_align = 4) buffer Word {
+  uint value;
+};
+layout(buffer_reference, buffer_reference_align = 4) buffer Float {
+  float value;
+};
+layout(buffer_reference, buffer_reference_align = 8) buffer Long {
+  int64_t value;
+};
+layout(buffer_reference, buffer_reference_align = 8) buffer Pair {
+  uvec2 value;
+};
+layout(buffer_reference, buffer_reference_align = 16) buffer Vector {
+  uvec4 value;
+};
 
 Address at(Address base, uint index, uint item_bytes) {
   return base + uint64_t(index) * item_bytes;

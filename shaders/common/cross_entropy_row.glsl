@@ -118,7 +118,8 @@ vec4 gradient(vec4 logits, vec4 weights, Factors f, bool is_target) {
   return SCALED ? g * p.row.logit_scale : g;
 }
 
-// The target's own gradient goes in afterwards, over what these write, by the thread that handles it.
+// The target's own gradient goes in afterwards, over what these write, by the thread that handles
+// it.
 void store_batch_gradient(Walk walk, uint first, uint end, Factors f, bool only_rescale) {
   [[unroll]] for (uint i = 0; i < HELD; ++i) {
     uint vector = first + THREAD + i * THREADS;
@@ -140,7 +141,8 @@ void store_one_gradient(Walk walk, uint c, float logit, Factors f, bool is_targe
 
 void fill_part(Walk walk, uint part, float x) {
   uvec4 vector = uvec4(0);
-  [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q) set_quad(vector, q, vec4(x));
+  [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q)
+    set_quad(vector, q, vec4(x));
   uint end = part_begin(walk, part + 1);
   for (uint v = part_begin(walk, part) + THREAD; v < end; v += THREADS) {
     Vector(at(walk.to, vector_class(walk, v), ITEM_BYTES)).value = vector;

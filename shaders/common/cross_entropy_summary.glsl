@@ -68,7 +68,8 @@ void add_vector(inout Summary s, uvec4 vector, uint c) {
     x[q] = scaled(get_quad(vector, q));
     // Before the cap, which rounds distinct large logits to one value.
     if (ARGMAX) {
-      [[unroll]] for (uint i = 0; i < 4; ++i) consider(s, order_key(x[q][i]), c + 4 * q + i);
+      [[unroll]] for (uint i = 0; i < 4; ++i)
+        consider(s, order_key(x[q][i]), c + 4 * q + i);
     }
     x[q] = capped(x[q], slope);
     top = max(top, max_of(x[q]));

@@ -24,7 +24,8 @@ float magnify(float x) {
 // x / 2^64, denormals included.
 float shrink(float x) {
   if (abs(x) >= power_of_two(-62)) return x * DOWN;
-  return uintBitsToFloat(uint(roundEven(abs(x) * power_of_two(85))) | floatBitsToUint(x) & 0x80000000u);
+  return uintBitsToFloat(uint(roundEven(abs(x) * power_of_two(85))) |
+                         floatBitsToUint(x) & 0x80000000u);
 }
 
 // Extremes of sign-magnitude bit patterns, which need no conversion and do not drop a NaN.
@@ -120,5 +121,6 @@ uint pack_codes(vec4 quotient, inout int sum) {
   precise vec4 rounded = clamp(quotient, -128, 127) + 12583040.0;
   uvec4 bits = floatBitsToUint(rounded);
   sum += int(bits.x + bits.y + bits.z + bits.w - 4 * (BASE + 128));
-  return (bits.x + (bits.y << 8) + (bits.z << 16) + (bits.w << 24) - BASE * 0x01010101u) ^ 0x80808080u;
+  return (bits.x + (bits.y << 8) + (bits.z << 16) + (bits.w << 24) - BASE * 0x01010101u) ^
+         0x80808080u;
 }

@@ -17,7 +17,7 @@ namespace {
 using vulkan::Span;
 
 // Every submission costs a round trip between the two drivers, so chunks are large.
-constexpr int64_t kChunkBytes = 496 * kMiB;
+constexpr int64_t kChunkBytes = 504 * kMiB;
 constexpr int64_t kAdviseFromBytes = 64 * kMiB;
 
 CUexternalSemaphore import_semaphore(const vulkan::Timeline& timeline) {
