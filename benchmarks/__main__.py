@@ -39,7 +39,7 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "gpuops is copying")
 
-    report = describe_machine() | {"cases": {}}
+    report: dict[str, Any] = describe_machine() | {"cases": {}}
     print(f"{report['device']['name']}, {report['device']['driver']}, {report['versions']}")
     for case in select(arguments.only):
         rows: list[Measurement] = []

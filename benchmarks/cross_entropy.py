@@ -51,7 +51,8 @@ class Problem:
         self.loss = F.cross_entropy(exact, self.target, label_smoothing=smoothing)
         self.loss = self.loss + z_loss * exact.logsumexp(1).square().mean()
         self.gradient = torch.autograd.grad(self.loss, exact)[0] * BLOCK_ROWS / rows
-        self.floor = 1e-5 * smoothing / classes / rows
+        smallest = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+        self.floor = 1e-5 * smoothing / classes / rows + smallest
 
     def check(self, result: tuple[Tensor, Tensor]) -> None:
         loss, gradient = result

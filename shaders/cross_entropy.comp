@@ -142,7 +142,8 @@ void main() {
   uint part = SPLIT ? group_index() - row * p.row.parts : 0;
   if (row >= p.row.rows) return;
   Address logits = row_address(p.row.logits, row);
-  Walk walk = walk_of(logits, logits);
+  // More alignment would make the order of the sums depend on the allocator.
+  Walk walk = walk_of(logits, logits, 16);
 
   int target = State(at(p.row.state, row, STATE_BYTES)).target;
   float denominator = load_optional(p.denominator, p.row.state, 1);

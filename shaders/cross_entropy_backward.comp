@@ -20,13 +20,15 @@ PUSH_CONSTANTS(Parameters p);
 
 #include "common/cross_entropy_row.glsl"
 
+const uint CACHE_LINE = 128;
+
 void main() {
   uint row = group_index() / p.row.parts;
   uint part = group_index() - row * p.row.parts;
   if (row >= p.row.rows) return;
   Address logits = row_address(p.row.logits, row);
   Address own_row = p.gradient + uint64_t(row) * p.row.classes * ITEM_BYTES;
-  Walk walk = walk_of(logits, p.gradient != 0 ? own_row : logits);
+  Walk walk = walk_of(logits, p.gradient != 0 ? own_row : logits, CACHE_LINE);
 
   State state = State(at(p.row.state, row, STATE_BYTES));
   int target = state.target;

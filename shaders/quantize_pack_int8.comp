@@ -84,31 +84,50 @@ Range range_of_row(Range range, uint local_row, uint lane) {
   return Range(signed_max[local_row], unsigned_max[local_row], unsigned_min[local_row]);
 }
 
-uvec2 codes_of(uvec4 vector, uint column, Quantizer quantizer, inout int sum) {
+uvec2 codes_of(uvec4 vector, uint column, Quantizer quantizer, bool plain, inout int sum) {
   uvec2 words = uvec2(0);
   [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q) {
-    vec4 quotient = quotients(get_quad(vector, q), quantizer);
-    // A computed scale is NaN, and the row blank, if any quotient could be.
-    if (SCALES == GIVEN) quotient = mix(quotient, vec4(0), isnan(quotient));
-    if (!WHOLE_VECTORS) {
-      quotient =
-          mix(vec4(0), quotient, lessThan(column + 4 * q + uvec4(0, 1, 2, 3), uvec4(p.columns)));
-    }
-    words[q] = pack_codes(quotient, sum);
+    vec4 x = get_quad(vector, q);
+    vec4 biased = plain ? plain_biased_codes(x, quantizer) : careful_biased_codes(x, quantizer);
+    bvec4 inside = lessThan(column + 4 * q + uvec4(0, 1, 2, 3), uvec4(p.columns));
+    words[q] = pack_codes(WHOLE_VECTORS ? biased : mix(vec4(ROUNDER), biased, inside), sum);
   }
   return words;
 }
 
-void store_codes(Address row, uint column, uvec2 words) {
+// A vector may straddle tiles.
+void store_quads(Address row, uint column, uvec2 words) {
   [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q, column += 4) {
     uint tile = column / TILE_COLUMNS;
     if (tile >= p.tiles.column_tiles) return;
-    Address address = at(row, tile, tile_bytes(p.tiles)) + column % TILE_COLUMNS;
-    if (VECTOR_QUADS == 2 && TILE_COLUMNS % 8 == 0) {
-      Pair(address).value = words;
-      return;
+    Word(at(row, tile, tile_bytes(p.tiles)) + column % TILE_COLUMNS).value = words[q];
+  }
+}
+
+// `codes` and `sums` are the row's, in the first column tile.
+void store_batch(Address codes, Address sums, uint first, uint vectors, Quantizer quantizer,
+                 bool plain) {
+  const uint TILE_STEP = ROW_THREADS / LANES;
+  uint tile = first / LANES;
+  Address to = at(codes, tile, tile_bytes(p.tiles)) + first % LANES * VECTOR_ITEMS;
+  sums += tile * p.sums_stride;
+  [[unroll]] for (uint i = 0; i < HELD; ++i) {
+    uint vector = first + i * ROW_THREADS;
+    int sum = 0;
+    uvec2 words = uvec2(0);
+    if (vector < vectors) words = codes_of(held[i], vector * VECTOR_ITEMS, quantizer, plain, sum);
+    if (!SUMS) {
+      store_quads(codes, vector * VECTOR_ITEMS, words);
+      continue;
     }
-    Word(address).value = words[q];
+    [[unroll]] for (uint step = 1; step < LANES; step *= 2)
+      sum += subgroupShuffleXor(sum, step);
+    if (tile + i * TILE_STEP < p.tiles.column_tiles) {
+      store_unit(to, VECTOR_ITEMS, uvec4(words, 0, 0));
+      if (first % LANES == 0) Word(sums).value = uint(sum);
+    }
+    to += TILE_STEP * tile_bytes(p.tiles);
+    sums += TILE_STEP * p.sums_stride;
   }
 }
 
@@ -126,6 +145,7 @@ void main() {
       ceil_div(ceil_div(p.tiles.column_tiles * TILE_COLUMNS, VECTOR_ITEMS), BATCH_VECTORS);
 
   vec2 scale_offset = vec2(0);
+  vec2 ends = vec2(0);
   if (SCALES != GIVEN) {
     if (thread < GROUP_ROWS) {
       signed_max[thread] = NO_RANGE.signed_max;
@@ -141,8 +161,8 @@ void main() {
         if (first + i * ROW_THREADS < vectors) widen(range, held[i]);
       }
     }
-    range = range_of_row(range, local_row, lane);
-    if (vectors > 0) scale_offset = scale_for(range, SCALES == SYMMETRIC);
+    ends = ends_of(range_of_row(range, local_row, lane));
+    if (vectors > 0) scale_offset = scale_for(ends, SCALES == SYMMETRIC);
   } else {
     uint given_row = min(row, p.rows - 1);
     scale_offset.x = Float(at(p.given_scale, given_row, p.given_scale_stride)).value;
@@ -158,21 +178,16 @@ void main() {
   Quantizer quantizer = quantizer_for(scale_offset.x, scale_offset.y);
   if (quantizer.blank) vectors = 0;
   Address codes = tile_row_address(p.tiles, row);
+  Address sums = at(p.sums, row, 4);
+  bool plain = SCALES != GIVEN && is_plain(quantizer, ends);
   for (uint left = batches; left > 0; --left) {
     uint first = (left - 1) * BATCH_VECTORS + own_vector;
     if (SCALES == GIVEN || left != batches) load_batch(x, first, vectors);
-    [[unroll]] for (uint i = 0; i < HELD; ++i) {
-      uint vector = first + i * ROW_THREADS;
-      int sum = 0;
-      uvec2 words =
-          vector < vectors ? codes_of(held[i], vector * VECTOR_ITEMS, quantizer, sum) : uvec2(0);
-      store_codes(codes, vector * VECTOR_ITEMS, words);
-      if (!SUMS) continue;
-      [[unroll]] for (uint step = 1; step < LANES; step *= 2)
-        sum += subgroupShuffleXor(sum, step);
-      if (lane == 0 && vector / LANES < p.tiles.column_tiles) {
-        Word(at(p.sums, row, 4) + vector / LANES * p.sums_stride).value = uint(sum);
-      }
+    // Two copies, or the compiler would compute both forms of every code and select one.
+    if (plain) {
+      store_batch(codes, sums, first, vectors, quantizer, true);
+    } else {
+      store_batch(codes, sums, first, vectors, quantizer, false);
     }
   }
 }

@@ -254,15 +254,16 @@ def test_micro_batches_add_up_with_a_normalizer(form, place):
 
 @all_floats
 def test_stores_round_to_nearest_even(place, dtype):
-    # Two equal logits give the exact gradients -0.5 and 0.5, so the store alone rounds.
+    # 256 equal logits give the exact gradient 1/256 off the target, so the store alone rounds.
     info = torch.finfo(dtype)
     ties = [1 + info.eps / 2, 1 + 3 * info.eps / 2, 0.3, 65519.0, 65520.0, 2.0**-25, 3 * 2.0**-25]
+    ties += [2 - info.eps / 2, -1 - info.eps / 2, *torch.randn(50).tolist()]
     scales = torch.tensor(ties)
-    leaf = torch.zeros(len(ties), 2, dtype=dtype, requires_grad=True)
+    leaf = torch.zeros(len(ties), 256, dtype=dtype, requires_grad=True)
     target = place(torch.zeros(len(ties)).long())
     loss = gpuops.fused_cross_entropy(place(leaf), target, reduction="none")
-    loss.backward(2 * scales.to(place.device))
-    assert same_bits(leaf.grad, torch.stack([-scales, scales], 1).to(dtype))
+    loss.backward(256 * scales.to(place.device))
+    assert same_bits(leaf.grad[:, 1:], scales[:, None].expand(-1, 255).to(dtype))
 
 
 def test_chunks_and_repeats_give_the_same_bits(place, tune):

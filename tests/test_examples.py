@@ -38,7 +38,9 @@ def test_text_as_editors_save_it(tmp_path, encoding, newline):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(b"PK\3\4\0 zip" * 20, "not plain text"), (b"short", "has 5")]
+    ("content", "message"),
+    [(b"PK\3\4\0 zip" * 20, "not plain text"), (b"short", "has 5")],
+    ids=["zip", "short"],
 )
 def test_unusable_text_is_explained(tmp_path, content, message):
     (tmp_path / "text.txt").write_bytes(content)

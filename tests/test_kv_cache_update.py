@@ -49,7 +49,7 @@ POSITIONS = {
     "starts": torch.tensor([7, -1, 0]),
     "int32 starts": torch.tensor([1, 2, 3], dtype=torch.int32),
     "tokens": torch.tensor([[11, 0, 5, -1, 2], [-1] * 5, [4, 3, 2, 1, 0]]),
-    "strided tokens": torch.arange(15).view(5, 3).t() % 12,
+    "strided tokens": torch.arange(15).view(5, 3).t() % 11,
 }
 any_position = pytest.mark.parametrize("input_pos", POSITIONS.values(), ids=POSITIONS)
 

@@ -137,6 +137,12 @@ def test_every_magnitude(place, dtype, symmetric):
     check_computed_scales(packed, x, symmetric)
 
 
+def test_a_range_of_a_few_ulp_is_clamped(place):
+    # The offset rounds to a neighbouring float, which is dozens of codes away.
+    x = 1000 + torch.randint(4, (40, 64)) * 2.0**-14
+    check_packed(quantize_pack_int8(place(x)), x)
+
+
 @all_floats
 def test_constant_rows_come_back_exactly(place, dtype):
     info = torch.finfo(dtype)

@@ -19,8 +19,8 @@ OPTIONS = {"label_smoothing": 0.1, "z_loss": 1e-3, "softcap": 8.0, "logit_scale"
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-    # Cached graphs would not notice a rebuilt library.
-    with torch._inductor.config.patch(fx_graph_cache=False):
+    # Cached graphs would not notice a rebuilt library, and probing the CPU takes half a minute.
+    with torch._inductor.config.patch({"fx_graph_cache": False, "cpp.vec_isa_ok": False}):
         yield
 
 

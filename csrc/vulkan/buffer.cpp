@@ -1,5 +1,6 @@
 #include "vulkan/buffer.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <string>
@@ -118,6 +119,11 @@ std::shared_ptr<Buffer> Buffer::import_host(const Device& device, std::byte* dat
 }
 
 std::shared_ptr<Memory> Buffer::import_fd(const Device& device, int fd, uint64_t size) {
+  // The validation layer remembers the numbers of descriptors that Vulkan once exported, and would
+  // take this one for the same. Those numbers are low.
+  if (const int renumbered = fcntl(fd, F_DUPFD_CLOEXEC, 512); renumbered >= 0) {
+    close(std::exchange(fd, renumbered));
+  }
   const VkImportMemoryFdInfoKHR import{
       .sType = VK_STRUCTURE_TYPE_IMPORT_MEMORY_FD_INFO_KHR, .handleType = kDescriptor, .fd = fd};
   auto memory = try_import(device, size, memory_type(device, ~0U, Placement::Exported), &import);

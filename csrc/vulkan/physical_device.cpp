@@ -141,10 +141,9 @@ void choose_queue_family(const InstanceApi& api, PhysicalDevice& physical) {
   const auto families = enumerate<VkQueueFamilyProperties>([&](auto* count, auto* items) {
     api.GetPhysicalDeviceQueueFamilyProperties(physical.handle, count, items);
   });
-  const bool want_graphics = tuned("graphics_queue", 0) != 0;
-  const auto score = [&](const VkQueueFamilyProperties& family) {
+  const auto score = [](const VkQueueFamilyProperties& family) {
     if ((family.queueFlags & VK_QUEUE_COMPUTE_BIT) == 0) return 0;
-    return ((family.queueFlags & VK_QUEUE_GRAPHICS_BIT) != 0) == want_graphics ? 2 : 1;
+    return (family.queueFlags & VK_QUEUE_GRAPHICS_BIT) == 0 ? 2 : 1;
   };
   const auto best = std::ranges::max_element(families, {}, score);
   if (best == families.end() || score(*best) == 0) {

@@ -65,7 +65,7 @@ def release_idle() -> None:
     torch.cuda.empty_cache()
 
 
-@torch.library.impl("gpuops::_resident_cuda_bytes", "CompositeExplicitAutograd")  # type: ignore[untyped-decorator]
+@torch.library.impl("gpuops::_resident_cuda_bytes", "CompositeExplicitAutograd")
 def _resident_bytes(size: int, device: int) -> torch.Tensor:
     with allocating(device):
         return torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", device))

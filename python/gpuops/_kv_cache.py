@@ -4,10 +4,8 @@ from torch import Tensor
 
 from gpuops._native import ops
 
-_OVERLOADS = (
-    (ops.kv_cache_update.default, ops.kv_cache_update.tensor),
-    (ops.kv_cache_update.list, ops.kv_cache_update.list_tensor),
-)
+_FOR_TENSORS = ops.kv_cache_update.default, ops.kv_cache_update.tensor
+_FOR_LISTS = ops.kv_cache_update.list, ops.kv_cache_update.list_tensor
 
 
 def kv_cache_update(
@@ -35,7 +33,8 @@ def kv_cache_update(
     if listed and not cache:
         raise RuntimeError("kv_cache_update: expected at least one cache, got an empty list")
     # A decoding step is mostly overhead, and asking for Tensor or passing a keyword is slow.
-    op = _OVERLOADS[listed][not isinstance(input_pos, int) and isinstance(input_pos, Tensor)]
+    by_int, by_tensor = _FOR_LISTS if listed else _FOR_TENSORS
+    op = by_int if isinstance(input_pos, int) or not isinstance(input_pos, Tensor) else by_tensor
     if ring:
         op(cache, value, input_pos, ring=True)
     else:

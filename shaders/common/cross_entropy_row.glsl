@@ -26,9 +26,9 @@ struct Walk {
   uint edges;
 };
 
-// Vectors are aligned in `to`.
-Walk walk_of(Address from, Address to) {
-  uint head = min((-uint(to) & 15u) / ITEM_BYTES, p.row.classes);
+// The first vector is aligned in `to`, to `alignment` bytes.
+Walk walk_of(Address from, Address to, uint alignment) {
+  uint head = min((-uint(to) & (alignment - 1)) / ITEM_BYTES, p.row.classes);
   uint vectors = (p.row.classes - head) / VECTOR_ITEMS;
   return Walk(from, to, head, vectors, p.row.classes - vectors * VECTOR_ITEMS);
 }
@@ -128,8 +128,8 @@ void store_batch_gradient(Walk walk, uint first, uint end, Factors f, bool only_
     uvec4 result = uvec4(0);
     [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q) {
       vec4 x = get_quad(held[i], q);
-      set_quad(result, q,
-               only_rescale ? x * f.softmax : gradient(x, quad_weights(c + 4 * q), f, false));
+      set_moderate_quad(
+          result, q, only_rescale ? x * f.softmax : gradient(x, quad_weights(c + 4 * q), f, false));
     }
     Vector(at(walk.to, c, ITEM_BYTES)).value = result;
   }

@@ -60,6 +60,20 @@ void set_quad(inout uvec4 vector, uint quad, vec4 x) {
   }
 }
 
+// set_quad in a third of the instructions for bfloat16, whose stores otherwise bound a kernel on
+// the fastest memory. x * 65537 has x's bfloat16 ULP, so the addition rounds to even and the
+// subtraction is exact. Denormals flush, and magnitudes from 2^112 on stop being finite.
+void set_moderate_quad(inout uvec4 vector, uint quad, vec4 x) {
+  if (TYPE != BFLOAT16) {
+    set_quad(vector, quad, x);
+    return;
+  }
+  precise vec4 rounded = fma(x, vec4(-65536), fma(x, vec4(65536), x));
+  uvec4 bits = floatBitsToUint(rounded);
+  uvec2 words = bits.xz >> 16 | bits.yw & 0xFFFF0000u;
+  vector = quad == 0 ? uvec4(words, vector.zw) : uvec4(vector.xy, words);
+}
+
 float load_float(uint type, Address base, uint index) {
   if (type == FLOAT32) return Float(at(base, index, 4)).value;
   return unpack_pair(type, uint(Short(at(base, index, 2)).value)).x;

@@ -62,10 +62,16 @@ float divide_by_one_less(float x, float power) {
   return quotient + remainder * inverse;
 }
 
+// The least and the greatest value.
+vec2 ends_of(Range range) {
+  return vec2(range_value(int(range.unsigned_max) < 0 ? range.unsigned_max : range.unsigned_min),
+              range_value(range.signed_max >= 0 ? uint(range.signed_max) : range.unsigned_min));
+}
+
 // The scale and the offset.
-vec2 scale_for(Range range, bool symmetric) {
-  float low = range_value(int(range.unsigned_max) < 0 ? range.unsigned_max : range.unsigned_min);
-  float high = range_value(range.signed_max >= 0 ? uint(range.signed_max) : range.unsigned_min);
+vec2 scale_for(vec2 ends, bool symmetric) {
+  float low = ends.x;
+  float high = ends.y;
   uint largest = max(magnitude_bits(low), magnitude_bits(high));
   if (largest > floatBitsToUint(power_of_two(126))) return vec2(FLOAT_NAN, 0);
 
@@ -100,27 +106,42 @@ Quantizer quantizer_for(float scale, float offset) {
   return Quantizer(offset, inverse, shift, size == 0 || size >= 0x7F800000u);
 }
 
-vec4 quotients(vec4 x, Quantizer q) {
-  precise vec4 difference = x - q.offset;
-  if (q.shift != 1) {
-    difference *= q.shift;
-    [[unroll]] for (uint i = 0; i < 4; ++i) {
-      bool tiny = q.shift == UP && max(abs(x[i]), abs(q.offset)) < power_of_two(-30);
-      if (tiny) difference[i] = magnify(x[i]) - magnify(q.offset);
-    }
+vec4 shifted_difference(vec4 x, Quantizer q) {
+  precise vec4 difference = (x - q.offset) * q.shift;
+  [[unroll]] for (uint i = 0; i < 4; ++i) {
+    bool tiny = q.shift == UP && max(abs(x[i]), abs(q.offset)) < power_of_two(-30);
+    if (tiny) difference[i] = magnify(x[i]) - magnify(q.offset);
   }
-  precise vec4 result = difference * q.inverse;
-  return result;
+  return difference;
 }
 
-// Four codes in a word, from quotients that are not NaN. Adds the codes to `sum`.
-uint pack_codes(vec4 quotient, inout int sum) {
-  // At 1.5 * 2^23 a float's ULP is 1: the addition rounds to even, and leaves code + 128 in the
-  // low byte.
+// At 1.5 * 2^23 a float's ULP is 1, so adding this rounds to even and leaves code + 128 in the low
+// byte: the biased code.
+const float ROUNDER = 12582912.0 + 128;
+
+// For any scale and any values.
+vec4 careful_biased_codes(vec4 x, Quantizer q) {
+  precise vec4 quotient = (q.shift == 1 ? x - q.offset : shifted_difference(x, q)) * q.inverse;
+  precise vec4 biased = clamp(mix(quotient, vec4(0), isnan(quotient)), -128, 127) + ROUNDER;
+  return biased;
+}
+
+vec4 plain_biased_codes(vec4 x, Quantizer q) {
+  precise vec4 biased = fma(x - q.offset, vec4(q.inverse), vec4(ROUNDER));
+  return biased;
+}
+
+// Whether `plain_biased_codes` will do for all values between two ends.
+bool is_plain(Quantizer q, vec2 ends) {
+  vec2 codes = plain_biased_codes(ends.xyxy, q).xy - ROUNDER;
+  return q.shift == 1 && codes.x >= -128 && codes.y <= 127;
+}
+
+// Four codes in a word. Adds them to `sum`.
+uint pack_codes(vec4 biased, inout int sum) {
   const uint BASE = 0x4B400000u;
-  precise vec4 rounded = clamp(quotient, -128, 127) + 12583040.0;
-  uvec4 bits = floatBitsToUint(rounded);
+  uvec4 bits = floatBitsToUint(biased);
   sum += int(bits.x + bits.y + bits.z + bits.w - 4 * (BASE + 128));
-  return (bits.x + (bits.y << 8) + (bits.z << 16) + (bits.w << 24) - BASE * 0x01010101u) ^
-         0x80808080u;
+  uint bytes = bits.x + (bits.y << 8) + (bits.z << 16) + (bits.w << 24) - BASE * 0x01010101u;
+  return bytes ^ 0x80808080u;
 }
