@@ -28,7 +28,10 @@ def sweep(cases: str, contenders: str, axes: list[str]) -> None:
                     _C.set_tuning(name, int(value))
                 label = f"{contender.name} {' '.join(values)}"
                 variant = replace(contender, name=label, repeats=max(5, contender.repeats // 3))
-                show(measure(variant, case.cold_cache), copies)
+                try:
+                    show(measure(variant, case.cold_cache), copies)
+                except (AssertionError, RuntimeError) as error:
+                    print(f"  {label} FAILED: {error}")
             for name in grid:
                 _C.set_tuning(name, None)
 

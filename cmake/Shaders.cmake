@@ -17,15 +17,38 @@ foreach(folder vulkan vk_video)
 endforeach()
 
 file(GLOB shaders CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/shaders/*.comp)
+# shaders/optional/NAME needs an extension for each of these words in NAME, which an older glslc lacks.
+set(khr_extension GL_KHR_cooperative_matrix)
+set(nv2_extension GL_NV_cooperative_matrix2)
+set(bfloat16_extension GL_EXT_bfloat16)
+file(GLOB optional_shaders CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/shaders/optional/*.comp)
+foreach(word khr nv2 bfloat16)
+  set(probe ${CMAKE_BINARY_DIR}/spirv/probe_${word}.comp)
+  file(WRITE ${probe} "#version 460\n#extension ${${word}_extension} : require\nvoid main() {}\n")
+  execute_process(COMMAND ${GLSLC} --target-env=vulkan1.2 ${probe} -o ${probe}.spv
+                  RESULT_VARIABLE unsupported ERROR_QUIET)
+  if(unsupported)
+    message(STATUS "glslc lacks ${${word}_extension}: portable kernels will stand in")
+    list(FILTER optional_shaders EXCLUDE REGEX "_${word}[^/]*$")
+  endif()
+endforeach()
+
 set(SPIRV_ARRAYS "")
 set(SPIRV_LOOKUPS "")
 set(spirv_files "")
-foreach(shader ${shaders})
+foreach(shader ${shaders} ${optional_shaders})
   get_filename_component(name ${shader} NAME_WE)
   set(output ${CMAKE_BINARY_DIR}/spirv/${name}.inc)
+  set(flags -O --target-env=vulkan1.2)
+  if(name MATCHES _nv2)
+    set(flags --target-env=vulkan1.3)
+  elseif(shader IN_LIST optional_shaders)
+    # The optimizer trails the extensions, and the driver optimizes anyway.
+    set(flags --target-env=vulkan1.2)
+  endif()
   add_custom_command(
     OUTPUT ${output}
-    COMMAND ${GLSLC} -O --target-env=vulkan1.2 -Werror -mfmt=num -MD -MF ${output}.d ${shader} -o ${output}
+    COMMAND ${GLSLC} ${flags} -Werror -mfmt=num -MD -MF ${output}.d ${shader} -o ${output}
     DEPENDS ${shader}
     DEPFILE ${output}.d
     COMMENT "Compiling shader ${name}")

@@ -8,25 +8,22 @@
 #include "common/base.glsl"
 #include "common/cross_entropy_problem.glsl"
 
-layout(constant_id = 9) const bool GRADIENT = false;
-layout(constant_id = 10) const bool SPLIT = false;  // parts > 1
-layout(constant_id = 11) const bool CHOOSE_SCALE = false;
+layout(constant_id = 10) const bool GRADIENT = false;
+layout(constant_id = 11) const bool SPLIT = false;  // parts > 1
+// These are one rank's classes: `loss.losses` gets a Shard for each valid row, and nothing else is
+// written.
+layout(constant_id = 12) const bool SHARD = false;
 
 struct Parameters {
   RowProblem row;
-  Address losses;
-  Address stats;        // ARGMAX: each row's lse and prediction
-  Address denominator;  // of the mean, or 0
-  Address mailboxes;    // SPLIT: a summary for each part of each row, filled with UNSENT
-  float smoothing;
-  float z_loss;
-  float grad_scale;
+  LossProblem loss;
+  Address mailboxes;  // SPLIT: a summary for each part of each row, filled with UNSENT
   uint patience;
+  uint first_class;  // SHARD
 };
 PUSH_CONSTANTS(Parameters p);
 
-#include "common/cross_entropy_row.glsl"
-#include "common/cross_entropy_summary.glsl"
+#include "common/cross_entropy_result.glsl"
 
 layout(buffer_reference, buffer_reference_align = 4) coherent volatile buffer Mailbox {
   uint word;
@@ -96,33 +93,6 @@ Summary summarize_row(Walk walk, uint row, uint own_part, out bool still_held) {
   return merge_shared(MAX_SUBGROUPS, p.row.parts);
 }
 
-// Drivers' log has an absolute error near 1, which would swamp the loss of a confident row.
-float accurate_log(float x) {
-  if (!(x < 1.5 && x > 0.5)) return log(x);
-  float z = (x - 1) / (x + 1);
-  float s = z * z;
-  return 2 * z * (1 + s * (1.0 / 3 + s * (1.0 / 5 + s * (1.0 / 7 + s * (1.0 / 9)))));
-}
-
-// The power of two that lifts the row's gradient to just under float16's largest numbers.
-float chosen_scale(Factors f, Summary s) {
-  float bound = abs(f.softmax) * s.sum + abs(f.hit) + abs(f.spread * s.weight);
-  if (SCALED) bound *= abs(p.row.logit_scale);
-  int exponent = int(floatBitsToUint(bound) >> 23 & 0xFF) - 127;
-  return uintBitsToFloat(uint(clamp(14 - exponent, -60, 60) + 127) << 23);
-}
-
-void store_row(uint row, float loss, float lse, uint prediction, Factors f, float stored_scale) {
-  State state = State(at(p.row.state, row, STATE_BYTES));
-  state.top = f.top;
-  state.softmax = f.softmax;
-  state.hit = f.hit;
-  state.spread = f.spread;
-  state.stored_scale = stored_scale;
-  Float(at(p.losses, row, 4)).value = loss;
-  if (ARGMAX) Pair(at(p.stats, row, 8)).value = uvec2(floatBitsToUint(lse), prediction);
-}
-
 void store_part_gradient(Walk walk, uint part, Factors f, bool still_held) {
   uint begin = part_begin(walk, part);
   uint end = part_begin(walk, part + 1);
@@ -146,39 +116,34 @@ void main() {
   Walk walk = walk_of(logits, logits, 16);
 
   int target = State(at(p.row.state, row, STATE_BYTES)).target;
-  float denominator = load_optional(p.denominator, p.row.state, 1);
+  float denominator = load_optional(p.loss.denominator, p.row.state, 1);
   if (target < 0) {
-    float result = target == IGNORED ? 0 : FLOAT_NAN;
-    if (part == 0 && THREAD == 0) store_row(row, result, result, -1, Factors(0, 0, 0, 0), 1);
-    if (GRADIENT) fill_part(walk, part, result);
+    if (!SHARD && part == 0 && THREAD == 0) store_invalid_row(row, target);
+    if (GRADIENT) fill_part(walk, part, invalid_result(target));
     return;
   }
   bool has_target = handles(walk, part, target);
-  float target_logit = has_target ? load_float(TYPE, logits, target) : 0;
-  float w = class_weight(target);
+  float target_logit = has_target ? load_float(TYPE, logits, loadable(target)) : 0;
+  float w = class_weight(loadable(target));
 
   bool still_held;
   Summary s = summarize_row(walk, row, part, still_held);
-
-  float log_sum = accurate_log(s.sum);
-  float lse = s.top + log_sum;
-  float hit = SMOOTHED ? (1 - p.smoothing) * w : w;
-  float spread = SMOOTHED ? p.smoothing / p.row.classes : 0;
-  float z_slope = p.z_loss != 0 ? p.z_loss * w * lse : 0;
-  float mean = 1 / denominator;
-  Factors f = Factors(s.top, (hit + spread * s.weight + 2 * z_slope) / s.sum * mean, hit * mean,
-                      spread * mean);
-  float scale = CHOOSE_SCALE ? chosen_scale(f, s) : p.grad_scale;
-
-  if (has_target) {
+  Factors f = factors_of(s, w, denominator);
+  if (has_target || SHARD && target == ON_ANOTHER_RANK && part == 0 && THREAD == 0) {
     vec4 slope;
-    precise float below = s.top - capped(scaled(vec4(target_logit)), slope).x;
-    float loss = hit * (below + log_sum);
-    if (SMOOTHED) loss += spread * (s.gap + s.weight * log_sum);
-    if (p.z_loss != 0) loss += z_slope * lse;
-    store_row(row, loss, lse, s.best_class, f, scale);
+    float target_x = capped(scaled(vec4(target_logit)), slope).x;
+    if (SHARD) {
+      Shard shard = Shard(at(p.loss.losses, row, SHARD_BYTES));
+      s.best_class += ARGMAX ? p.first_class : 0;
+      shard.summary = s;
+      shard.target_x = target_x;
+      shard.target_weight = has_target ? w : 0;
+    } else {
+      store_valid_row(row, s, target_x, w, f);
+    }
   }
   if (!GRADIENT) return;
+  float scale = stored_scale_of(f, s);
   f = Factors(f.top, f.softmax * scale, f.hit * scale, f.spread * scale);
   store_part_gradient(walk, part, f, still_held);
   if (has_target) store_one_gradient(walk, target, target_logit, f, true);

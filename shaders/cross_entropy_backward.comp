@@ -13,7 +13,7 @@ layout(constant_id = 9) const
 struct Parameters {
   RowProblem row;
   Address gradient;  // contiguous, or 0 to overwrite the logits
-  Address upstream;
+  Address upstream;  // or 0 for the state's stored_scale
   uint upstream_stride;
 };
 PUSH_CONSTANTS(Parameters p);
@@ -32,19 +32,20 @@ void main() {
 
   State state = State(at(p.row.state, row, STATE_BYTES));
   int target = state.target;
-  float upstream = Float(at(p.upstream, row, p.upstream_stride)).value;
+  float upstream =
+      load_optional(at(p.upstream, row, p.upstream_stride), p.row.state, state.stored_scale);
   Factors f =
       Factors(state.top, state.softmax * upstream, state.hit * upstream, state.spread * upstream);
   if (RESCALE) {
     if (target < 0 || upstream == state.stored_scale) return;
     f.softmax = upstream / state.stored_scale;
   } else if (target < 0) {
-    fill_part(walk, part, target == IGNORED ? 0 : FLOAT_NAN);
+    fill_part(walk, part, invalid_result(target));
     return;
   }
 
   bool has_target = !RESCALE && handles(walk, part, target);
-  float target_logit = has_target ? load_float(TYPE, logits, target) : 0;
+  float target_logit = has_target ? load_float(TYPE, logits, loadable(target)) : 0;
   uint end = part_begin(walk, part + 1);
   for (uint first = part_begin(walk, part); first < end; first += BATCH_VECTORS) {
     load_batch(walk, first, end, ALIGNED);

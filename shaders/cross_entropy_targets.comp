@@ -19,7 +19,9 @@ struct Parameters {
   Address fault;
   int64_t ignore_index;
   uint rows;
-  uint classes;
+  uint classes;  // of all ranks
+  uint first_class;
+  uint own_classes;
 };
 PUSH_CONSTANTS(Parameters p);
 
@@ -36,12 +38,14 @@ void main() {
   [[unroll]] for (uint i = 0; i < PER_THREAD; ++i) {
     uint row = first + i * THREADS;
     if (row >= p.rows) continue;
-    int target = int(targets[i]);
+    int target = int(targets[i]) - int(p.first_class);
     if (targets[i] == p.ignore_index) {
       target = IGNORED;
     } else if (uint64_t(targets[i]) >= p.classes) {
       raise_fault(p.fault, targets[i], p.classes);
       target = OUT_OF_RANGE;
+    } else if (uint(target) >= p.own_classes) {
+      target = ON_ANOTHER_RANK;
     } else {
       total += TYPE == ABSENT ? 1 : load_float(TYPE, p.weight, target);
     }

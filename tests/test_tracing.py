@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch._inductor.config
 from int8_reference import check_packed
+from linear_reference import assert_gradients, head, linear_reference
 from loss_reference import FORMS, assert_gradient, assert_loss, problem, reference
 from placement import host, same_bits
 
@@ -107,6 +108,44 @@ def test_compiled_wrappers_leave_a_graph_input_intact(place, form):
     assert same_bits(logits, values)
 
 
+class LinearHead(torch.nn.Module):
+    def __init__(self, reduction):
+        super().__init__()
+        self.reduction = reduction
+
+    def forward(self, x, weight, bias, target):
+        return torch.ops.gpuops.linear_cross_entropy(
+            x, weight, target, linear_bias=bias, reduction=self.reduction, chunk_rows=6
+        )
+
+
+@any_tracer
+@pytest.mark.parametrize(("reduction", "dtype"), [("mean", torch.half), ("none", torch.float32)])
+def test_linear_loss_trains(tracer, reduction, dtype):
+    example = head((4, 5), 12, 33, dtype)
+    module = tracer(LinearHead(reduction), (*example.tensors, example.target))
+    for rows in [(4, 5), (3, 7), (6, 2)]:
+        values = head(rows, 12, 33, dtype)
+        expected, exact, terms = linear_reference(values, reduction=reduction, upstream=2.0)
+        leaves = [t.requires_grad_() for t in values.tensors]
+        loss = module(*leaves, values.target)
+        assert_loss(loss, expected)
+        assert_gradients(torch.autograd.grad(2 * loss.sum(), leaves), exact, terms, dtype)
+
+
+def test_compiled_linear_loss_follows_autocast(place):
+    values = head((9,), 12, 33)
+    expected, exact, terms = linear_reference(values)
+    x, w, b = leaves = [place(t).requires_grad_() for t in values.tensors]
+    function = torch.compile(gpuops.linear_cross_entropy, fullgraph=True)
+    with torch.autocast(place.device, torch.bfloat16):
+        loss, _ = function(x, w, place(values.target), linear_bias=b, return_stats=True)
+    gradients = torch.autograd.grad(loss, leaves)
+    assert_loss(loss, expected)
+    assert_gradients(gradients, exact, terms, torch.bfloat16)
+    assert all(torch.equal(host(g), host(g).bfloat16().float()) for g in gradients)
+
+
 class Decoder(torch.nn.Module):
     def forward(self, both, value, starts):
         torch.ops.gpuops.kv_cache_update([both[0], both[1]], [value, -value], starts)
@@ -191,10 +230,12 @@ def opcheck_cases(device):
     cache, value = torch.zeros(2, 6, 2, 4, device=device), torch.randn(2, 3, 2, 4, device=device)
     starts = torch.tensor([0, 2], device=device)
     leaf, weight = logits.clone().requires_grad_(), torch.rand(20, device=device)
+    square = torch.randn(20, 20, device=device, requires_grad=True)
     return {
         "loss": (ops.fused_cross_entropy.default, (leaf, target, weight), OPTIONS),
         "row losses": (ops.fused_cross_entropy.default, (leaf, target), {"reduction": "none"}),
         "single pass": (ops.fused_cross_entropy_.default, (logits, target), {"grad_scale": 2.0}),
+        "linear": (ops.linear_cross_entropy.default, (leaf, square, target), OPTIONS),
         "cache": (ops.kv_cache_update.default, (cache, value, 1), {}),
         "cache by tensor": (ops.kv_cache_update.tensor, (cache, value, starts), {"ring": True}),
         "caches": (ops.kv_cache_update.list, ([cache, cache + 1], [value, -value], 1), {}),

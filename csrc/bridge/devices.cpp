@@ -76,7 +76,13 @@ int default_device() {
     TORCH_WARN_ONCE("gpuops found no GPU, and runs its kernels on the software driver ", best->name,
                     ". Set GPUOPS_DEVICE=", best->index, " to silence this notice.");
   }
-  return best->index;
+  // The ranks on one machine spread over its GPUs.
+  std::vector<int> peers;
+  for (const DeviceInfo& info : all) {
+    if (info.usable() && info.kind == best->kind) peers.push_back(info.index);
+  }
+  const char* rank = std::getenv("LOCAL_RANK");
+  return rank != nullptr ? peers[std::strtoul(rank, nullptr, 10) % peers.size()] : best->index;
 }
 
 int device_matching(c10::Device device) {

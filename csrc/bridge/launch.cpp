@@ -17,6 +17,10 @@ int64_t submission_budget(const DeviceInfo& info) {
   return info.kind == vulkan::DeviceKind::Discrete ? 32 * kGiB : 4 * kGiB;
 }
 
+double flops_budget(const DeviceInfo& info) {
+  return info.kind == vulkan::DeviceKind::Discrete ? 2e12 : 1e11;
+}
+
 double share(int64_t bytes, int64_t budget) {
   return static_cast<double>(bytes) / static_cast<double>(budget);
 }
@@ -184,7 +188,7 @@ double Launch::load_of(c10::ArrayRef<View> views) {
 void Launch::for_chunks(int64_t rows, c10::ArrayRef<View> views,
                         c10::function_ref<void(Chunk)> body, ChunkRule rule) {
   if (rows == 0) return;
-  const double load = load_of(views);
+  const double load = std::max(load_of(views), rule.flops / flops_budget(device()));
   const int64_t chunks =
       std::max(static_cast<int64_t>(std::ceil(load)), ceil_div(rows, rule.max_rows));
   const int64_t step = round_up(ceil_div(rows, chunks), rule.multiple);

@@ -47,7 +47,13 @@ enum class Order : uint8_t {
 struct ChunkRule {
   int64_t multiple = 1;                 // chunks start at multiples of this
   int64_t max_rows = int64_t{1} << 24;  // keeps the kernel's indices within 32 bits
+  double flops = 0;  // of all the rows, where arithmetic and not traffic takes the time
 };
+
+// Whether the build's glslc could compile a shader of shaders/optional.
+inline bool is_built(std::string_view shader) {
+  return !vulkan::embedded_spirv(shader).empty();
+}
 
 class Launch {
  public:

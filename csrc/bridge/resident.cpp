@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
 
 #include "bridge/context.h"
 #include "bridge/devices.h"
@@ -49,26 +50,65 @@ class HostAllocation {
 
   void* data() const { return block_ ? block_->span().mapped() : oversize_.get(); }
 
-  static void destroy(void* allocation) {
-    if (!in_forked_child()) delete static_cast<HostAllocation*>(allocation);
-  }
-
  private:
   size_t size_;
   std::optional<vulkan::Block> block_;
   c10::DataPtr oversize_;  // too large for one buffer: each call imports the windows it needs
 };
 
-struct HostAllocator final : c10::Allocator {
+// Video memory need not be mappable, so its tensor gets addresses that are reserved and no more.
+class UnmappedAllocation {
+ public:
+  explicit UnmappedAllocation(size_t bytes)
+      : size_(std::max<size_t>(bytes, 1)),
+        block_(context_for(c10::kCPU).video_pool.allocate(size_)),
+        data_(mmap(nullptr, size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
+    TORCH_CHECK_WITH(OutOfMemoryError, data_ != MAP_FAILED, "gpuops: out of address space");
+    resident_ranges().add(data_, {.size = size_,
+                                  .device_type = c10::kCPU,
+                                  .context = &context_for(c10::kCPU),
+                                  .span = block_.span()});
+  }
+
+  ~UnmappedAllocation() {
+    resident_ranges().remove(data_);
+    munmap(data_, size_);
+  }
+
+  UnmappedAllocation(const UnmappedAllocation&) = delete;
+  UnmappedAllocation& operator=(const UnmappedAllocation&) = delete;
+
+  void* data() const { return data_; }
+
+ private:
+  size_t size_;
+  vulkan::Block block_;
+  void* data_;
+};
+
+template <class Allocation>
+void destroy(void* allocation) {
+  if (!in_forked_child()) delete static_cast<Allocation*>(allocation);
+}
+
+template <class Allocation>
+struct Allocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
-    auto* allocation = new HostAllocation(bytes);
-    return {allocation->data(), allocation, &HostAllocation::destroy, c10::kCPU};
+    auto* allocation = new Allocation(bytes);
+    return {allocation->data(), allocation, &destroy<Allocation>, c10::kCPU};
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
 };
+
+template <class Allocation>
+at::Tensor empty_cpu(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  static auto* const allocator = new Allocator<Allocation>;
+  return at::detail::empty_generic(sizes, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                   options.dtype().toScalarType(), std::nullopt);
+}
 
 // torch's caching allocator must own resident CUDA memory, since it alone tracks the streams that
 // use a block. Its pools can be made only from Python, which implements this op.
@@ -95,9 +135,20 @@ at::Tensor empty_resident(at::IntArrayRef sizes, const at::TensorOptions& option
     context_for(options.device());  // explains itself better than a failure inside the allocator
     return empty_resident_cuda(sizes, options);
   }
-  static auto* const allocator = new HostAllocator;
-  return at::detail::empty_generic(sizes, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
-                                   options.dtype().toScalarType(), std::nullopt);
+  return empty_cpu<HostAllocation>(sizes, options);
+}
+
+at::Tensor empty_for_kernels(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  const bool unmapped =
+      options.device().is_cpu() && !device_info(c10::kCPU).features.unified_memory;
+  return unmapped ? empty_cpu<UnmappedAllocation>(sizes, options) : empty_resident(sizes, options);
+}
+
+bool is_reached_in_place(const at::Tensor& tensor) {
+  const vulkan::Features& features = device_info(c10::kCPU).features;
+  // Drivers may refuse to import memory that a file or another process backs.
+  return is_resident(tensor) ||
+         (features.unified_memory && features.host_import && owns_its_memory(tensor));
 }
 
 at::Tensor empty_beside(const at::Tensor& like, at::IntArrayRef sizes, at::ScalarType dtype) {
@@ -108,7 +159,7 @@ at::Tensor empty_beside(const at::Tensor& like, at::IntArrayRef sizes, at::Scala
 bool owns_its_memory(const at::Tensor& tensor) {
   const c10::DataPtr& memory = tensor.storage().data_ptr();
   return tensor.storage().resizable() &&
-         (memory.get_context() == memory.get() || memory.get_deleter() == &HostAllocation::destroy);
+         (memory.get_context() == memory.get() || memory.get_deleter() == &destroy<HostAllocation>);
 }
 
 }  // namespace gpuops::bridge

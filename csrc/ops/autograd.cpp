@@ -2,6 +2,7 @@
 
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/empty.h>
 
 #include "bridge/resident.h"
 
@@ -41,6 +42,13 @@ bool is_sole_owner(const Tensor& tensor) {
   const c10::Storage& storage = tensor.storage();
   const bool idle_wrapper = storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference();
   return storage.use_count() == (idle_wrapper ? 2 : 1) && bridge::owns_its_memory(tensor);
+}
+
+variable_list loss_outputs(AutogradContext* context, const Tensor& loss, const Tensor& lse,
+                           const Tensor& prediction) {
+  context->mark_non_differentiable({lse, prediction});
+  context->set_materialize_grads(false);
+  return {loss, lse, prediction, at::empty({0}, loss.options())};
 }
 
 Tensor without_second_derivative(const Tensor& gradient, const Tensor& anchor,

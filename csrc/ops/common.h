@@ -54,6 +54,10 @@ inline Tensor or_undefined(const OptionalTensor& tensor) {
   return tensor.value_or(Tensor());
 }
 
+inline OptionalTensor or_none(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
 // A power of two that covers `wanted` threads, between one subgroup and `most`.
 uint32_t workgroup_size(const bridge::DeviceInfo& device, int64_t wanted, int64_t most);
 

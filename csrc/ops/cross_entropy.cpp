@@ -33,59 +33,36 @@ void check_options(const char* op, const Options& options) {
               options.logit_scale);
 }
 
-// What the kernels need beyond `check_inputs`, which must also pass on fake tensors.
-void check_memory(const Inputs& in, bool single_pass) {
-  const Checker check(op_name(single_pass), "logits", in.logits);
-  const int64_t classes = in.logits.size(-1);
-  check.dimension("classes", classes);
-  check.dimension("rows", in.target.numel());
+template <bool kMeta>
+OutputTuple forward(Inputs in, const std::optional<SinglePass>& single_pass) {
+  check_inputs(in, single_pass.has_value());
+  const Outputs out = empty_outputs(in);
+  const at::TensorOptions words = in.logits.options().dtype(at::kInt);
+  const Tensor state = at::empty_symint({in.target.sym_numel(), kStateWords}, words);
+  if (kMeta) return {out.loss, state, out.lse, out.prediction};
+
+  const Checker check(op_name(single_pass.has_value()), "logits", in.logits);
+  find_classes(check, in, in.logits.size(-1));
   if (single_pass) {
     check.writable("logits", in.logits);
     check.disjoint("logits", in.logits, "weight", in.weight);
     check.disjoint("logits", in.logits, "normalizer", in.normalizer);
   }
-  if (!in.target.is_cpu()) return;  // the kernel checks CUDA targets, to avoid a wait
-  for (const int64_t target : read_indices(in.target)) {
-    TORCH_CHECK_INDEX((target >= 0 && target < classes) || target == in.options.ignore_index,
-                      check.op(), ": expected each target in [0, ", classes, ") or ignore_index (",
-                      in.options.ignore_index, "), got ", target);
-  }
+  const Tensor stats = in.stats ? at::empty({in.target.numel(), 2}, words) : Tensor();
+  launch_loss(in, single_pass, out.loss, state, stats);
+  if (in.stats) unpack_stats(stats, out.lse, out.prediction);
+  return {out.loss, state, out.lse, out.prediction};
 }
 
 template <bool kMeta>
-OutputTuple forward(const Inputs& in, const std::optional<SinglePass>& single_pass) {
-  check_inputs(in, single_pass.has_value());
-  if (!kMeta) check_memory(in, single_pass.has_value());
-  const auto empty = [&](c10::SymIntArrayRef sizes, at::ScalarType dtype) {
-    return at::empty_symint(sizes, in.logits.options().dtype(dtype));
-  };
-  const c10::SymIntArrayRef rows = in.target.sym_sizes();
-  const c10::SymInt none = 0;
-  const Tensor loss =
-      empty(in.options.reduction == "none" ? rows : c10::SymIntArrayRef(), at::kFloat);
-  const Tensor state = empty({in.target.sym_numel(), kStateWords}, at::kInt);
-  const Tensor lse = empty(in.stats ? rows : none, at::kFloat);
-  const Tensor prediction = empty(in.stats ? rows : none, at::kLong);
-  if (kMeta) return {loss, state, lse, prediction};
-
-  const Tensor stats = in.stats ? empty({in.target.numel(), 2}, at::kInt) : Tensor();
-  launch_loss(in, single_pass, loss, state, stats);
-  if (in.stats) {
-    lse.view(-1).copy_(stats.view(at::kFloat).select(1, 0));
-    prediction.view(-1).copy_(stats.select(1, 1));
-  }
-  return {loss, state, lse, prediction};
-}
-
-template <bool kMeta>
-OutputTuple forward_op(const Tensor& logits, GPUOPS_LOSS_PARAMETERS, bool stats) {
-  return forward<kMeta>(GPUOPS_LOSS_INPUTS(stats), std::nullopt);
+OutputTuple forward_op(const Tensor& logits, GPUOPS_LOSS_PARAMETERS, GPUOPS_LOSS_EXTRAS) {
+  return forward<kMeta>(GPUOPS_LOSS_INPUTS(logits), std::nullopt);
 }
 
 template <bool kMeta>
 OutputTuple single_pass_op(const Tensor& logits, GPUOPS_LOSS_PARAMETERS,
-                           std::optional<double> grad_scale, bool stats) {
-  return forward<kMeta>(GPUOPS_LOSS_INPUTS(stats), SinglePass{grad_scale});
+                           std::optional<double> grad_scale, GPUOPS_LOSS_EXTRAS) {
+  return forward<kMeta>(GPUOPS_LOSS_INPUTS(logits), SinglePass{grad_scale});
 }
 
 template <bool kMeta>
@@ -109,16 +86,10 @@ Tensor backward_op(const Tensor& upstream, const Tensor& logits, const Tensor& s
   return gradient;
 }
 
-OptionalTensor optional(const Tensor& tensor) {
-  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
-}
-
-template <class Op, class... Last>
-Outputs call(const Op& op, const Inputs& in, Last... last) {
-  const Options& o = in.options;
-  return std::make_from_tuple<Outputs>(op.call(
-      in.logits, in.target, optional(in.weight), o.ignore_index, o.reduction, o.label_smoothing,
-      o.z_loss, o.softcap, o.logit_scale, optional(in.normalizer), last..., in.stats));
+template <class Op, class... Scale>
+Outputs call(const Op& op, const Inputs& in, Scale... grad_scale) {
+  return std::make_from_tuple<Outputs>(op.call(in.logits, GPUOPS_LOSS_ARGUMENTS(in), grad_scale...,
+                                               GPUOPS_LOSS_EXTRA_ARGUMENTS(in)));
 }
 
 }  // namespace
@@ -127,16 +98,34 @@ const char* op_name(bool single_pass) {
   return single_pass ? "fused_cross_entropy_" : "fused_cross_entropy";
 }
 
+Inputs without_gradients(Inputs in) {
+  if (in.weight.defined()) in.weight = in.weight.detach();
+  if (in.normalizer.defined()) {
+    // As in torch's own ops, a CPU scalar may accompany CUDA tensors.
+    const bool cpu_scalar = in.normalizer.is_cpu() && in.normalizer.dim() == 0;
+    in.normalizer =
+        in.normalizer.detach().to(cpu_scalar ? in.target.device() : in.normalizer.device(),
+                                  at::kFloat, cpu_scalar && in.target.is_cuda());
+  }
+  return in;
+}
+
 void check_inputs(const Inputs& in, bool single_pass) {
   const Checker check(op_name(single_pass), "logits", in.logits);
   check.floating("logits", in.logits);
   TORCH_CHECK(in.logits.dim() >= 1, check.op(),
               ": expected logits to have shape [..., classes], got a scalar");
+  check_loss_arguments(check, in, in.logits.sym_sizes().slice(0, in.logits.dim() - 1),
+                       in.logits.sym_size(-1));
+}
+
+void check_loss_arguments(const Checker& check, const Inputs& in, c10::SymIntArrayRef rows,
+                          const c10::SymInt& classes) {
   check.index("target", in.target);
-  check.shape("target", in.target, in.logits.sym_sizes().slice(0, in.logits.dim() - 1));
+  check.shape("target", in.target, rows);
   if (in.weight.defined()) {
     check.floating("weight", in.weight);
-    check.shape("weight", in.weight, {in.logits.sym_size(-1)});
+    check.shape("weight", in.weight, {classes});
   }
   check_options(check.op(), in.options);
   if (in.normalizer.defined()) {
@@ -147,6 +136,35 @@ void check_inputs(const Inputs& in, bool single_pass) {
     TORCH_CHECK(in.normalizer.sym_numel() == 1, check.op(),
                 ": expected normalizer to have one element, got shape ", in.normalizer.sym_sizes());
   }
+}
+
+void find_classes(const Checker& check, Inputs& in, int64_t classes) {
+  in.slice = exchange_class_counts(check.op(), in.options.group, classes, in.target);
+  const int64_t total = in.slice.total;
+  check.dimension("classes", total);
+  check.dimension("rows", in.target.numel());
+  if (!in.target.is_cpu()) return;  // the kernel checks CUDA targets, to avoid a wait
+  for (const int64_t target : read_indices(in.target)) {
+    TORCH_CHECK_INDEX((target >= 0 && target < total) || target == in.options.ignore_index,
+                      check.op(), ": expected each target in [0, ", total, ") or ignore_index (",
+                      in.options.ignore_index, "), got ", target);
+  }
+}
+
+Outputs empty_outputs(const Inputs& in) {
+  const auto empty = [&](c10::SymIntArrayRef sizes, at::ScalarType dtype) {
+    return at::empty_symint(sizes, in.target.options().dtype(dtype));
+  };
+  const c10::SymIntArrayRef rows = in.target.sym_sizes();
+  const c10::SymInt none = 0;
+  return {.loss = empty(in.options.reduction == "none" ? rows : c10::SymIntArrayRef(), at::kFloat),
+          .lse = empty(in.stats ? rows : none, at::kFloat),
+          .prediction = empty(in.stats ? rows : none, at::kLong)};
+}
+
+void unpack_stats(const Tensor& stats, const Tensor& lse, const Tensor& prediction) {
+  lse.view(-1).copy_(stats.view(at::kFloat).select(1, 0));
+  prediction.view(-1).copy_(stats.select(1, 1));
 }
 
 Outputs call_forward(const Inputs& inputs) {
@@ -163,15 +181,16 @@ Outputs call_single_pass(const Inputs& inputs, std::optional<double> grad_scale)
 Tensor call_backward(const Tensor& upstream, const Tensor& logits, const Tensor& state,
                      const Tensor& weight, const Transform& transform) {
   static const auto op = find_op<decltype(backward_op<false>)>("gpuops::_cross_entropy_backward");
-  return op.call(upstream, logits, state, optional(weight), transform.smoothed, transform.softcap,
+  return op.call(upstream, logits, state, or_none(weight), transform.smoothed, transform.softcap,
                  transform.logit_scale);
 }
 
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
-  m.def("_cross_entropy_forward(Tensor logits, " GPUOPS_LOSS_SCHEMA
-        ", bool stats=False) -> (Tensor, Tensor, Tensor, Tensor)");
+  m.def("_cross_entropy_forward(Tensor logits, " GPUOPS_LOSS_SCHEMA GPUOPS_LOSS_EXTRAS_SCHEMA
+        ") -> (Tensor, Tensor, Tensor, Tensor)");
   m.def("_cross_entropy_single_pass(Tensor(a!) logits, " GPUOPS_LOSS_SCHEMA
-        ", float? grad_scale=None, bool stats=False) -> (Tensor, Tensor, Tensor, Tensor)");
+        ", float? grad_scale=None" GPUOPS_LOSS_EXTRAS_SCHEMA
+        ") -> (Tensor, Tensor, Tensor, Tensor)");
   m.def(
       "_cross_entropy_backward(Tensor upstream, Tensor logits, Tensor state, Tensor? weight, "
       "bool smoothed, float? softcap, float logit_scale) -> Tensor");

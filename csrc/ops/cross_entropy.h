@@ -1,12 +1,15 @@
-// The parts of the cross-entropy ops that their three source files share.
+// The parts of the cross-entropy ops that their source files and linear_cross_entropy share.
 #pragma once
 
 #include "ops/common.h"
+#include "ops/process_group.h"
 
 namespace gpuops::ops::cross_entropy {
 
 // The int32 words of `State` in shaders/common/cross_entropy_state.glsl.
 constexpr int64_t kStateWords = 6;
+// Those of `Shard` in shaders/common/cross_entropy_result.glsl; the last is the target's weight.
+constexpr int64_t kShardWords = 8;
 
 // What turns a logit into the x of the loss formula, and the gradient back.
 struct Transform {
@@ -22,6 +25,7 @@ struct Options {
   double z_loss;
   std::optional<double> softcap;
   double logit_scale;
+  ProcessGroup group;
 
   Transform transform() const { return {label_smoothing > 0, softcap, logit_scale}; }
 };
@@ -34,6 +38,7 @@ struct Inputs {
   Tensor normalizer;
   Options options;
   bool stats;
+  ClassSlice slice;  // set by `find_classes`
 };
 
 struct Outputs {
@@ -46,7 +51,17 @@ struct Outputs {
 // cross_entropy.cpp: checks, and the private ops that tracing sees.
 
 const char* op_name(bool single_pass);
+// Detaches the weight and the normalizer, and makes the latter float32.
+Inputs without_gradients(Inputs inputs);
 void check_inputs(const Inputs& inputs, bool single_pass);
+// All of `inputs` but the logits.
+void check_loss_arguments(const Checker& check, const Inputs& inputs, c10::SymIntArrayRef rows,
+                          const c10::SymInt& classes);
+// Sets `inputs.slice` from this rank's `classes`, and checks CPU targets against it.
+void find_classes(const Checker& check, Inputs& inputs, int64_t classes);
+// Without the state.
+Outputs empty_outputs(const Inputs& inputs);
+void unpack_stats(const Tensor& stats, const Tensor& lse, const Tensor& prediction);
 Outputs call_forward(const Inputs& inputs);
 // Without a `grad_scale` the kernel chooses one for each row.
 Outputs call_single_pass(const Inputs& inputs, std::optional<double> grad_scale);
@@ -62,26 +77,45 @@ struct SinglePass {
 // `stats` is int32 [rows, 2], or undefined.
 void launch_loss(const Inputs& inputs, const std::optional<SinglePass>& single_pass,
                  const Tensor& loss, const Tensor& state, const Tensor& stats);
-// Overwrites `logits` if `gradient` is undefined.
+// Overwrites `logits` if `gradient` is undefined. Without `upstream`, the state's scale stands in.
 void launch_gradient(const Tensor& upstream, const Tensor& logits, const Tensor& state,
                      const Tensor& weight, const Transform& transform, const Tensor& gradient);
 // Turns the gradient that the single pass stored into the one for `upstream`.
 void launch_rescale(const Tensor& upstream, const Tensor& stored, const Tensor& state);
 
-// The parameters that every form's schema has after `logits`, as C++ and as a schema.
+// What every form's schema has from `target` on: as C++ parameters, as a schema, and as arguments.
 #define GPUOPS_LOSS_PARAMETERS                                              \
   const Tensor &target, const OptionalTensor &weight, int64_t ignore_index, \
       std::string_view reduction, double label_smoothing, double z_loss,    \
       std::optional<double> softcap, double logit_scale, const OptionalTensor &normalizer
-#define GPUOPS_LOSS_SCHEMA                                                                 \
-  "Tensor target, Tensor? weight=None, *, int ignore_index=-100, str reduction=\"mean\", " \
-  "float label_smoothing=0., float z_loss=0., float? softcap=None, float logit_scale=1., " \
-  "Tensor? normalizer=None"
-#define GPUOPS_LOSS_INPUTS(stats)                                                              \
-  Inputs {                                                                                     \
-    logits, target, or_undefined(weight), or_undefined(normalizer),                            \
-        {ignore_index, std::string(reduction), label_smoothing, z_loss, softcap, logit_scale}, \
-        stats                                                                                  \
-  }
+#define GPUOPS_LOSS_OPTIONS_SCHEMA                                                             \
+  "int ignore_index=-100, str reduction=\"mean\", float label_smoothing=0., float z_loss=0., " \
+  "float? softcap=None, float logit_scale=1., Tensor? normalizer=None"
+#define GPUOPS_LOSS_SCHEMA "Tensor target, Tensor? weight=None, *, " GPUOPS_LOSS_OPTIONS_SCHEMA
+#define GPUOPS_LOSS_ARGUMENTS(in)                                                       \
+  (in).target, or_none((in).weight), (in).options.ignore_index, (in).options.reduction, \
+      (in).options.label_smoothing, (in).options.z_loss, (in).options.softcap,          \
+      (in).options.logit_scale, or_none((in).normalizer)
+
+// What the private ops end with, for the Python wrappers' `return_stats` and `process_group`.
+#define GPUOPS_LOSS_EXTRAS bool stats, std::string_view group, int64_t rank, int64_t ranks
+#define GPUOPS_LOSS_EXTRAS_SCHEMA ", bool stats=False, str group=\"\", int rank=0, int ranks=1"
+#define GPUOPS_LOSS_EXTRA_ARGUMENTS(in) \
+  (in).stats, (in).options.group.name, (in).options.group.rank, (in).options.group.size
+
+// Gathers both sets of parameters.
+#define GPUOPS_LOSS_INPUTS(logits)             \
+  (Inputs{logits,                              \
+          target,                              \
+          or_undefined(weight),                \
+          or_undefined(normalizer),            \
+          {ignore_index,                       \
+           std::string(reduction),             \
+           label_smoothing,                    \
+           z_loss,                             \
+           softcap,                            \
+           logit_scale,                        \
+           {std::string(group), rank, ranks}}, \
+          stats})
 
 }  // namespace gpuops::ops::cross_entropy

@@ -1,5 +1,4 @@
 // The public cross-entropy ops, and the rules for when the logits may be overwritten.
-#include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
@@ -12,12 +11,6 @@ namespace gpuops::ops::cross_entropy {
 namespace {
 
 using Results = std::tuple<Tensor, Tensor, Tensor>;  // the loss, lse and prediction
-
-// Both functions return these, and save the last (see without_second_derivative).
-variable_list outputs_and_anchor(AutogradContext* context, const Outputs& outputs) {
-  context->mark_non_differentiable({outputs.lse, outputs.prediction});
-  return {outputs.loss, outputs.lse, outputs.prediction, at::empty({0}, outputs.loss.options())};
-}
 
 Results results_of(const variable_list& outputs) {
   return {outputs[0], outputs[1], outputs[2]};
@@ -32,7 +25,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
   static variable_list forward(AutogradContext* context, const Tensor& logits, const Inputs& in) {
     const Outputs outputs = call_forward(in);
     const Transform transform = in.options.transform();
-    variable_list results = outputs_and_anchor(context, outputs);
+    variable_list results = loss_outputs(context, outputs.loss, outputs.lse, outputs.prediction);
     // Saving a detached alias lets the caller's own tensor die, and shares its version counter.
     context->save_for_backward(
         {logits.detach(), outputs.state, transform.smoothed ? in.weight : Tensor(), results[3]});
@@ -40,7 +33,6 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     context->saved_data["softcap"] = transform.softcap;
     context->saved_data["logit_scale"] = transform.logit_scale;
     context->saved_data["private"] = !saved_tensor_hooks_active() && !is_traced(logits);
-    context->set_materialize_grads(false);
     return results;
   }
 
@@ -70,11 +62,10 @@ struct SinglePassCrossEntropy : torch::autograd::Function<SinglePassCrossEntropy
   static variable_list forward(AutogradContext* context, const Tensor& logits, const Inputs& in,
                                std::optional<double> grad_scale) {
     const Outputs outputs = call_single_pass(in, grad_scale);
-    variable_list results = outputs_and_anchor(context, outputs);
+    variable_list results = loss_outputs(context, outputs.loss, outputs.lse, outputs.prediction);
     context->save_for_backward({logits.detach(), outputs.state, results[3]});
     context->saved_data["grad_scale"] = grad_scale;
     context->saved_data["used"] = false;
-    context->set_materialize_grads(false);
     return results;
   }
 
@@ -122,26 +113,14 @@ bool producer_reads_logits(const Tensor& logits) {
   return std::ranges::any_of(kNodes, [&](std::string_view node) { return name.starts_with(node); });
 }
 
-Inputs prepared(Inputs in, bool single_pass) {
-  if (in.weight.defined()) in.weight = in.weight.detach();
-  if (in.normalizer.defined()) {
-    // As in torch's own ops, a CPU scalar may accompany CUDA tensors.
-    const bool cpu_scalar = in.normalizer.is_cpu() && in.normalizer.dim() == 0;
-    in.normalizer = in.normalizer.detach().to(
-        cpu_scalar ? in.logits.device() : in.normalizer.device(), at::kFloat, cpu_scalar);
-  }
-  check_inputs(in, single_pass);
-  return in;
-}
-
-Results safe(const Inputs& unprepared) {
-  const Inputs in = prepared(unprepared, false);
+Results safe(const Inputs& in) {
+  check_inputs(in, false);
   if (!needs_grad(op_name(false), in.logits)) return results_of(call_forward(in));
   return results_of(CrossEntropy::apply(in.logits, in));
 }
 
-Results single_pass(const Inputs& unprepared, std::optional<double> grad_scale) {
-  const Inputs in = prepared(unprepared, true);
+Results single_pass(const Inputs& in, std::optional<double> grad_scale) {
+  check_inputs(in, true);
   const Tensor& logits = in.logits;
   TORCH_CHECK(std::isnormal(static_cast<float>(grad_scale.value_or(1))),
               "fused_cross_entropy_: expected grad_scale to be finite and not 0, got ",
@@ -166,22 +145,25 @@ Results single_pass(const Inputs& unprepared, std::optional<double> grad_scale) 
   return results_of(SinglePassCrossEntropy::apply(logits, in, grad_scale));
 }
 
-Tensor fused_cross_entropy(const Tensor& logits, GPUOPS_LOSS_PARAMETERS) {
-  return std::get<0>(safe(GPUOPS_LOSS_INPUTS(false)));
+Results with_stats(const Tensor& logits, GPUOPS_LOSS_PARAMETERS, GPUOPS_LOSS_EXTRAS) {
+  return safe(without_gradients(GPUOPS_LOSS_INPUTS(logits)));
 }
 
-Results with_stats(const Tensor& logits, GPUOPS_LOSS_PARAMETERS, bool stats) {
-  return safe(GPUOPS_LOSS_INPUTS(stats));
+Results with_stats_(const Tensor& logits, GPUOPS_LOSS_PARAMETERS, std::optional<double> grad_scale,
+                    GPUOPS_LOSS_EXTRAS) {
+  return single_pass(without_gradients(GPUOPS_LOSS_INPUTS(logits)), grad_scale);
+}
+
+Tensor fused_cross_entropy(const Tensor& logits, GPUOPS_LOSS_PARAMETERS) {
+  return std::get<0>(with_stats(logits, target, weight, ignore_index, reduction, label_smoothing,
+                                z_loss, softcap, logit_scale, normalizer, false, "", 0, 1));
 }
 
 Tensor fused_cross_entropy_(const Tensor& logits, GPUOPS_LOSS_PARAMETERS,
                             std::optional<double> grad_scale) {
-  return std::get<0>(single_pass(GPUOPS_LOSS_INPUTS(false), grad_scale));
-}
-
-Results with_stats_(const Tensor& logits, GPUOPS_LOSS_PARAMETERS, std::optional<double> grad_scale,
-                    bool stats) {
-  return single_pass(GPUOPS_LOSS_INPUTS(stats), grad_scale);
+  return std::get<0>(with_stats_(logits, target, weight, ignore_index, reduction, label_smoothing,
+                                 z_loss, softcap, logit_scale, normalizer, grad_scale, false, "", 0,
+                                 1));
 }
 
 }  // namespace
@@ -193,11 +175,11 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
         ", float? grad_scale=None) -> Tensor",
         &fused_cross_entropy_);
   // Saved modules name these two, so their schemas are as fixed as the public ones.
-  m.def("_fused_cross_entropy_stats(Tensor logits, " GPUOPS_LOSS_SCHEMA
-        ", bool stats=True) -> (Tensor, Tensor, Tensor)",
+  m.def("_fused_cross_entropy_stats(Tensor logits, " GPUOPS_LOSS_SCHEMA GPUOPS_LOSS_EXTRAS_SCHEMA
+        ") -> (Tensor, Tensor, Tensor)",
         &with_stats);
   m.def("_fused_cross_entropy_stats_(Tensor(a!) logits, " GPUOPS_LOSS_SCHEMA
-        ", float? grad_scale=None, bool stats=True) -> (Tensor, Tensor, Tensor)",
+        ", float? grad_scale=None" GPUOPS_LOSS_EXTRAS_SCHEMA ") -> (Tensor, Tensor, Tensor)",
         &with_stats_);
 }
 

@@ -1,4 +1,6 @@
 // Chooses and dispatches the cross-entropy kernels.
+#include <ATen/ops/zeros.h>
+
 #include <algorithm>
 
 #include "ops/cross_entropy.h"
@@ -30,16 +32,28 @@ struct RowProblem {
   float logit_scale;
 };
 
-struct LossParameters {
-  RowProblem row;
+struct LossProblem {
   Address losses;
   Address stats;
   Address denominator;
-  Address mailboxes;
   float smoothing;
   float z_loss;
   float grad_scale;
+  uint32_t padding;
+};
+
+struct LossParameters {
+  RowProblem row;
+  LossProblem loss;
+  Address mailboxes;
   uint32_t patience;
+  uint32_t first_class;
+};
+
+struct MergeParameters {
+  RowProblem row;
+  LossProblem loss;
+  Address shards;
 };
 
 struct BackwardParameters {
@@ -58,6 +72,8 @@ struct TargetParameters {
   int64_t ignore_index;
   uint32_t rows;
   uint32_t classes;
+  uint32_t first_class;
+  uint32_t own_classes;
 };
 
 struct SumParameters {
@@ -105,12 +121,12 @@ Plan plan_rows(const bridge::DeviceInfo& device, const Tensor& logits, int64_t r
 
 // The kernel's own constants follow those of shaders/common/cross_entropy_row.glsl.
 Kernel row_kernel(const char* shader, const Launch& launch, const Plan& plan, const Tensor& logits,
-                  const Tensor& weight, const Transform& transform, std::array<bool, 4> own) {
+                  const Tensor& weight, const Transform& transform, std::array<bool, 5> own) {
   return {shader,
           plan.threads,
           {float_type(logits), launch.device().features.native_half, plan.held, float_type(weight),
            transform.smoothed, transform.logit_scale != 1, transform.softcap.has_value(), own[0],
-           own[1], own[2], own[3]}};
+           own[1], own[2], own[3], own[4]}};
 }
 
 RowProblem row_problem(const bridge::Rows& logits, Address state, Address weight, Chunk chunk,
@@ -155,7 +171,9 @@ Address prepare_targets(Launch& launch, const Inputs& in, Address weight, Addres
       .fault = launch.fault_slot("fused_cross_entropy: target {} is outside the {} classes"),
       .ignore_index = in.options.ignore_index,
       .rows = u32(in.target.numel()),
-      .classes = u32(in.logits.size(-1))};
+      .classes = u32(in.slice.total),
+      .first_class = u32(in.slice.first),
+      .own_classes = u32(in.logits.size(-1))};
   launch.dispatch({"cross_entropy_targets",
                    reduction_threads(launch),
                    {float_type(in.weight), 0, kRowsPerThread, u32(in.target.element_size())}},
@@ -182,7 +200,7 @@ void launch_backward(const Tensor& upstream, const Tensor& logits, const Tensor&
   const Address states = launch.dense(bridge::read(state));
   const Address weights = launch.dense(bridge::read(weight));
   const Address upstreams = launch.dense(bridge::read(upstream));
-  const uint32_t upstream_stride = upstream.numel() == 1 ? 0 : 4;
+  const uint32_t upstream_stride = upstream.defined() && upstream.numel() > 1 ? 4 : 0;
   launch.for_chunks(rows, {from, to}, [&](Chunk chunk) {
     const bridge::Rows in = launch.rows(from, chunk);
     const bridge::Rows out = gradient.defined() ? launch.rows(to, chunk) : bridge::Rows{};
@@ -202,46 +220,115 @@ void launch_backward(const Tensor& upstream, const Tensor& logits, const Tensor&
   launch.finish();
 }
 
-}  // namespace
-
-void launch_loss(const Inputs& in, const std::optional<SinglePass>& single_pass, const Tensor& loss,
-                 const Tensor& state, const Tensor& stats) {
+// Binds the loss's outputs, lets `dispatch` write each row's, and sums them.
+template <class Dispatch>
+void compute_losses(Launch& launch, const Inputs& in, const std::optional<SinglePass>& single_pass,
+                    const Tensor& loss, const Tensor& stats, Address denominator,
+                    const Dispatch& dispatch) {
   const int64_t rows = in.target.numel();
   const bool reduced = in.options.reduction != "none";
+  const Address result = launch.dense(bridge::write(loss));
+  const LossProblem problem{
+      .losses = reduced ? launch.scratch(rows * 4) : result,
+      .stats = launch.dense(bridge::write(stats)),
+      .denominator = denominator,
+      .smoothing = static_cast<float>(in.options.label_smoothing),
+      .z_loss = static_cast<float>(in.options.z_loss),
+      .grad_scale = static_cast<float>(single_pass ? single_pass->grad_scale.value_or(1) : 1)};
+  dispatch(problem);
+  if (reduced) sum(launch, problem.losses, rows, result, denominator);
+}
+
+bool chooses_scale(const std::optional<SinglePass>& single_pass) {
+  return single_pass && !single_pass->grad_scale;
+}
+
+// With a process group, `loss.losses` gets each row's shard.
+void dispatch_rows(Launch& launch, const Inputs& in, const std::optional<SinglePass>& single_pass,
+                   Address weight, Address states, const LossProblem& loss) {
+  const int64_t rows = in.target.numel();
+  const bool shard = in.options.group.exists();
   const Transform transform = in.options.transform();
   const bridge::View logits =
       single_pass ? bridge::update(in.logits, Layout::Rows) : bridge::read(in.logits, Layout::Rows);
-
-  Launch launch(in.logits.device());
   const Plan plan =
       plan_rows(launch.device(), in.logits, rows, single_pass ? Pass::LossAndGradient : Pass::Loss);
   const Kernel kernel = row_kernel(
       "cross_entropy", launch, plan, in.logits, in.weight, transform,
-      {in.stats, single_pass.has_value(), plan.parts > 1, single_pass && !single_pass->grad_scale});
-  const int64_t summary_bytes = 8 + (transform.smoothed ? 8 : 0) + (in.stats ? 8 : 0);
-
-  const Address weight = launch.dense(bridge::read(in.weight));
-  const Address states = launch.dense(bridge::write(state));
-  const Address row_stats = launch.dense(bridge::write(stats));
-  const Address result = launch.dense(bridge::write(loss));
-  const Address losses = reduced ? launch.scratch(rows * 4) : result;
-  const Address denominator = prepare_targets(launch, in, weight, states);
+      {in.stats, chooses_scale(single_pass), single_pass.has_value(), plan.parts > 1, shard});
+  const int64_t mailbox_bytes =
+      plan.parts * (8 + (transform.smoothed ? 8 : 0) + (in.stats ? 8 : 0));
   launch.for_chunks(rows, {logits}, [&](Chunk chunk) {
-    const LossParameters parameters{
+    LossParameters parameters{
         .row = row_problem(launch.rows(logits, chunk), states, weight, chunk, in.logits.size(-1),
                            plan, transform),
-        .losses = losses + chunk.first * 4,
-        .stats = row_stats + chunk.first * 8,
-        .denominator = denominator,
-        .mailboxes =
-            plan.parts > 1 ? launch.scratch(chunk.count * plan.parts * summary_bytes, kUnsent) : 0,
-        .smoothing = static_cast<float>(in.options.label_smoothing),
-        .z_loss = static_cast<float>(in.options.z_loss),
-        .grad_scale = static_cast<float>(single_pass ? single_pass->grad_scale.value_or(1) : 1),
-        .patience = u32(tuned("cross_entropy.patience", 256))};
+        .loss = loss,
+        .mailboxes = plan.parts > 1 ? launch.scratch(chunk.count * mailbox_bytes, kUnsent) : 0,
+        .patience = u32(tuned("cross_entropy.patience", 256)),
+        .first_class = u32(in.slice.first)};
+    parameters.loss.losses += chunk.first * (shard ? kShardWords * 4 : 4);
+    parameters.loss.stats += chunk.first * 8;
     launch.dispatch(kernel, parameters, chunk.count * plan.parts);
   });
-  if (reduced) sum(launch, losses, rows, result, denominator);
+}
+
+// Every rank's shard of every row: int32 [ranks, rows, kShardWords].
+Tensor gather_shards(const Inputs& in, const Tensor& state) {
+  const ProcessGroup& group = in.options.group;
+  Tensor shards = at::zeros({group.size, in.target.numel(), kShardWords}, state.options());
+  Launch launch(in.logits.device());
+  const Address weight = launch.dense(bridge::read(in.weight));
+  const Address states = launch.dense(bridge::write(state));
+  const Address own = launch.dense(bridge::update(shards[group.rank]));
+  prepare_targets(launch, in, weight, states);
+  dispatch_rows(launch, in, std::nullopt, weight, states, {.losses = own});
+  launch.finish();
+  // Adding zeros to integers is a gather that every backend has.
+  group.all_reduce(shards);
+  return shards;
+}
+
+void launch_sharded_loss(const Inputs& in, const std::optional<SinglePass>& single_pass,
+                         const Tensor& loss, const Tensor& state, const Tensor& stats) {
+  const int64_t rows = in.target.numel();
+  const Transform transform = in.options.transform();
+  const Tensor shards = gather_shards(in, state);
+  const Tensor denominator = in.normalizer.defined() || in.options.reduction != "mean"
+                                 ? in.normalizer
+                                 : shards.view(at::kFloat).select(2, kShardWords - 1).sum();
+  Launch launch(in.logits.device());
+  const Plan plan{
+      .threads = workgroup_size(launch.device(), 64, 64), .held = 1, .parts = shards.size(0)};
+  const RowProblem row = row_problem({}, launch.dense(bridge::update(state)), 0, {0, rows},
+                                     in.slice.total, plan, transform);
+  const Address gathered = launch.dense(bridge::read(shards));
+  compute_losses(launch, in, single_pass, loss, stats, launch.dense(bridge::read(denominator)),
+                 [&](const LossProblem& problem) {
+                   launch.dispatch(row_kernel("cross_entropy_merge", launch, plan, in.logits, {},
+                                              transform, {in.stats, chooses_scale(single_pass)}),
+                                   MergeParameters{row, problem, gathered},
+                                   ceil_div(rows, plan.threads));
+                 });
+  launch.finish();
+  if (single_pass) launch_gradient({}, in.logits, state, in.weight, transform, {});
+}
+
+}  // namespace
+
+void launch_loss(const Inputs& in, const std::optional<SinglePass>& single_pass, const Tensor& loss,
+                 const Tensor& state, const Tensor& stats) {
+  if (in.options.group.exists()) {
+    launch_sharded_loss(in, single_pass, loss, state, stats);
+    return;
+  }
+  Launch launch(in.logits.device());
+  const Address weight = launch.dense(bridge::read(in.weight));
+  const Address states = launch.dense(bridge::write(state));
+  const Address denominator = prepare_targets(launch, in, weight, states);
+  compute_losses(launch, in, single_pass, loss, stats, denominator,
+                 [&](const LossProblem& problem) {
+                   dispatch_rows(launch, in, single_pass, weight, states, problem);
+                 });
   launch.finish();
 }
 

@@ -34,7 +34,7 @@ std::vector<int64_t> memory_order(const Tensor& tensor) {
   return order;
 }
 
-// Both tensors are on the CPU, and `to` is dense.
+// Both tensors are on the CPU.
 void copy_on_device(const Tensor& to, const Tensor& from) {
   const std::vector<int64_t> order = memory_order(to);
   const bridge::View target = bridge::write(to.permute(order), bridge::Layout::Strided);
@@ -111,8 +111,20 @@ Tensor differentiable(const Tensor& tensor) {
 
 }  // namespace
 
+Tensor readable(const Tensor& tensor) {
+  return tensor.defined() && reads_slowly(tensor) ? to_host(tensor) : tensor;
+}
+
+void copy_for_kernels(const Tensor& to, const Tensor& from) {
+  if (bridge::device_info(c10::kCPU).features.unified_memory) {
+    to.copy_(from);
+  } else {
+    copy_on_device(to, from);
+  }
+}
+
 std::vector<int64_t> read_indices(const Tensor& indices) {
-  const Tensor host = (reads_slowly(indices) ? to_host(indices) : indices.cpu()).contiguous();
+  const Tensor host = readable(indices).cpu().contiguous();
   if (host.scalar_type() == at::kInt) {
     return {host.const_data_ptr<int32_t>(), host.const_data_ptr<int32_t>() + host.numel()};
   }

@@ -16,17 +16,25 @@ const char* to_string(DeviceKind kind);
 
 // Optional abilities. GPUOPS_DISABLE turns each off by its name.
 struct Features {
-  bool unified_memory = false;     // kernels read system memory at full speed
-  bool host_import = false;        // kernels can address ordinary host memory
-  bool mapped_video = false;       // the CPU can map all of the device's own memory
-  bool external_memory = false;    // memory and semaphores can be shared by file descriptor
-  bool sparse_binding = false;     // several allocations can back one buffer
-  bool full_subgroups = false;     // a pipeline can demand that every subgroup is full
-  bool native_half = false;        // float16 conversion rounds to even and keeps denormals
-  bool concurrent_groups = false;  // workgroups launched together run at the same time
+  bool unified_memory = false;       // kernels read system memory at full speed
+  bool host_import = false;          // kernels can address ordinary host memory
+  bool mapped_video = false;         // the CPU can map all of the device's own memory
+  bool external_memory = false;      // memory and semaphores can be shared by file descriptor
+  bool sparse_binding = false;       // several allocations can back one buffer
+  bool full_subgroups = false;       // a pipeline can demand that every subgroup is full
+  bool native_half = false;          // float16 conversion rounds to even and keeps denormals
+  bool concurrent_groups = false;    // workgroups launched together run at the same time
+  bool cooperative_matrix = false;   // KHR: a subgroup multiplies small matrices
+  bool cooperative_matrix2 = false;  // NV: a workgroup multiplies whole tiles
   bool timestamps = false;
 
   std::vector<std::pair<std::string, bool*>> by_name();
+};
+
+struct MatrixShape {
+  uint32_t m = 0;
+  uint32_t n = 0;
+  uint32_t k = 0;
 };
 
 struct DeviceInfo {
@@ -46,6 +54,9 @@ struct DeviceInfo {
   uint32_t max_threads = 0;
   uint32_t max_shared_bytes = 0;
   float timestamp_period_ns = 0;
+  // Of a subgroup's cooperative matrices; all 0 for a type that has none.
+  MatrixShape float16_shape;
+  MatrixShape bfloat16_shape;
 
   bool usable() const { return missing.empty(); }
   bool is_software() const { return kind == DeviceKind::Software; }

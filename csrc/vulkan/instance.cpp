@@ -106,7 +106,7 @@ Instance::Instance() {
   for (VkPhysicalDevice handle : enumerate<VkPhysicalDevice>([&](auto* count, auto* items) {
          api_.EnumeratePhysicalDevices(handle_, count, items);
        })) {
-    devices_.push_back(inspect(api_, handle, static_cast<int>(devices_.size())));
+    devices_.push_back(inspect(handle_, api_, handle, static_cast<int>(devices_.size())));
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "vulkan/cooperative_matrix.h"
 #include "vulkan/settings.h"
 
 namespace gpuops::vulkan {
@@ -176,14 +177,21 @@ const char* to_string(DeviceKind kind) {
 }
 
 std::vector<std::pair<std::string, bool*>> Features::by_name() {
-  return {{"unified_memory", &unified_memory}, {"host_import", &host_import},
-          {"mapped_video", &mapped_video},     {"external_memory", &external_memory},
-          {"sparse_binding", &sparse_binding}, {"full_subgroups", &full_subgroups},
-          {"native_half", &native_half},       {"concurrent_groups", &concurrent_groups},
+  return {{"unified_memory", &unified_memory},
+          {"host_import", &host_import},
+          {"mapped_video", &mapped_video},
+          {"external_memory", &external_memory},
+          {"sparse_binding", &sparse_binding},
+          {"full_subgroups", &full_subgroups},
+          {"native_half", &native_half},
+          {"concurrent_groups", &concurrent_groups},
+          {"cooperative_matrix", &cooperative_matrix},
+          {"cooperative_matrix2", &cooperative_matrix2},
           {"timestamps", &timestamps}};
 }
 
-PhysicalDevice inspect(const InstanceApi& api, VkPhysicalDevice handle, int index) {
+PhysicalDevice inspect(VkInstance instance, const InstanceApi& api, VkPhysicalDevice handle,
+                       int index) {
   PhysicalDevice physical{.handle = handle};
   VkPhysicalDeviceProperties basic{};
   api.GetPhysicalDeviceProperties(handle, &basic);
@@ -203,7 +211,10 @@ PhysicalDevice inspect(const InstanceApi& api, VkPhysicalDevice handle, int inde
   inspect_properties(api, physical);
   inspect_memory(api, physical);
   choose_queue_family(api, physical);
+  inspect_cooperative_matrices(instance, api, handle, extensions_of(api, handle), info);
   disable_features(info.features);
+  info.features.cooperative_matrix &= info.features.full_subgroups;
+  info.features.cooperative_matrix2 &= info.features.cooperative_matrix;
   return physical;
 }
 
@@ -225,6 +236,9 @@ VkDevice create_device(const InstanceApi& api, const PhysicalDevice& physical) {
     enabled.subgroups.computeFullSubgroups = VK_TRUE;
     chain(enabled.core, enabled.subgroups);
   }
+
+  CooperativeMatrixFeatures matrices;
+  matrices.enable(physical.info, enabled.core, enabled.v12, extensions);
 
   const float priority = 1;
   const VkDeviceQueueCreateInfo queue{.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,

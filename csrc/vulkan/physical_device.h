@@ -17,7 +17,8 @@ struct PhysicalDevice {
   bool portability_subset = false;
 };
 
-PhysicalDevice inspect(const InstanceApi& api, VkPhysicalDevice handle, int index);
+PhysicalDevice inspect(VkInstance instance, const InstanceApi& api, VkPhysicalDevice handle,
+                       int index);
 
 // Creates a logical device with the required features and those in `physical.info.features`.
 VkDevice create_device(const InstanceApi& api, const PhysicalDevice& physical);

@@ -7,6 +7,7 @@ from gpuops import nn
 from gpuops._cross_entropy import CrossEntropyStats, fused_cross_entropy, fused_cross_entropy_
 from gpuops._int8 import PackedInt8, dequantize_int8, quantize_pack_int8
 from gpuops._kv_cache import kv_cache_update
+from gpuops._linear_cross_entropy import linear_cross_entropy
 from gpuops._memory import (
     empty_cache,
     is_resident,
@@ -43,6 +44,7 @@ __all__ = [
     "fused_cross_entropy_",
     "is_resident",
     "kv_cache_update",
+    "linear_cross_entropy",
     "nn",
     "profile",
     "quantize_pack_int8",

@@ -1,12 +1,15 @@
 """The two forms of the fused cross-entropy loss."""
 
-from typing import Any, Literal, NamedTuple, TypedDict, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, overload
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from gpuops._native import ops
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class CrossEntropyStats(NamedTuple):
@@ -24,6 +27,7 @@ class LossOptions(TypedDict, total=False):
     softcap: float | None
     logit_scale: float
     normalizer: Tensor | float | None
+    process_group: "ProcessGroup | None"
 
 
 def as_tensor(number: Tensor | float | None, like: Tensor) -> Tensor | None:
@@ -33,9 +37,23 @@ def as_tensor(number: Tensor | float | None, like: Tensor) -> Tensor | None:
     return torch.full((), number, dtype=torch.float32, device=like.device)
 
 
-def with_stats(results: Any) -> tuple[Tensor, CrossEntropyStats]:
+def extras(return_stats: bool, process_group: "ProcessGroup | None") -> dict[str, Any]:
+    """The arguments that only the private ops have. Empty if the public op will do."""
+    if process_group is None:
+        return {"stats": True} if return_stats else {}
+    return {
+        "stats": return_stats,
+        "group": process_group.group_name,
+        "rank": torch.distributed.get_rank(process_group),
+        "ranks": torch.distributed.get_world_size(process_group),
+    }
+
+
+def unpack(results: Any, return_stats: bool) -> Tensor | tuple[Tensor, CrossEntropyStats]:
+    if isinstance(results, Tensor):
+        return results
     loss, lse, prediction = results
-    return loss, CrossEntropyStats(lse, prediction)
+    return (loss, CrossEntropyStats(lse, prediction)) if return_stats else loss
 
 
 @overload
@@ -69,6 +87,7 @@ def fused_cross_entropy(
     logit_scale: float = 1.0,
     normalizer: Tensor | float | None = None,
     return_stats: bool = False,
+    process_group: "ProcessGroup | None" = None,
 ) -> Tensor | tuple[Tensor, CrossEntropyStats]:
     """The float32 cross-entropy of `logits` `[..., V]` and class numbers `target` `[...]`.
 
@@ -85,8 +104,11 @@ def fused_cross_entropy(
         logit_scale: Multiplies the logits first.
         normalizer: Divides the "mean" instead of the targets' total weight.
         return_stats: Also return each row's log-sum-exp and argmax.
+        process_group: Each rank holds a consecutive slice of the classes and of `weight`, in
+            rank order. Targets are global class numbers, the same on every rank.
     """
-    op = ops._fused_cross_entropy_stats if return_stats else ops.fused_cross_entropy
+    private = extras(return_stats, process_group)
+    op = ops._fused_cross_entropy_stats if private else ops.fused_cross_entropy
     results = op.default(
         logits,
         target,
@@ -98,8 +120,9 @@ def fused_cross_entropy(
         softcap=softcap,
         logit_scale=logit_scale,
         normalizer=as_tensor(normalizer, logits),
+        **private,
     )
-    return with_stats(results) if return_stats else results
+    return unpack(results, return_stats)
 
 
 @overload
@@ -135,6 +158,7 @@ def fused_cross_entropy_(
     logit_scale: float = 1.0,
     normalizer: Tensor | float | None = None,
     return_stats: bool = False,
+    process_group: "ProcessGroup | None" = None,
     grad_scale: float | None = None,
 ) -> Tensor | tuple[Tensor, CrossEntropyStats]:
     """`fused_cross_entropy` in a single pass that consumes `logits`.
@@ -144,7 +168,8 @@ def fused_cross_entropy_(
     reaches the loss equals `grad_scale`. None means 1, except for float16 logits under autograd,
     where the op picks a scale that keeps small gradients from flushing to zero.
     """
-    op = ops._fused_cross_entropy_stats_ if return_stats else ops.fused_cross_entropy_
+    private = extras(return_stats, process_group)
+    op = ops._fused_cross_entropy_stats_ if private else ops.fused_cross_entropy_
     results = op.default(
         logits,
         target,
@@ -157,5 +182,6 @@ def fused_cross_entropy_(
         logit_scale=logit_scale,
         normalizer=as_tensor(normalizer, logits),
         grad_scale=grad_scale,
+        **private,
     )
-    return with_stats(results) if return_stats else results
+    return unpack(results, return_stats)

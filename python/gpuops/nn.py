@@ -1,11 +1,14 @@
 """Modules over the ops. They can be scripted, compiled and exported."""
 
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 import torch
 from torch import Tensor
 
-from gpuops._cross_entropy import CrossEntropyStats
+from gpuops._cross_entropy import CrossEntropyStats, extras
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 __all__ = ["CrossEntropyLoss"]
 
@@ -35,6 +38,7 @@ class CrossEntropyLoss(torch.nn.Module):
         logit_scale: float = 1.0,
         normalizer: Tensor | float | None = None,
         return_stats: bool = False,
+        process_group: "ProcessGroup | None" = None,
         inplace: bool = False,
     ) -> None:
         super().__init__()
@@ -53,6 +57,10 @@ class CrossEntropyLoss(torch.nn.Module):
         self.logit_scale = float(logit_scale)
         self.return_stats = return_stats
         self.inplace = inplace
+        group = extras(False, process_group)
+        self.group: str = str(group.get("group", ""))
+        self.rank: int = group.get("rank", 0)
+        self.ranks: int = group.get("ranks", 1)
 
     # TorchScript infers the return type, which depends on `return_stats`.
     def forward(self, logits: Tensor, target: Tensor):  # noqa: ANN201
@@ -69,6 +77,9 @@ class CrossEntropyLoss(torch.nn.Module):
                 logit_scale=self.logit_scale,
                 normalizer=self.normalizer,
                 stats=self.return_stats,
+                group=self.group,
+                rank=self.rank,
+                ranks=self.ranks,
             )
         else:
             loss, lse, prediction = torch.ops.gpuops._fused_cross_entropy_stats(
@@ -83,6 +94,9 @@ class CrossEntropyLoss(torch.nn.Module):
                 logit_scale=self.logit_scale,
                 normalizer=self.normalizer,
                 stats=self.return_stats,
+                group=self.group,
+                rank=self.rank,
+                ranks=self.ranks,
             )
         if self.return_stats:
             return loss, CrossEntropyStats(lse, prediction)

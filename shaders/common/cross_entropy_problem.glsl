@@ -15,3 +15,13 @@ struct RowProblem {
   float softcap;
   float logit_scale;
 };
+
+struct LossProblem {
+  Address losses;
+  Address stats;        // ARGMAX: each row's lse and prediction
+  Address denominator;  // of the mean, or 0
+  float smoothing;
+  float z_loss;
+  float grad_scale;
+  uint padding;
+};

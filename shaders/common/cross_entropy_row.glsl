@@ -47,6 +47,7 @@ uint edge_class(Walk walk, uint edge) {
 
 // Whether this thread of `part` handles class c.
 bool handles(Walk walk, uint part, uint c) {
+  if (c >= p.row.classes) return false;
   uint vector = (c - walk.head) / VECTOR_ITEMS;
   if (c < walk.head) return part == 0 && THREAD == c % THREADS;
   if (vector >= walk.vectors) {
@@ -137,6 +138,16 @@ void store_batch_gradient(Walk walk, uint first, uint end, Factors f, bool only_
 
 void store_one_gradient(Walk walk, uint c, float logit, Factors f, bool is_target) {
   store_float(walk.to, c, gradient(vec4(logit), vec4(class_weight(c)), f, is_target).x);
+}
+
+// The loss and the gradient of a row whose target is negative.
+float invalid_result(int target) {
+  return target == IGNORED ? 0 : FLOAT_NAN;
+}
+
+// Some valid class stands in for a target on another rank, as load_optional explains.
+uint loadable(int target) {
+  return target == ON_ANOTHER_RANK ? 0 : target;
 }
 
 void fill_part(Walk walk, uint part, float x) {

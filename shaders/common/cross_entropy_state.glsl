@@ -13,3 +13,4 @@ const uint STATE_BYTES = 24;
 
 const int IGNORED = -1;
 const int OUT_OF_RANGE = -2;
+const int ON_ANOTHER_RANK = 0x7FFFFFFF;

@@ -1,4 +1,5 @@
 // The online softmax: a summary of some classes that merges with others in any grouping.
+#include "cross_entropy_row.glsl"
 #include "reduce.glsl"
 
 layout(constant_id = 8) const bool ARGMAX = false;

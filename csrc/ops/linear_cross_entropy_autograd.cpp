@@ -1,0 +1,167 @@
+// The public linear_cross_entropy op: autocast, and when the gradients are computed.
+#include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "ops/autograd.h"
+#include "ops/linear_cross_entropy.h"
+
+namespace gpuops::ops::linear_cross_entropy {
+namespace {
+
+using cross_entropy::Inputs;
+using cross_entropy::Options;
+
+variable_list outputs_of(AutogradContext* context, const Results& results, Wanted wanted) {
+  context->saved_data["wanted"] = c10::List<bool>({wanted[0], wanted[1], wanted[2]});
+  return loss_outputs(context, results.loss, results.lse, results.prediction);
+}
+
+Wanted wanted_of(AutogradContext* context) {
+  const c10::List<bool> wanted = context->saved_data["wanted"].toBoolList();
+  return {wanted[0], wanted[1], wanted[2]};
+}
+
+// One entry for each argument of forward.
+template <class Gradient>
+variable_list gradients_of(AutogradContext* context, const Tensor& upstream, const Tensor& anchor,
+                           const Gradient& gradient) {
+  variable_list gradients(5);
+  const Wanted wanted = wanted_of(context);
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (wanted.at(i)) gradients[i] = without_second_derivative(gradient(i), anchor, upstream);
+  }
+  return gradients;
+}
+
+// A reduced loss has one upstream gradient, so forward computes the rest while it has the logits.
+struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
+  static variable_list forward(AutogradContext* context, const Tensor& input,
+                               const Tensor& /*head*/, const OptionalTensor& /*bias*/,
+                               const Problem& problem, Wanted wanted) {
+    const Results results = call_forward(problem, wanted, {});
+    variable_list outputs = outputs_of(context, results, wanted);
+    context->save_for_backward({results.gradients[0], results.gradients[1], results.gradients[2],
+                                results.factor, outputs[3]});
+    context->saved_data["dtype"] = input.scalar_type();
+    context->saved_data["private"] = !saved_tensor_hooks_active() && !is_traced(input);
+    return outputs;
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list grads) {
+    const Tensor& upstream = grads[0];
+    if (!upstream.defined()) return variable_list(5);
+    const variable_list saved = context->get_saved_variables();
+    const at::ScalarType dtype = context->saved_data["dtype"].toScalarType();
+    const Tensor factor = upstream.detach() * saved[3];
+    if (is_traced(factor)) {
+      return gradients_of(context, upstream, saved[4],
+                          [&](size_t i) { return (saved[i].to(at::kFloat) * factor).to(dtype); });
+    }
+    // As a number: a CUDA scalar would be rounded to the gradients' type first.
+    const auto number = factor.item<float>();
+    const bool reusable = context->saved_data["private"].toBool() &&
+                          !torch::autograd::get_current_graph_task_keep_graph();
+    return gradients_of(context, upstream, saved[4], [&](size_t i) {
+      if (!reusable) return (saved[i] * number).to(dtype);
+      return (number == 1 ? saved[i] : saved[i].mul_(number)).to(dtype);
+    });
+  }
+};
+
+// Each row has its own upstream gradient, so backward computes the logits again.
+struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows> {
+  static variable_list forward(AutogradContext* context, const Tensor& input, const Tensor& head,
+                               const OptionalTensor& /*bias*/, const Problem& problem,
+                               Wanted wanted) {
+    variable_list outputs = outputs_of(context, call_forward(problem, {}, {}), wanted);
+    const Inputs& in = problem.loss;
+    const Options& o = in.options;
+    context->save_for_backward({input, head, problem.bias, in.target, in.weight, outputs[3]});
+    context->saved_data["options"] =
+        c10::ivalue::Tuple::create({o.ignore_index, o.label_smoothing, o.z_loss, o.softcap,
+                                    o.logit_scale, o.group.name, o.group.rank, o.group.size});
+    context->saved_data["chunk_rows"] = problem.chunk_rows;
+    return outputs;
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list grads) {
+    const Tensor& upstream = grads[0];
+    if (!upstream.defined()) return variable_list(5);
+    const variable_list saved = context->get_saved_variables();
+    const c10::ArrayRef<c10::IValue> o = context->saved_data["options"].toTupleRef().elements();
+    const Options options{o[0].toInt(),
+                          "none",
+                          o[1].toDouble(),
+                          o[2].toDouble(),
+                          o[3].toOptional<double>(),
+                          o[4].toDouble(),
+                          {o[5].toStringRef(), o[6].toInt(), o[7].toInt()}};
+    const Problem problem{saved[0],
+                          saved[1],
+                          saved[2],
+                          {.target = saved[3], .weight = saved[4], .options = options},
+                          context->saved_data["chunk_rows"].toOptional<int64_t>()};
+    const Results results = [&] {
+      const at::NoGradGuard no_grad;
+      return call_forward(problem, wanted_of(context), upstream);
+    }();
+    return gradients_of(context, upstream, saved[5],
+                        [&](size_t i) { return results.gradients.at(i); });
+  }
+};
+
+// As for F.linear, with the cast of the head shared with the rest of the autocast region.
+Tensor autocast(const Tensor& tensor) {
+  if (!tensor.defined() || !(tensor.is_cpu() || tensor.is_cuda())) return tensor;
+  const c10::DeviceType device = tensor.device().type();
+  if (!at::autocast::is_autocast_enabled(device)) return tensor;
+  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
+}
+
+std::tuple<Tensor, Tensor, Tensor> with_stats(const Tensor& input, const Tensor& head,
+                                              const OptionalTensor& bias,
+                                              std::optional<int64_t> chunk_rows,
+                                              GPUOPS_LOSS_PARAMETERS, GPUOPS_LOSS_EXTRAS) {
+  const Problem problem{autocast(input), autocast(head), autocast(or_undefined(bias)),
+                        cross_entropy::without_gradients(GPUOPS_LOSS_INPUTS(Tensor())), chunk_rows};
+  check_problem(problem);
+  const Wanted wanted{needs_grad(kOp, problem.input), needs_grad(kOp, problem.head),
+                      bias && needs_grad(kOp, problem.bias)};
+  if (wanted == Wanted{}) {
+    const Results results = call_forward(problem, wanted, {});
+    return {results.loss, results.lse, results.prediction};
+  }
+  const OptionalTensor cast_bias = or_none(problem.bias);
+  const variable_list outputs =
+      reduction == "none"
+          ? LinearCrossEntropyRows::apply(problem.input, problem.head, cast_bias, problem, wanted)
+          : LinearCrossEntropy::apply(problem.input, problem.head, cast_bias, problem, wanted);
+  return {outputs[0], outputs[1], outputs[2]};
+}
+
+Tensor loss_only(const Tensor& input, const Tensor& head, const Tensor& target,
+                 const OptionalTensor& bias, const OptionalTensor& weight, int64_t ignore_index,
+                 std::string_view reduction, double label_smoothing, double z_loss,
+                 std::optional<double> softcap, double logit_scale,
+                 const OptionalTensor& normalizer, std::optional<int64_t> chunk_rows) {
+  return std::get<0>(with_stats(input, head, bias, chunk_rows, target, weight, ignore_index,
+                                reduction, label_smoothing, z_loss, softcap, logit_scale,
+                                normalizer, false, "", 0, 1));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(gpuops, m) {
+  m.def(
+      "linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor target, *, "
+      "Tensor? linear_bias=None, Tensor? weight=None, " GPUOPS_LOSS_OPTIONS_SCHEMA
+      ", int? chunk_rows=None) -> Tensor",
+      &loss_only);
+  m.def(
+      "_linear_cross_entropy_stats(Tensor input, Tensor linear_weight, Tensor? linear_bias, "
+      "int? chunk_rows, " GPUOPS_LOSS_SCHEMA GPUOPS_LOSS_EXTRAS_SCHEMA
+      ") -> (Tensor, Tensor, Tensor)",
+      &with_stats);
+}
+
+}  // namespace gpuops::ops::linear_cross_entropy

@@ -1,0 +1,25 @@
+// The matrix product behind the ops: Vulkan kernels for CPU tensors, torch's for CUDA tensors.
+#pragma once
+
+#include "ops/common.h"
+
+namespace gpuops::ops::matmul {
+
+// An uninitialized matrix that the product and the other kernels take in place. On the CPU only
+// kernels may touch it.
+Tensor workspace(int64_t rows, int64_t columns, const at::TensorOptions& options);
+
+// Whether the product takes the matrix where it lies.
+bool is_ready(const Tensor& matrix);
+// The matrix, or a copy of it that is ready. Saves a matrix that is used twice its second copy.
+Tensor ready(const Tensor& matrix);
+
+// result = a @ b + addend, summed in float32. `a` and `b` have one dtype; `result` has that or
+// float32, and contiguous rows. `addend` is undefined, one row, or a matrix, which may be `result`
+// and may be overwritten.
+void product(const Tensor& result, const Tensor& a, const Tensor& b, const Tensor& addend = {});
+
+// matmul_kernels.cpp: `product` on CPU matrices that are ready, with a float32 addend.
+void launch_product(const Tensor& result, const Tensor& a, const Tensor& b, const Tensor& addend);
+
+}  // namespace gpuops::ops::matmul
