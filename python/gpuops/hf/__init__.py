@@ -1,0 +1,13 @@
+"""gpuops in Hugging Face transformers models."""
+
+from importlib.util import find_spec
+
+if find_spec("transformers") is None:
+    raise ModuleNotFoundError(
+        "gpuops.hf needs transformers; install the extra with: pip install 'gpuops[hf]'",
+        name="transformers",
+    )
+
+from gpuops.hf._loss import patch_loss
+
+__all__ = ["patch_loss"]
