@@ -30,7 +30,7 @@ std::vector<int64_t> memory_order(const Tensor& tensor) {
   std::vector<int64_t> order(tensor.dim());
   std::iota(order.begin(), order.end(), 0);
   const auto strides = at::infer_dense_strides(tensor.sizes(), tensor.strides());
-  std::ranges::stable_sort(order, std::greater(), [&](int64_t d) { return strides[d]; });
+  std::ranges::sort(order, std::greater(), [&](int64_t d) { return strides[d]; });
   return order;
 }
 
