@@ -25,7 +25,7 @@ file(GLOB optional_shaders CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/shaders/optio
 foreach(word khr nv2 bfloat16)
   set(probe ${CMAKE_BINARY_DIR}/spirv/probe_${word}.comp)
   file(WRITE ${probe} "#version 460\n#extension ${${word}_extension} : require\nvoid main() {}\n")
-  execute_process(COMMAND ${GLSLC} --target-env=vulkan1.2 ${probe} -o ${probe}.spv
+  execute_process(COMMAND ${GLSLC} --target-env=vulkan1.3 ${probe} -o ${probe}.spv
                   RESULT_VARIABLE unsupported ERROR_QUIET)
   if(unsupported)
     message(STATUS "glslc lacks ${${word}_extension}: portable kernels will stand in")

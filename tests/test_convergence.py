@@ -2,20 +2,27 @@
 
 import pytest
 import torch
-from corpus import python_prose
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from gpuops.hf import patch_loss
 
 STEPS, BATCH, CONTEXT = 60, 4, 24
+TEXT = b"""The ferry left the harbour before the fog had lifted, and for an hour the passengers saw
+nothing but grey water on either side. Then the wind turned, the cloud thinned, and the island stood
+quite close, with its white church, its row of sheds and the road that climbs to the farms. Someone
+rang the bell, the gulls rose from the rail, and the children ran forward to watch the ropes thrown."""
 
 
 def loss_curve(device, dtype, patched):
     torch.manual_seed(0)
-    text = torch.tensor(list(python_prose().encode("ascii", "ignore")))
+    text = torch.tensor(list(TEXT))
     config = GPT2Config(
         vocab_size=128, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
     )
+    # From GPT-2's usual start so narrow a model is chaotic: one float32 ULP in the weights can move
+    # the unpatched curve by 1e-3. Without dropout, every device follows the same curve.
+    config.initializer_range = 0.1
+    config.embd_pdrop = config.attn_pdrop = config.resid_pdrop = 0.0
     model = GPT2LMHeadModel(config).to(device)
     if patched:
         patch_loss(model, chunk_rows=40)

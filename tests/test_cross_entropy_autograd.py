@@ -1,6 +1,8 @@
 """When the logits' memory is reused, and that no graph ever gets a wrong gradient from it."""
 
 import contextlib
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -232,6 +234,20 @@ def test_second_derivative_raises(form, place):
     # `w` has a route to this penalty that bypasses the loss, and would get a partial answer.
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(gradient.square().sum(), w)
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [lambda x, w, t: fused_cross_entropy(F.linear(x, w), t), gpuops.linear_cross_entropy],
+    ids=["fused", "linear"],
+)
+def test_a_checkpointed_loss_frees_its_graph(loss_of):
+    w = torch.randn(5, 4, requires_grad=True)
+    checkpoint(loss_of, torch.randn(3, 4), w, torch.arange(3), use_reentrant=False).backward()
+    alive = weakref.ref(w)
+    del w
+    gc.collect()
+    assert alive() is None
 
 
 @both_forms

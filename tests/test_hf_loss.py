@@ -442,4 +442,4 @@ def test_transformers_is_optional():
         sys.modules["transformers"] = None
         import gpuops.hf
     """)
-    assert "pip install 'gpuops[hf]'" in result.stderr.splitlines()[-1]
+    assert "pip install '.[hf]'" in result.stderr.splitlines()[-1]

@@ -51,6 +51,16 @@ def test_every_option(place, dtype, extra):
     check(place, problem, weight, chunk_rows=16, ignore_index=9, **EVERYTHING, **extra)
 
 
+@pytest.mark.kernel
+@all_floats
+@pytest.mark.parametrize("splits", [1, 3])
+def test_whole_tiles_and_split_sums(place, dtype, splits, tune):
+    tune({"matmul.splits": splits})
+    problem = head((700,), 264, 530, dtype)
+    problem.weight[:, torch.arange(264) % 8 > 0] = 0  # keeps the logits small, and so exact
+    check(place, problem, chunk_rows=260)
+
+
 @pytest.mark.parametrize("shape", [((), 5, 7), ((0,), 5, 7), ((4,), 0, 7), ((4,), 1, 1)])
 def test_degenerate_shapes(place, shape):
     problem = head(*shape)

@@ -1,13 +1,11 @@
 """Devices, profiles, first use and the command line."""
 
-import gc
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 from loss_reference import check, problem
 from placement import Counted, run_python
 
@@ -84,17 +82,22 @@ def test_another_torch_version_is_refused():
 
 
 def test_set_device():
-    index = gpuops.current_device().index
-    tensor = gpuops.resident(torch.ones(3))
-    with pytest.raises(RuntimeError, match="resident tensors are alive"):
-        gpuops.set_device(index)
-    with pytest.raises(IndexError, match="got 99"):
-        gpuops.set_device(99)
-    del tensor
-    torch.compiler.reset()
-    gc.collect()
-    gpuops.set_device(index)
-    assert gpuops.current_device() == gpuops.devices()[index]
+    result = run_python("""
+        import gpuops, pytest, torch
+        index = gpuops.current_device().index
+        tensor = gpuops.resident(torch.ones(3))
+        with pytest.raises(RuntimeError, match="1 resident tensors are alive"):
+            gpuops.set_device(index)
+        with pytest.raises(IndexError, match="got 99"):
+            gpuops.set_device(99)
+        del tensor
+        for device in gpuops.devices():
+            if device.usable:
+                gpuops.set_device(device.index)
+                assert gpuops.current_device() == device
+                assert gpuops.to_host(gpuops.resident(torch.ones(999))).sum() == 999
+    """)
+    assert result.returncode == 0, result.stderr
 
 
 def test_profile_and_stats_see_every_dispatch(place):

@@ -2,7 +2,6 @@
 
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/ops/empty.h>
 
 #include "bridge/resident.h"
 
@@ -48,12 +47,15 @@ variable_list loss_outputs(AutogradContext* context, const Tensor& loss, const T
                            const Tensor& prediction) {
   context->mark_non_differentiable({lse, prediction});
   context->set_materialize_grads(false);
-  return {loss, lse, prediction, at::empty({0}, loss.options())};
+  return {loss, lse, prediction};
 }
 
-Tensor without_second_derivative(const Tensor& gradient, const Tensor& anchor,
-                                 const Tensor& upstream) {
+Tensor without_second_derivative(const Tensor& gradient, const Tensor& upstream) {
   if (!c10::GradMode::is_enabled()) return gradient;
+  // The anchor ties the error to the loss's inputs, so that no route to them can bypass it. Saving
+  // an output for this would leak the graph whenever a checkpoint stops its recomputation early.
+  const Tensor anchor = upstream.detach();
+  torch::autograd::impl::set_gradient_edge(anchor, {torch::autograd::get_current_node(), 0});
   return NoSecondDerivative::apply(gradient, anchor, upstream);
 }
 

@@ -22,13 +22,11 @@ bool saved_tensor_hooks_active();
 // Whether nothing but `tensor` can see its memory.
 bool is_sole_owner(const Tensor& tensor);
 
-// What a loss function's forward returns: these three, then the anchor, which it must save.
+// What a loss function's forward returns.
 variable_list loss_outputs(AutogradContext* context, const Tensor& loss, const Tensor& lse,
                            const Tensor& prediction);
 
-// Under create_graph, makes differentiating `gradient` raise. `anchor` is a saved output of the
-// function: it ties the error to the inputs, so that no route to them can bypass it.
-Tensor without_second_derivative(const Tensor& gradient, const Tensor& anchor,
-                                 const Tensor& upstream);
+// Called in backward. Under create_graph, makes differentiating `gradient` raise.
+Tensor without_second_derivative(const Tensor& gradient, const Tensor& upstream);
 
 }  // namespace gpuops::ops

@@ -25,15 +25,14 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
   static variable_list forward(AutogradContext* context, const Tensor& logits, const Inputs& in) {
     const Outputs outputs = call_forward(in);
     const Transform transform = in.options.transform();
-    variable_list results = loss_outputs(context, outputs.loss, outputs.lse, outputs.prediction);
     // Saving a detached alias lets the caller's own tensor die, and shares its version counter.
     context->save_for_backward(
-        {logits.detach(), outputs.state, transform.smoothed ? in.weight : Tensor(), results[3]});
+        {logits.detach(), outputs.state, transform.smoothed ? in.weight : Tensor()});
     context->saved_data["smoothed"] = transform.smoothed;
     context->saved_data["softcap"] = transform.softcap;
     context->saved_data["logit_scale"] = transform.logit_scale;
     context->saved_data["private"] = !saved_tensor_hooks_active() && !is_traced(logits);
-    return results;
+    return loss_outputs(context, outputs.loss, outputs.lse, outputs.prediction);
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
@@ -53,7 +52,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
       const at::NoGradGuard no_grad;
       gradient = call_backward(upstream, logits, saved[1], saved[2], transform);
     }
-    return {without_second_derivative(gradient, saved[3], upstream), Tensor()};
+    return {without_second_derivative(gradient, upstream), Tensor()};
   }
 };
 
@@ -62,11 +61,10 @@ struct SinglePassCrossEntropy : torch::autograd::Function<SinglePassCrossEntropy
   static variable_list forward(AutogradContext* context, const Tensor& logits, const Inputs& in,
                                std::optional<double> grad_scale) {
     const Outputs outputs = call_single_pass(in, grad_scale);
-    variable_list results = loss_outputs(context, outputs.loss, outputs.lse, outputs.prediction);
-    context->save_for_backward({logits.detach(), outputs.state, results[3]});
+    context->save_for_backward({logits.detach(), outputs.state});
     context->saved_data["grad_scale"] = grad_scale;
     context->saved_data["used"] = false;
-    return results;
+    return loss_outputs(context, outputs.loss, outputs.lse, outputs.prediction);
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
@@ -81,7 +79,7 @@ struct SinglePassCrossEntropy : torch::autograd::Function<SinglePassCrossEntropy
     if (!grad_scale || !all_equal(upstream, static_cast<float>(*grad_scale))) {
       launch_rescale(upstream.resolve_neg(), saved[0], saved[1]);
     }
-    return {without_second_derivative(saved[0], saved[2], upstream), Tensor(), Tensor()};
+    return {without_second_derivative(saved[0], upstream), Tensor(), Tensor()};
   }
 
   static bool all_equal(const Tensor& values, float expected) {

@@ -23,12 +23,12 @@ Wanted wanted_of(AutogradContext* context) {
 
 // One entry for each argument of forward.
 template <class Gradient>
-variable_list gradients_of(AutogradContext* context, const Tensor& upstream, const Tensor& anchor,
+variable_list gradients_of(AutogradContext* context, const Tensor& upstream,
                            const Gradient& gradient) {
   variable_list gradients(5);
   const Wanted wanted = wanted_of(context);
   for (size_t i = 0; i < wanted.size(); ++i) {
-    if (wanted.at(i)) gradients[i] = without_second_derivative(gradient(i), anchor, upstream);
+    if (wanted.at(i)) gradients[i] = without_second_derivative(gradient(i), upstream);
   }
   return gradients;
 }
@@ -40,8 +40,8 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
                                const Problem& problem, Wanted wanted) {
     const Results results = call_forward(problem, wanted, {});
     variable_list outputs = outputs_of(context, results, wanted);
-    context->save_for_backward({results.gradients[0], results.gradients[1], results.gradients[2],
-                                results.factor, outputs[3]});
+    context->save_for_backward(
+        {results.gradients[0], results.gradients[1], results.gradients[2], results.factor});
     context->saved_data["dtype"] = input.scalar_type();
     context->saved_data["private"] = !saved_tensor_hooks_active() && !is_traced(input);
     return outputs;
@@ -54,14 +54,14 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
     const at::ScalarType dtype = context->saved_data["dtype"].toScalarType();
     const Tensor factor = upstream.detach() * saved[3];
     if (is_traced(factor)) {
-      return gradients_of(context, upstream, saved[4],
+      return gradients_of(context, upstream,
                           [&](size_t i) { return (saved[i].to(at::kFloat) * factor).to(dtype); });
     }
     // As a number: a CUDA scalar would be rounded to the gradients' type first.
     const auto number = factor.item<float>();
     const bool reusable = context->saved_data["private"].toBool() &&
                           !torch::autograd::get_current_graph_task_keep_graph();
-    return gradients_of(context, upstream, saved[4], [&](size_t i) {
+    return gradients_of(context, upstream, [&](size_t i) {
       if (!reusable) return (saved[i] * number).to(dtype);
       return (number == 1 ? saved[i] : saved[i].mul_(number)).to(dtype);
     });
@@ -76,7 +76,7 @@ struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows
     variable_list outputs = outputs_of(context, call_forward(problem, {}, {}), wanted);
     const Inputs& in = problem.loss;
     const Options& o = in.options;
-    context->save_for_backward({input, head, problem.bias, in.target, in.weight, outputs[3]});
+    context->save_for_backward({input, head, problem.bias, in.target, in.weight});
     context->saved_data["options"] =
         c10::ivalue::Tuple::create({o.ignore_index, o.label_smoothing, o.z_loss, o.softcap,
                                     o.logit_scale, o.group.name, o.group.rank, o.group.size});
@@ -105,8 +105,7 @@ struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows
       const at::NoGradGuard no_grad;
       return call_forward(problem, wanted_of(context), upstream);
     }();
-    return gradients_of(context, upstream, saved[5],
-                        [&](size_t i) { return results.gradients.at(i); });
+    return gradients_of(context, upstream, [&](size_t i) { return results.gradients.at(i); });
   }
 };
 

@@ -59,9 +59,10 @@ Plan plan_rows(const bridge::DeviceInfo& device, const Tensor& x, int64_t coop_k
                     tile_bytes >= 16 && tile_bytes / 16 <= device.subgroup_size;
   const uint32_t lanes = sums ? tile_bytes / 16 : 4;
   const int64_t held = tuned("quantize.held", device.is_software() ? 2 : vectors <= 1024 ? 4 : 8);
-  // Enough threads to hold a row in registers; shorter rows share a workgroup.
+  // Enough threads to hold a row in registers. Two rows or more make the writes to a tile adjoin.
   const int64_t row_threads = std::max<int64_t>(lanes, std::bit_ceil(u32(ceil_div(vectors, held))));
-  const int64_t wanted = tuned("quantize.threads", std::max<int64_t>(256, row_threads));
+  const int64_t wanted = tuned(
+      "quantize.threads", std::max(row_threads, std::clamp<int64_t>(2 * row_threads, 256, 512)));
   const uint32_t threads = workgroup_size(device, wanted, device.is_software() ? 64 : 1024);
   return {threads, u32(std::max<int64_t>(1, threads / row_threads)), lanes, u32(held), sums};
 }

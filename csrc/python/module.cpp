@@ -54,7 +54,6 @@ py::list stop_profile(size_t mark) {
   return kernels;
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
 void translate_torch_errors(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(thrown);

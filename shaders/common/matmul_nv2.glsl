@@ -60,7 +60,7 @@ void main() {
 
   // Unchecked loads are much quicker.
   if (m + TILE_M <= p.m && n + TILE_N <= p.n) {
-    for (uint rounds = (tile.k_end - k) / (UNROLL * TILE_K); rounds > 0; --rounds) {
+    [[dont_unroll]] for (uint rounds = (tile.k_end - k) / (UNROLL * TILE_K); rounds > 0; --rounds) {
       [[unroll]] for (uint i = 0; i < UNROLL; ++i, k += TILE_K) {
         STEP(gl_CooperativeMatrixClampModeUndefinedNV, k);
       }

@@ -34,6 +34,7 @@ namespace gpuops::bridge::cuda {
   X(cuWaitExternalSemaphoresAsync)
 
 struct Driver {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a name
 #define GPUOPS_DECLARE(name) decltype(&::name) name = nullptr;
   GPUOPS_CUDA_FUNCTIONS(GPUOPS_DECLARE)
 #undef GPUOPS_DECLARE

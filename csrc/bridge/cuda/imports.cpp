@@ -53,8 +53,7 @@ int64_t Imports::frees_by_torch() const {
   auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(c10::kCUDA));
   try {
     if (allocator != nullptr) return allocator->getDeviceStats(device_.index()).num_device_free;
-  } catch (
-      const c10::Error&) {  // NOLINT(bugprone-empty-catch): a plugged-in allocator has no stats
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): it keeps no statistics
   }
   return frees_seen_ + 1;
 }

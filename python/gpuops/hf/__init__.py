@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 if find_spec("transformers") is None:
     raise ModuleNotFoundError(
-        "gpuops.hf needs transformers; install the extra with: pip install 'gpuops[hf]'",
+        "gpuops.hf needs transformers; in gpuops' source folder, run: pip install '.[hf]'",
         name="transformers",
     )
 
