@@ -25,7 +25,7 @@ PUSH_CONSTANTS(Parameters p);
 
 #include "common/cross_entropy_result.glsl"
 
-layout(buffer_reference, buffer_reference_align = 4) coherent volatile buffer Mailbox {
+layout(buffer_reference, buffer_reference_align = 4) volatile buffer Mailbox {
   uint word;
 };
 const uint UNSENT = 0xFFFFFFFFu;  // no summary word has this value
