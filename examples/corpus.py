@@ -51,5 +51,5 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise ValueError(f"{path} holds NUL characters, so it is not plain text; {advice}")
     if encoding is None and chosen == "cp1252":
         print(f"{path} is not UTF-8, so it is read as Windows-1252; pass --encoding if it is not.")
-    text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
+    text = re.sub(r"\r*\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
     return unicodedata.normalize("NFC", text)

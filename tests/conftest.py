@@ -40,6 +40,11 @@ def seeded_and_validated():
     assert _C.take_validation_messages() == []
 
 
+@pytest.fixture(params=["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+def device(request):
+    return request.param
+
+
 @pytest.fixture
 def tune():
     """Overrides the library's choices for one test: tune({"staging_bytes": 4096})."""

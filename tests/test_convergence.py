@@ -49,7 +49,6 @@ def loss_curve(device, dtype, patched):
     [(torch.float32, 1e-5), (torch.bfloat16, 2**-7), (torch.float16, 2**-10)],
     ids=["float32", "bfloat16", "float16"],
 )
-@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
 def test_the_loss_curves_stay_together(device, dtype, largest_gap):
     expected, expected_scale = loss_curve(device, dtype, patched=False)
     losses, scale = loss_curve(device, dtype, patched=True)

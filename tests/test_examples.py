@@ -4,11 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from corpus import read_text
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-TEXT = "Caf\u00e9 \u201cprose\u201d,\nin two lines.\n"
+TEXT = "Caf\u00e9 \u201cprose\u201d,\n\nin two paragraphs.\n"
 
 
 def run_demo(*arguments):
@@ -16,7 +15,6 @@ def run_demo(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
 def test_demo_learns_generates_and_quantizes(device):
     result = run_demo("--steps", "40", "--device", device)
     assert result.returncode == 0, result.stderr

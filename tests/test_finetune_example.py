@@ -20,7 +20,6 @@ def model_folder(tmp_path_factory):
     return str(folder)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
 def test_both_runs_learn_alike_and_are_plotted(model_folder, tmp_path, capsys, device):
     plot = tmp_path / "plot.png"
     settings = f"--steps 12 --context 16 --learning-rate 0.01 --device {device}".split()

@@ -7,73 +7,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from accelerate import Accelerator
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
-from accelerate.state import AcceleratorState
+from hf_models import (
+    FAMILIES,
+    VOCABULARY,
+    assert_patch_changes_nothing,
+    assert_same_training_step,
+    exact_copy,
+    gradients,
+    make_batch,
+    tiny_model,
+)
 from placement import run_python
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import gpuops
 from gpuops.hf import patch_loss
 
-VOCABULARY = 67
-FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"]
-FLOAT32 = {"rtol": 1e-4, "atol": 1e-5}
-
 pytestmark = pytest.mark.filterwarnings("error:patch_loss")
-
-
-@pytest.fixture(params=["cpu", "cuda"][: 1 + torch.cuda.is_available()])
-def device(request):
-    return request.param
-
-
-def tiny_model(family="llama", **settings):
-    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    if family == "gpt2":
-        shape |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    else:
-        shape |= {"intermediate_size": 24, "num_key_value_heads": 1, "head_dim": 8}
-    tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(
-        family, initializer_range=0.2, **shape, **tokens, **settings
-    )
-    return transformers.AutoModelForCausalLM.from_config(config)
-
-
-def exact_copy(model):
-    return copy.deepcopy(model).double()
-
-
-def make_batch(device="cpu"):
-    input_ids = torch.randint(3, VOCABULARY, (3, 7), device=device)
-    attention_mask = torch.ones_like(input_ids)
-    attention_mask[0, 5:] = 0
-    labels = input_ids.masked_fill(attention_mask == 0, -100)
-    labels[1, :3] = -100
-    return {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
-
-
-def gradients(model):
-    return {name: p.grad.double() for name, p in model.named_parameters() if p.grad is not None}
-
-
-def assert_same_training_step(patched, reference, inputs):
-    output, expected = patched(**inputs), reference(**inputs)
-    assert output.logits is None and type(output) is type(expected)
-    assert list(output) == [name for name in expected if name != "logits"]
-    assert_close(output.loss, expected.loss.float(), rtol=1e-5, atol=0)
-    output.loss.backward()
-    expected.loss.backward()
-    assert gradients(reference)
-    assert_close(gradients(patched), gradients(reference), **FLOAT32)
-
-
-def assert_patch_changes_nothing(model, inputs):
-    reference = exact_copy(model)
-    assert patch_loss(model) is model
-    assert_same_training_step(model, reference, inputs)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -306,69 +257,6 @@ def test_a_head_that_does_more_is_run(device, alter):
     alter(reference.lm_head)
     with pytest.warns(UserWarning, match="lm_head .* held in full"):
         assert_same_training_step(model, reference, make_batch(device))
-
-
-@pytest.fixture
-def make_trainer(tmp_path, device):
-    batches = [make_batch() for _ in range(4)]
-    rows = [
-        {name: values[row] for name, values in batch.items()} | {"unused": "column"}
-        for batch in batches
-        for row in range(3)
-    ]
-
-    def make(model, compute_metrics=None, **settings):
-        arguments = transformers.TrainingArguments(
-            tmp_path,
-            use_cpu=device == "cpu",
-            max_steps=3,
-            per_device_train_batch_size=2,
-            gradient_accumulation_steps=2,
-            optim="sgd",
-            learning_rate=0.1,
-            max_grad_norm=0,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-            **settings,
-        )
-        return transformers.Trainer(
-            model, arguments, train_dataset=rows, eval_dataset=rows, compute_metrics=compute_metrics
-        )
-
-    yield make
-    AcceleratorState._reset_state(reset_partial_state=True)  # it remembers the device and dtype
-
-
-@pytest.mark.parametrize(("family", "smoothing"), [("gpt2", 0), ("llama", 0), ("llama", 0.1)])
-def test_trainer(make_trainer, monkeypatch, family, smoothing):
-    def metrics(result):
-        return {"spread": result.predictions.std().item()}
-
-    def run(model):
-        trainer = make_trainer(model, metrics, label_smoothing_factor=smoothing)
-        loss, evaluation = trainer.train().training_loss, trainer.evaluate()
-        return loss, evaluation["eval_loss"], evaluation["eval_spread"], model.state_dict()
-
-    def counted(*args, **kwargs):
-        calls.append(kwargs["normalizer"])
-        return linear_cross_entropy(*args, **kwargs)
-
-    calls, linear_cross_entropy = [], gpuops.linear_cross_entropy
-    monkeypatch.setattr(gpuops, "linear_cross_entropy", counted)
-    model = tiny_model(family)
-    assert_close(run(patch_loss(copy.deepcopy(model))), run(model), **FLOAT32)
-    # With its own label smoothing, the Trainer keeps the labels from the model.
-    assert len(calls) == (0 if smoothing else 6)
-
-
-def test_the_patch_outlives_mixed_precision_training(make_trainer, device):
-    model = tiny_model()
-    expected = make_trainer(copy.deepcopy(model), bf16=True).train().training_loss
-    loss = make_trainer(patch_loss(model), bf16=True).train().training_loss
-    assert loss == pytest.approx(expected, rel=torch.finfo(torch.bfloat16).eps)
-    unwrapped = Accelerator(cpu=device == "cpu").unwrap_model(model, keep_fp32_wrapper=False)
-    assert unwrapped(**make_batch(device)).logits is None
 
 
 def test_subclasses_are_judged_by_their_forward():

@@ -247,7 +247,6 @@ def opcheck_cases(device):
     }
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
 @pytest.mark.parametrize("name", list(opcheck_cases("meta")))
 def test_opcheck(device, name):
     results = torch.library.opcheck(*opcheck_cases(device)[name])
