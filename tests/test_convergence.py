@@ -10,7 +10,7 @@ STEPS, BATCH, CONTEXT = 60, 4, 24
 TEXT = b"""The ferry left the harbour before the fog had lifted, and for an hour the passengers saw
 nothing but grey water on either side. Then the wind turned, the cloud thinned, and the island stood
 quite close, with its white church, its row of sheds and the road that climbs to the farms. Someone
-rang the bell, the gulls rose from the rail, and the children ran forward to watch the ropes thrown."""
+rang the bell, the gulls rose from the rail, and the children ran forward to watch the ropes."""
 
 
 def loss_curve(device, dtype, patched):
