@@ -88,8 +88,9 @@ def main() -> None:
     numbers = {character: i for i, character in enumerate(alphabet)}
     text = torch.tensor([numbers[character] for character in prose], device=arguments.device)
     model = SmallGPT(len(alphabet), CONTEXT).to(arguments.device)
+    kernels_on = gpuops.current_device().name
     print(f"{len(prose):,} characters of {len(alphabet)} kinds; ", end="")
-    print(f"{arguments.device} tensors; kernels on {gpuops.current_device().name}\n")
+    print(f"{arguments.device} tensors; kernels on {kernels_on}\n")
 
     train(model, text, arguments.steps)
     tokens, drift = generate(model, text[:16], 300)
