@@ -57,6 +57,8 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
                                   VkPhysicalDevice handle, const std::set<std::string>& extensions,
                                   DeviceInfo& info) {
   if (!extensions.contains(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME)) return;
+  // Lavapipe lists them at 16 lanes too, and crashes compiling them.
+  if (info.is_software() && info.subgroup_size != 8) return;
   CooperativeMatrixFeatures supported;
   VkPhysicalDeviceFeatures2 core{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2};
   VkPhysicalDeviceVulkan12Features v12{.sType =

@@ -70,7 +70,8 @@ float load_optional(Address optional, Address valid, float otherwise) {
 
 // 16 bytes at any even address. It reads no word that holds none of them.
 uvec4 load_unaligned(Address address) {
-  Address start = address & ~3ul;
+  // Not a 64-bit AND, which crashes lavapipe at 16 lanes.
+  Address start = address - (uint(address) & 3u);
   uvec4 words = uvec4(Word(start).value, Word(start + 4).value, Word(start + 8).value,
                       Word(start + 12).value);
   if (start == address) return words;
