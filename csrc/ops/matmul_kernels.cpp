@@ -49,17 +49,18 @@ struct Plan {
 Plan plan_product(const bridge::DeviceInfo& device, at::ScalarType type, bool small_offsets) {
   const bool half = type == at::kHalf;
   const vulkan::MatrixShape shape = half ? device.float16_shape : device.bfloat16_shape;
-  const std::string_view nv2 = half ? "matmul_nv2_float16" : "matmul_nv2_bfloat16";
+  // Not for bfloat16: the device has no bfloat16 accumulator matrix to round the result into.
+  const std::string_view nv2 = "matmul_nv2_float16";
   const std::string_view khr = half ? "matmul_khr_float16" : "matmul_khr_bfloat16";
   const int64_t allowed = tuned("matmul.extensions", 2);
   if (type != at::kFloat && device.features.cooperative_matrix && shape.m != 0 && allowed > 0) {
-    if (device.features.cooperative_matrix2 && small_offsets && allowed > 1 &&
+    if (half && device.features.cooperative_matrix2 && small_offsets && allowed > 1 &&
         bridge::is_built(nv2)) {
       return {
           nv2,
           256,
           {u32(tuned("matmul.m", 128)), u32(tuned("matmul.n", 256)), u32(tuned("matmul.k", 64))},
-          {u32(tuned("matmul.unroll", 4))}};
+          {u32(tuned("matmul.unroll", 8))}};
     }
     if (bridge::is_built(khr)) {
       // Lavapipe takes many seconds to compile the larger tile.

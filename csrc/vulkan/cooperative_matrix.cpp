@@ -93,9 +93,7 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
            PFN_vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV>(
           instance, handle, "vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV",
           VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_FLEXIBLE_DIMENSIONS_PROPERTIES_NV);
-  info.features.cooperative_matrix2 =
-      has_workgroup_shape(flexible, VK_COMPONENT_TYPE_FLOAT16_KHR) &&
-      (info.bfloat16_shape.m == 0 || has_workgroup_shape(flexible, VK_COMPONENT_TYPE_BFLOAT16_KHR));
+  info.features.cooperative_matrix2 = has_workgroup_shape(flexible, VK_COMPONENT_TYPE_FLOAT16_KHR);
 }
 
 void CooperativeMatrixFeatures::enable(const DeviceInfo& info, VkPhysicalDeviceFeatures2& core,
