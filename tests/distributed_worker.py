@@ -9,7 +9,15 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from linear_reference import assert_gradients, head, linear_reference
-from loss_reference import FORMS, Expected, assert_gradient, assert_loss, problem, reference
+from loss_reference import (
+    EVERYTHING,
+    FORMS,
+    Expected,
+    assert_gradient,
+    assert_loss,
+    problem,
+    reference,
+)
 from placement import FLOATS, PLACEMENTS, host
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -20,7 +28,6 @@ from gpuops import _C
 
 CLASSES = 203
 CUTS = {2: [0, 130, CLASSES], 3: [0, 1, 77, CLASSES]}
-EVERYTHING = {"label_smoothing": 0.2, "z_loss": 1e-3, "softcap": 5.0, "logit_scale": 1.7}
 VARIANTS = [
     ({}, False),
     (EVERYTHING, True),

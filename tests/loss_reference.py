@@ -9,6 +9,7 @@ import gpuops
 
 FORMS = {"safe": gpuops.fused_cross_entropy, "single-pass": gpuops.fused_cross_entropy_}
 FLOAT32_NOISE = 1e-5
+EVERYTHING = {"label_smoothing": 0.2, "z_loss": 1e-3, "softcap": 5.0, "logit_scale": 1.7}
 
 
 @dataclass

@@ -5,7 +5,15 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from loss_reference import FORMS, assert_gradient, assert_loss, check, problem, reference
+from loss_reference import (
+    EVERYTHING,
+    FORMS,
+    assert_gradient,
+    assert_loss,
+    check,
+    problem,
+    reference,
+)
 from placement import FLOATS, Counted, host, same_bits
 
 import gpuops
@@ -35,7 +43,7 @@ OPTIONS = {
     "negative scale": {"logit_scale": -2.0},
     "normalizer": {"normalizer": 7},
     "ignored class": {"ignore_index": 5},
-    "all": {"label_smoothing": 0.2, "z_loss": 1e-3, "softcap": 5.0, "logit_scale": 1.7},
+    "all": EVERYTHING,
 }
 
 

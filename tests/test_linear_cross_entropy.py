@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from linear_reference import assert_gradients, head, linear_reference
-from loss_reference import assert_loss
+from loss_reference import EVERYTHING, assert_loss
 from placement import FLOATS, PLACEMENTS, Counted, host, same_bits
 from torch.utils.checkpoint import checkpoint
 
@@ -11,7 +11,6 @@ from gpuops import linear_cross_entropy
 
 all_floats = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 any_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-EVERYTHING = {"label_smoothing": 0.2, "z_loss": 1e-3, "softcap": 5.0, "logit_scale": 1.7}
 
 
 def loss_and_leaves(place, problem, **options):
