@@ -1,4 +1,4 @@
-"""Modules over the ops. They can be scripted, compiled and exported."""
+"""The fused cross-entropy as a module."""
 
 from typing import TYPE_CHECKING, Final
 
@@ -9,8 +9,6 @@ from gpuops._cross_entropy import CrossEntropyStats, extras
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-__all__ = ["CrossEntropyLoss"]
 
 
 class CrossEntropyLoss(torch.nn.Module):
@@ -63,7 +61,7 @@ class CrossEntropyLoss(torch.nn.Module):
         self.ranks: int = group.get("ranks", 1)
 
     # TorchScript infers the return type, which depends on `return_stats`.
-    def forward(self, logits: Tensor, target: Tensor):  # noqa: ANN201
+    def forward(self, logits: Tensor, target: Tensor):  # noqa: ANN202
         if self.inplace:
             loss, lse, prediction = torch.ops.gpuops._fused_cross_entropy_stats_(
                 logits,
@@ -102,3 +100,7 @@ class CrossEntropyLoss(torch.nn.Module):
             return loss, CrossEntropyStats(lse, prediction)
         else:
             return loss
+
+
+# Stored files name the class by this path, so it must be the public one.
+CrossEntropyLoss.__module__ = "gpuops.nn"

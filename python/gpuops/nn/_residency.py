@@ -1,0 +1,40 @@
+"""Moves a module's tensors into resident memory and out of it."""
+
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+TensorOrParameter = TypeVar("TensorOrParameter", bound=Tensor)
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy in host memory if the CPU might have to read it from video memory."""
+    if tensor.is_cpu and torch.ops.gpuops.is_resident(tensor):
+        return torch.ops.gpuops.to_host(tensor)
+    return tensor
+
+
+def kept(tensor: Tensor) -> Tensor:
+    """`tensor` as a module keeps it: resident, contiguous and usable outside inference mode."""
+    if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript must not see the body
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return kept(tensor)
+    if (
+        tensor.is_contiguous()
+        and not tensor.is_inference()
+        and torch.ops.gpuops.is_resident(tensor)
+    ):
+        return tensor
+    return torch.ops.gpuops.resident(tensor.detach().contiguous())
+
+
+def resident_copy(tensor: TensorOrParameter) -> TensorOrParameter:
+    """A resident copy with no history. That of a parameter is a parameter."""
+    with torch.inference_mode(False):
+        copy = torch.ops.gpuops.resident(tensor.detach())
+        if isinstance(tensor, Parameter):
+            copy = Parameter(copy, tensor.requires_grad)
+    return cast(TensorOrParameter, copy)

@@ -1,0 +1,40 @@
+"""The block-Hadamard rotation, which spreads an outlier over a block of columns.
+
+The matrix is orthonormal, so rotating the rows of both operands leaves their product as it was. It
+is also symmetric, so a second rotation undoes the first.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+# Powers of four: the entries, ±1/sqrt(size), are then exact in every floating type.
+BLOCK_SIZES = (256, 64, 16, 4)
+
+
+def block_size_for(columns: int) -> int:
+    """The largest block that divides `columns`, or 0 if none does."""
+    return next((size for size in BLOCK_SIZES if columns % size == 0), 0)
+
+
+@functools.cache
+def hadamard_matrix(size: int, device: torch.device) -> Tensor:
+    """Sylvester's matrix, normalized. One copy serves all the layers on a device."""
+    signs = [[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]
+    with torch.inference_mode(False):
+        return (torch.tensor(signs, dtype=torch.float32, device="cpu") * size**-0.5).to(device)
+
+
+def rotated(x: Tensor, hadamard: Tensor) -> Tensor:
+    """`x` with each block of its last dimension multiplied by `hadamard`."""
+    # Most CPUs multiply 16-bit matrices far more slowly than float32 ones.
+    dtype = torch.float32 if x.is_cpu else x.dtype
+    blocks = x.reshape(-1, hadamard.size(0))
+    # Even a `to` that does nothing shows in decoding.
+    if blocks.dtype != dtype:
+        blocks = blocks.to(dtype)
+    if hadamard.dtype != dtype or hadamard.device != x.device:
+        hadamard = hadamard.to(x.device, dtype)
+    result = blocks.mm(hadamard).view_as(x)
+    return result if result.dtype == x.dtype else result.to(x.dtype)
