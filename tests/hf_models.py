@@ -21,7 +21,7 @@ def tiny_model(family="llama", **settings):
         shape |= {"intermediate_size": 24, "num_key_value_heads": 1, "head_dim": 8}
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(
-        family, initializer_range=0.2, **shape, **tokens, **settings
+        family, initializer_range=0.2, **(shape | tokens | settings)
     )
     return transformers.AutoModelForCausalLM.from_config(config)
 

@@ -9,5 +9,6 @@ if find_spec("transformers") is None:
     )
 
 from gpuops.hf._loss import patch_loss
+from gpuops.hf._quantize import quantize
 
-__all__ = ["patch_loss"]
+__all__ = ["patch_loss", "quantize"]
