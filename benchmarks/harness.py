@@ -61,6 +61,11 @@ def wait() -> None:
     gpuops.synchronize()
 
 
+def assert_near(actual: Tensor, expected: Tensor, tolerance: float) -> None:
+    error = (actual.double().to(expected.device) - expected).norm() / expected.norm()
+    assert error < tolerance, f"relative error {error:.2e}"
+
+
 def repeated(block: Tensor, rows: int, place: Callable[[Tensor], Tensor]) -> Tensor:
     """`rows` rows that repeat a random block, which is quicker to draw and to check."""
     return place(block.expand(rows // len(block), *block.shape)).flatten(0, 1)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gpuops
-from benchmarks.harness import HAS_CUDA, Case, Contender, Engine, on_software, repeated
+from benchmarks.harness import HAS_CUDA, Case, Contender, Engine, assert_near, on_software, repeated
 
 LinearLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
 BLOCK_ROWS = 16
@@ -37,11 +37,6 @@ def peers(device: str) -> Iterator[tuple[str, LinearLoss]]:
         from cut_cross_entropy import linear_cross_entropy
 
         yield "Cut Cross-Entropy", linear_cross_entropy
-
-
-def assert_near(actual: Tensor, expected: Tensor, tolerance: float) -> None:
-    error = (actual.double().to(expected.device) - expected).norm() / expected.norm()
-    assert error < tolerance, f"relative error {error:.2e}"
 
 
 def linear_calls(

@@ -6,14 +6,21 @@ from collections.abc import Iterator
 import torch
 
 import gpuops
-from benchmarks import cross_entropy, kv_cache_update, linear_cross_entropy, quantize_pack_int8
+from benchmarks import (
+    cross_entropy,
+    int8_linear,
+    kv_cache_update,
+    linear_cross_entropy,
+    quantize_pack_int8,
+)
 from benchmarks.harness import HAS_CUDA, Case, Measurement
 
+MODULES = cross_entropy, quantize_pack_int8, kv_cache_update, linear_cross_entropy, int8_linear
 HEADER = f"  {'':<44}{'kernel µs':>11}{'x copy':>8}{'call µs':>11}{'extra MiB':>11}"
 
 
 def select(pattern: str) -> Iterator[Case]:
-    for module in (cross_entropy, quantize_pack_int8, kv_cache_update, linear_cross_entropy):
+    for module in MODULES:
         for case in module.cases():
             if not re.search(pattern, case.title):
                 continue

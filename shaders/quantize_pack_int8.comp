@@ -49,23 +49,10 @@ shared uint unsigned_min[GROUP_ROWS];
 
 uvec4 held[HELD];
 
-// Past the end of the row its last element repeats, which leaves the range as it is.
-uvec4 load_vector(Address row, uint vector) {
-  Address address = at(row, vector, 16);
-  if (WHOLE_VECTORS) return Vector(address).value;
-  uint first = vector * VECTOR_ITEMS;
-  if (first + VECTOR_ITEMS <= p.columns) return load_unaligned(address);
-  uvec4 words = uvec4(0);
-  [[unroll]] for (uint i = 0; i < VECTOR_ITEMS; ++i) {
-    uint item = load_unit(at(row, min(first + i, p.columns - 1), ITEM_BYTES), ITEM_BYTES).x;
-    words[i * ITEM_BYTES / 4] |= item << (i * ITEM_BYTES % 4 * 8);
-  }
-  return words;
-}
-
 void load_batch(Address row, uint first, uint vectors) {
   [[unroll]] for (uint i = 0; i < HELD; ++i) {
-    if (first + i * ROW_THREADS < vectors) held[i] = load_vector(row, first + i * ROW_THREADS);
+    uint vector = first + i * ROW_THREADS;
+    if (vector < vectors) held[i] = load_vector(row, vector, p.columns, WHOLE_VECTORS);
   }
 }
 
@@ -82,17 +69,6 @@ Range range_of_row(Range range, uint local_row, uint lane) {
   }
   barrier();
   return Range(signed_max[local_row], unsigned_max[local_row], unsigned_min[local_row]);
-}
-
-uvec2 codes_of(uvec4 vector, uint column, Quantizer quantizer, bool plain, inout int sum) {
-  uvec2 words = uvec2(0);
-  [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q) {
-    vec4 x = get_quad(vector, q);
-    vec4 biased = plain ? plain_biased_codes(x, quantizer) : careful_biased_codes(x, quantizer);
-    bvec4 inside = lessThan(column + 4 * q + uvec4(0, 1, 2, 3), uvec4(p.columns));
-    words[q] = pack_codes(WHOLE_VECTORS ? biased : mix(vec4(ROUNDER), biased, inside), sum);
-  }
-  return words;
 }
 
 // A vector may straddle tiles.
@@ -115,7 +91,8 @@ void store_batch(Address codes, Address sums, uint first, uint vectors, Quantize
     uint vector = first + i * ROW_THREADS;
     int sum = 0;
     uvec2 words = uvec2(0);
-    if (vector < vectors) words = codes_of(held[i], vector * VECTOR_ITEMS, quantizer, plain, sum);
+    uint items = WHOLE_VECTORS ? VECTOR_ITEMS : p.columns - vector * VECTOR_ITEMS;
+    if (vector < vectors) words = codes_of(held[i], items, quantizer, plain, sum);
     if (!SUMS) {
       store_quads(codes, vector * VECTOR_ITEMS, words);
       continue;

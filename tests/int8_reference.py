@@ -51,3 +51,25 @@ def check_computed_scales(packed, x, symmetric):
     torch.testing.assert_close(host(packed.scale).double(), scale, rtol=2e-7, atol=0)
     error = (host(packed.offset).double() - offset).abs()
     assert (error <= 2e-7 * (low.abs() + 128 * scale) + 2.0**-149).all()
+
+
+def codes_of(packed):
+    return padded_codes(packed)[: len(packed.scale), : packed.columns].double()
+
+
+def assert_linear(result, x, weight, bias=None):
+    """`x` and `weight` are packed. The error is bounded by the magnitudes of the five terms."""
+    x, weight = packed_on_host(x), packed_on_host(weight)
+    left, right = codes_of(x), codes_of(weight)
+    x_scale, x_offset = x.scale.double()[:, None], x.offset.double()[:, None]
+    scale, offset = weight.scale.double(), weight.offset.double()
+    terms = [
+        x_scale * scale * (left @ right.t()),
+        x_scale * offset * left.sum(1, keepdim=True),
+        x_offset * scale * right.sum(1),
+        x_offset * offset * x.columns,
+        torch.zeros(()) if bias is None else host(bias).double(),
+    ]
+    exact, info = sum(terms), torch.finfo(result.dtype)
+    allowed = 4e-7 * sum(term.abs() for term in terms) + info.eps / 2 * (exact.abs() + info.tiny)
+    assert ((host(result).reshape(exact.shape) - exact).abs() <= allowed).all()

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 import torch._inductor.config
-from int8_reference import check_packed
+from int8_reference import assert_linear, check_packed
 from linear_reference import assert_gradients, head, linear_reference
 from loss_reference import FORMS, assert_gradient, assert_loss, problem, reference
 from placement import host, same_bits
@@ -146,6 +146,33 @@ def test_compiled_linear_loss_follows_autocast(place):
     assert all(torch.equal(host(g), host(g).bfloat16().float()) for g in gradients)
 
 
+class Int8Layer(torch.nn.Module):
+    def forward(self, x, data, sums, scale, offset, bias):
+        return torch.ops.gpuops.int8_linear(x, data, sums, scale, offset, x.size(-1), bias)
+
+
+@any_tracer
+def test_int8_linear_trains(place, tracer):
+    weight = gpuops.quantize_pack_int8(place(torch.randn(133, 45)))
+    bias = place(torch.randn(133)).requires_grad_()
+    module = tracer(Int8Layer(), (place(torch.ones(2, 3, 45)), *weight[:4], bias))
+    column_sums = host(gpuops.dequantize_int8(weight)).double().sum(0).float()
+    for rows in [(2, 3), (5, 7), (3, 2)]:
+        x = place(torch.randn(*rows, 45)).requires_grad_()
+        result = module(x, *weight[:4], bias)
+        assert_linear(result.detach(), gpuops.quantize_pack_int8(x), weight, bias)
+        of_x, of_bias = torch.autograd.grad(result.sum(), [x, bias])
+        torch.testing.assert_close(host(of_x), column_sums.expand_as(x), rtol=1e-5, atol=1e-4)
+        assert (host(of_bias) == rows[0] * rows[1]).all()
+
+
+def test_compiled_int8_linear_takes_one_row_and_packed_rows():
+    weight, x = gpuops.quantize_pack_int8(torch.randn(13, 45)), torch.randn(1, 45)
+    function = torch.compile(gpuops.int8_linear, fullgraph=True)
+    for operand in (x, gpuops.quantize_pack_int8(x)):
+        assert_linear(function(operand, weight), gpuops.quantize_pack_int8(x), weight)
+
+
 class Decoder(torch.nn.Module):
     def forward(self, both, value, starts):
         torch.ops.gpuops.kv_cache_update([both[0], both[1]], [value, -value], starts)
@@ -231,6 +258,7 @@ def opcheck_cases(device):
     starts = torch.tensor([0, 2], device=device)
     leaf, weight = logits.clone().requires_grad_(), torch.rand(20, device=device)
     square = torch.randn(20, 20, device=device, requires_grad=True)
+    packed, bias = gpuops.quantize_pack_int8(square), weight.clone().requires_grad_()
     return {
         "loss": (ops.fused_cross_entropy.default, (leaf, target, weight), OPTIONS),
         "row losses": (ops.fused_cross_entropy.default, (leaf, target), {"reduction": "none"}),
@@ -243,6 +271,8 @@ def opcheck_cases(device):
         "quantize": (ops.quantize_pack_int8.default, (leaf,), {"coop_m": 4}),
         "given scale": (ops.quantize_pack_int8.default, (logits, weight[:6], weight[:1]), {}),
         "dequantize": (ops.dequantize_int8.default, tuple(gpuops.quantize_pack_int8(logits)), {}),
+        "int8 linear": (ops.int8_linear.default, (leaf, *packed, bias), {}),
+        "packed linear": (ops.int8_linear.packed, (*packed, *packed, bias), {}),
         "resident": (ops.resident.default, (leaf,), {}),
     }
 

@@ -102,7 +102,7 @@ Rows Launch::rows(const View& view, Chunk chunk) {
   const int64_t leading = flat.dim() - 1;
   const auto row_bytes = static_cast<uint64_t>(flat.sizes.back() * flat.item_size);
   Rows rows{.row_stride = row_bytes, .run_length = UINT32_MAX};
-  if (row_bytes == 0) return rows;
+  if (row_bytes == 0 || chunk.count == 0) return rows;
 
   const Boxes parts = boxes(flat, leading, chunk);
   const View all = hull(parts);
@@ -154,6 +154,12 @@ Address Launch::scratch(int64_t bytes) {
 Address Launch::scratch(int64_t bytes, uint32_t fill_word) {
   const vulkan::Span span = scope().hold(context_.video_pool.allocate(bytes));
   if (bytes > 0) context_.queue.fill(span, round_up(bytes, 4), fill_word);
+  return span.address();
+}
+
+Address Launch::write_constants(std::span<const std::byte> bytes) {
+  const vulkan::Span span = scope().hold(context_.video_pool.allocate(bytes.size()));
+  context_.queue.write(span, bytes);
   return span.address();
 }
 

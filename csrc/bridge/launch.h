@@ -73,6 +73,11 @@ class Launch {
   std::optional<Strided> in_place(const View& view);
   Address scratch(int64_t bytes);
   Address scratch(int64_t bytes, uint32_t fill_word);
+  // A copy on the device, for parameters that do not fit the push constants.
+  template <class Parameters>
+  Address constants(const Parameters& parameters) {
+    return write_constants(std::as_bytes(std::span(&parameters, 1)));
+  }
 
   // See Context::fault_slot.
   Address fault_slot(const char* message);
@@ -101,6 +106,7 @@ class Launch {
   struct Scopes;
 
   Scope& scope();
+  Address write_constants(std::span<const std::byte> bytes);
   std::optional<Address> locate(const View& view);
   std::optional<Address> locate_if_cheap(const View& view);
   Address pack(const Boxes& boxes);

@@ -16,8 +16,8 @@ struct NoSecondDerivative : torch::autograd::Function<NoSecondDerivative> {
 
   static variable_list backward(AutogradContext* /*context*/, const variable_list& /*grads*/) {
     TORCH_CHECK(false,
-                "gpuops' cross-entropy has no second derivative; use "
-                "torch.nn.functional.cross_entropy to differentiate twice");
+                "gpuops' losses and int8_linear have no second derivative; use "
+                "torch.nn.functional to differentiate twice");
   }
 };
 

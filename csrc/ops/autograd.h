@@ -1,4 +1,4 @@
-// What the loss functions share in autograd.
+// What the differentiable ops share in autograd.
 #pragma once
 
 #include <torch/csrc/autograd/custom_function.h>

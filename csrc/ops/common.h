@@ -63,8 +63,8 @@ uint32_t workgroup_size(const bridge::DeviceInfo& device, int64_t wanted, int64_
 
 // Calls one of our ops through the dispatcher, so that tracing sees it.
 template <class Signature>
-c10::TypedOperatorHandle<Signature> find_op(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+c10::TypedOperatorHandle<Signature> find_op(const char* name, const char* overload = "") {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, overload).typed<Signature>();
 }
 
 // The ADInplaceOrView kernel of a mutating op: `Tensor(a!)` alone does not bump the version.

@@ -20,6 +20,24 @@ struct Parameters {
   uint32_t row_groups;
 };
 
+template <bool kMeta>
+Tensor dequantize(const Tensor& data, const Tensor& partial_sums, const Tensor& scale,
+                  const Tensor& offset, c10::SymInt columns, std::optional<at::ScalarType> dtype) {
+  const Checker check(kOp, "data", data);
+  check_packed(check, {data, partial_sums, scale, offset}, columns);
+  const at::ScalarType type = dtype.value_or(at::kFloat);
+  TORCH_CHECK(is_float_type(type), kOp, ": expected dtype to be float32, float16 or bfloat16, got ",
+              dtype_name(type));
+  if (kMeta) return at::empty_symint({scale.sym_size(0), columns}, data.options().dtype(type));
+  check.dimension("rows", scale.size(0));
+  check.dimension("columns", columns.expect_int());
+  Tensor result = bridge::empty_beside(data, {scale.size(0), columns.expect_int()}, type);
+  launch_dequantize(data, scale, offset, result);
+  return result;
+}
+
+}  // namespace
+
 void launch_dequantize(const Tensor& codes, const Tensor& scale, const Tensor& offset,
                        const Tensor& result) {
   if (result.numel() == 0) return;
@@ -52,26 +70,8 @@ void launch_dequantize(const Tensor& codes, const Tensor& scale, const Tensor& o
   launch.finish();
 }
 
-template <bool kMeta>
-Tensor dequantize(const Tensor& data, const Tensor& partial_sums, const Tensor& scale,
-                  const Tensor& offset, c10::SymInt columns, std::optional<at::ScalarType> dtype) {
-  const Checker check(kOp, "data", data);
-  check_packed(check, data, partial_sums, scale, offset, columns);
-  const at::ScalarType type = dtype.value_or(at::kFloat);
-  TORCH_CHECK(is_float_type(type), kOp, ": expected dtype to be float32, float16 or bfloat16, got ",
-              dtype_name(type));
-  if (kMeta) return at::empty_symint({scale.sym_size(0), columns}, data.options().dtype(type));
-  check.dimension("rows", scale.size(0));
-  check.dimension("columns", columns.expect_int());
-  Tensor result = bridge::empty_beside(data, {scale.size(0), columns.expect_int()}, type);
-  launch_dequantize(data, scale, offset, result);
-  return result;
-}
-
-}  // namespace
-
-void check_packed(const Checker& check, const Tensor& data, const Tensor& partial_sums,
-                  const Tensor& scale, const Tensor& offset, const c10::SymInt& columns) {
+void check_packed(const Checker& check, const Packed& packed, const c10::SymInt& columns) {
+  const auto& [data, partial_sums, scale, offset] = packed;
   check.dtype("data", data, at::kChar);
   check.dtype("partial_sums", partial_sums, at::kInt);
   check.dtype("scale", scale, at::kFloat);

@@ -7,6 +7,14 @@ namespace gpuops::ops::int8 {
 
 constexpr int64_t kMaxTileSide = 256;
 
+// The tensors of a PackedInt8.
+struct Packed {
+  Tensor data;
+  Tensor sums;
+  Tensor scale;
+  Tensor offset;
+};
+
 // Mirrors `Tiles` in shaders/common/int8_tiles.glsl.
 struct Tiles {
   bridge::Address data;
@@ -39,7 +47,35 @@ inline c10::SymInt tiles_for(const c10::SymInt& size, int64_t side) {
 }
 
 // That the fields of a PackedInt8 belong together.
-void check_packed(const Checker& check, const Tensor& data, const Tensor& partial_sums,
-                  const Tensor& scale, const Tensor& offset, const c10::SymInt& columns);
+void check_packed(const Checker& check, const Packed& packed, const c10::SymInt& columns);
+
+inline bool has_whole_vectors(const bridge::Rows& rows, int64_t row_bytes) {
+  return (rows.address | rows.row_stride | rows.run_stride | row_bytes) % 16 == 0;
+}
+
+// These two mirror shaders/quantize_pack_int8.comp.
+enum class Scales : uint8_t { Given, FromRange, Symmetric };
+struct QuantizeParameters {
+  bridge::Rows x;
+  Tiles tiles;
+  bridge::Address sums;
+  uint64_t sums_stride;
+  bridge::Address scale;
+  bridge::Address offset;
+  bridge::Address given_scale;
+  bridge::Address given_offset;
+  uint32_t given_scale_stride;
+  uint32_t given_offset_stride;
+  uint32_t rows;
+  uint32_t columns;
+};
+
+// Quantizes some bound rows of `x`.
+void dispatch_quantize(bridge::Launch& launch, const Tensor& x, Scales mode,
+                       const QuantizeParameters& p);
+
+// Fills the contiguous [M, K] `result`.
+void launch_dequantize(const Tensor& codes, const Tensor& scale, const Tensor& offset,
+                       const Tensor& result);
 
 }  // namespace gpuops::ops::int8

@@ -1,6 +1,7 @@
 // Chooses and dispatches the matrix product's kernels. See shaders/common/matmul.glsl.
 #include <algorithm>
 
+#include "ops/khr_product.h"
 #include "ops/matmul.h"
 
 namespace gpuops::ops::matmul {
@@ -40,37 +41,42 @@ struct SumParameters {
 };
 
 struct Plan {
-  std::string_view shader;
-  uint32_t threads;
+  bridge::Kernel kernel;  // without the constants that all the kernels share
   vulkan::MatrixShape tile;
-  vulkan::MatrixShape own_constants;
 };
 
 Plan plan_product(const bridge::DeviceInfo& device, at::ScalarType type, bool small_offsets) {
   const bool half = type == at::kHalf;
   const vulkan::MatrixShape shape = half ? device.float16_shape : device.bfloat16_shape;
-  // Not for bfloat16: the device has no bfloat16 accumulator matrix to round the result into.
-  const std::string_view nv2 = "matmul_nv2_float16";
+  const std::string_view nv2 = half ? "matmul_nv2_float16" : "matmul_nv2_bfloat16";
   const std::string_view khr = half ? "matmul_khr_float16" : "matmul_khr_bfloat16";
   const int64_t allowed = tuned("matmul.extensions", 2);
   if (type != at::kFloat && device.features.cooperative_matrix && shape.m != 0 && allowed > 0) {
-    if (half && device.features.cooperative_matrix2 && small_offsets && allowed > 1 &&
+    if (device.features.cooperative_matrix2 && small_offsets && allowed > 1 &&
         bridge::is_built(nv2)) {
-      return {
-          nv2,
-          256,
-          {u32(tuned("matmul.m", 128)), u32(tuned("matmul.n", 256)), u32(tuned("matmul.k", 64))},
-          {u32(tuned("matmul.unroll", 8))}};
+      Plan plan{
+          {nv2, u32(tuned("matmul.threads", 256))},
+          {u32(tuned("matmul.m", 128)), u32(tuned("matmul.n", 256)), u32(tuned("matmul.k", 64))}};
+      plan.kernel.set_from(10, {u32(tuned("matmul.unroll", 8)), u32(tuned("matmul.fixed", 0)),
+                                u32(tuned("matmul.mode", 0))});
+      return plan;
     }
     if (bridge::is_built(khr)) {
-      // Lavapipe takes many seconds to compile the larger tile.
-      const uint32_t across = device.is_software() ? 4 : 8;
-      return {khr, 4 * device.subgroup_size, {across * shape.m, across * shape.n, 32}, shape};
+      const KhrProduct product{shape, u32(tuned("matmul.grid_m", 2)),
+                               u32(tuned("matmul.grid_n", 2)), 1, u32(tuned("matmul.stages", 1))};
+      // Lavapipe takes many seconds to compile more matrices.
+      const uint32_t span = device.is_software() ? 2 : 4;
+      Plan plan{
+          {khr},
+          {product.grid_m * span * shape.m,
+           product.grid_n * u32(tuned("matmul.span", span)) * shape.n, u32(tuned("matmul.k", 32))}};
+      product.configure(plan.kernel, device);
+      return plan;
     }
   }
   const bool roomy = device.max_threads >= 256 && device.max_shared_bytes >= 32 * kKiB;
   const uint32_t side = u32(tuned("matmul.side", roomy && !device.is_software() ? 128 : 64));
-  return {"matmul", side * side / 64, {side, side, 16}, {}};
+  return {{"matmul", side * side / 64}, {side, side, 16}};
 }
 
 // A small result has too few tiles to fill a GPU, so several workgroups share each one's sum.
@@ -142,13 +148,11 @@ void launch_product(const Tensor& result, const Tensor& a, const Tensor& b, cons
         .k = u32(k),
         .split_k = u32(split_k)};
     const bool native_half = device.features.native_half;
-    launch.dispatch({plan.shader,
-                     plan.threads,
-                     {float_type(a), native_half, split || result.scalar_type() == at::kFloat,
-                      !split && addend.defined(), left.contiguous_rows, !right.contiguous_rows,
-                      plan.tile.m, plan.tile.n, plan.tile.k, plan.own_constants.m,
-                      plan.own_constants.n, plan.own_constants.k}},
-                    p, tiles * layers);
+    bridge::Kernel kernel = plan.kernel;
+    kernel.set_from(1, {float_type(a), native_half, split || result.scalar_type() == at::kFloat,
+                        !split && addend.defined(), left.contiguous_rows, !right.contiguous_rows,
+                        plan.tile.m, plan.tile.n, plan.tile.k});
+    launch.dispatch(kernel, p, tiles * layers);
     if (!split) return;
     const uint32_t threads = workgroup_size(device, 256, 256);
     const int64_t row_quads = ceil_div(n, 4);

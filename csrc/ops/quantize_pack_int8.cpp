@@ -15,32 +15,10 @@ using bridge::tuned;
 
 constexpr const char* kOp = "quantize_pack_int8";
 
-struct Parameters {
-  bridge::Rows x;
-  Tiles tiles;
-  Address sums;
-  uint64_t sums_stride;
-  Address scale;
-  Address offset;
-  Address given_scale;
-  Address given_offset;
-  uint32_t given_scale_stride;
-  uint32_t given_offset_stride;
-  uint32_t rows;
-  uint32_t columns;
-};
-
 struct SumParameters {
   Tiles tiles;
   Address sums;
   uint64_t sums_stride;
-};
-
-struct Packed {
-  Tensor data;
-  Tensor sums;
-  Tensor scale;
-  Tensor offset;
 };
 
 // See the constants of shaders/quantize_pack_int8.comp.
@@ -70,17 +48,17 @@ Plan plan_rows(const bridge::DeviceInfo& device, const Tensor& x, int64_t coop_k
 void launch_quantize(const Tensor& x, const Tensor& scale, const Tensor& offset, bool symmetric,
                      const Packed& packed) {
   const int64_t rows = packed.scale.numel();
-  const int64_t coop_k = packed.data.size(3);
   const bridge::View input = bridge::read(x, Layout::Rows);
   const bridge::View data = bridge::write(packed.data);
   const bridge::View sums = bridge::write(packed.sums, Layout::Strided);
-  const uint32_t scale_mode = scale.defined() ? 0 : symmetric ? 2 : 1;
+  const Scales mode = scale.defined() ? Scales::Given
+                      : symmetric     ? Scales::Symmetric
+                                      : Scales::FromRange;
   const auto stride_of = [](const Tensor& given) {
     return given.defined() && given.numel() > 1 ? 4U : 0U;
   };
 
   bridge::Launch launch(x.device());
-  const Plan plan = plan_rows(launch.device(), x, coop_k);
   const Address scales = launch.dense(bridge::write(packed.scale));
   const Address offsets = launch.dense(bridge::write(packed.offset));
   const Address given_scales = launch.dense(bridge::read(scale));
@@ -89,29 +67,19 @@ void launch_quantize(const Tensor& x, const Tensor& scale, const Tensor& offset,
     const Tiles tiles = bind_tiles(launch, data, chunk);
     const bridge::Strided chunk_sums =
         launch.strided(sums.narrow(1, chunk.first, tiles.padded_rows));
-    const Parameters p{.x = launch.rows(input, chunk),
-                       .tiles = tiles,
-                       .sums = chunk_sums.address,
-                       .sums_stride = static_cast<uint64_t>(chunk_sums.strides[0] * 4),
-                       .scale = scales + chunk.first * 4,
-                       .offset = offsets + chunk.first * 4,
-                       .given_scale = given_scales + chunk.first * stride_of(scale),
-                       .given_offset = given_offsets + chunk.first * stride_of(offset),
-                       .given_scale_stride = stride_of(scale),
-                       .given_offset_stride = stride_of(offset),
-                       .rows = u32(chunk.count),
-                       .columns = u32(x.size(-1))};
-    const bool whole_vectors =
-        (p.x.address | p.x.row_stride | p.x.run_stride | x.size(-1) * x.element_size()) % 16 == 0;
-    launch.dispatch({kOp,
-                     plan.threads,
-                     {float_type(x), 0, scale_mode, u32(coop_k), plan.group_rows, plan.lanes,
-                      plan.held, plan.sums, whole_vectors}},
-                    p, ceil_div(tiles.padded_rows, plan.group_rows));
-    if (plan.sums) return;
-    const uint32_t threads = workgroup_size(launch.device(), 64, 64);
-    launch.dispatch({"int8_tile_sums", threads}, SumParameters{tiles, p.sums, p.sums_stride},
-                    int64_t{ceil_div(tiles.padded_rows, threads)} * tiles.column_tiles);
+    const QuantizeParameters p{.x = launch.rows(input, chunk),
+                               .tiles = tiles,
+                               .sums = chunk_sums.address,
+                               .sums_stride = static_cast<uint64_t>(chunk_sums.strides[0] * 4),
+                               .scale = scales + chunk.first * 4,
+                               .offset = offsets + chunk.first * 4,
+                               .given_scale = given_scales + chunk.first * stride_of(scale),
+                               .given_offset = given_offsets + chunk.first * stride_of(offset),
+                               .given_scale_stride = stride_of(scale),
+                               .given_offset_stride = stride_of(offset),
+                               .rows = u32(chunk.count),
+                               .columns = u32(x.size(-1))};
+    dispatch_quantize(launch, x, mode, p);
   };
   launch.for_chunks(rows, {input, data, sums}, quantize_chunk, {.multiple = packed.data.size(2)});
   launch.finish();
@@ -163,6 +131,22 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize(const Tensor& x, const Optio
 }
 
 }  // namespace
+
+void dispatch_quantize(bridge::Launch& launch, const Tensor& x, Scales mode,
+                       const QuantizeParameters& p) {
+  const Tiles& tiles = p.tiles;
+  const Plan plan = plan_rows(launch.device(), x, tiles.tile_columns);
+  launch.dispatch(
+      {kOp,
+       plan.threads,
+       {float_type(x), 0, static_cast<uint32_t>(mode), tiles.tile_columns, plan.group_rows,
+        plan.lanes, plan.held, plan.sums, has_whole_vectors(p.x, x.size(-1) * x.element_size())}},
+      p, ceil_div(tiles.padded_rows, plan.group_rows));
+  if (plan.sums) return;
+  const uint32_t threads = workgroup_size(launch.device(), 64, 64);
+  launch.dispatch({"int8_tile_sums", threads}, SumParameters{tiles, p.sums, p.sums_stride},
+                  int64_t{ceil_div(tiles.padded_rows, threads)} * tiles.column_tiles);
+}
 
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   m.def(

@@ -32,49 +32,27 @@ void check(VkResult result, const char* call);
   X(GetPhysicalDeviceProperties2)       \
   X(GetPhysicalDeviceQueueFamilyProperties)
 
-#define GPUOPS_DEVICE_FUNCTIONS(X)     \
-  X(AllocateCommandBuffers)            \
-  X(AllocateMemory)                    \
-  X(BeginCommandBuffer)                \
-  X(BindBufferMemory)                  \
-  X(CmdBindPipeline)                   \
-  X(CmdCopyBuffer)                     \
-  X(CmdDispatch)                       \
-  X(CmdFillBuffer)                     \
-  X(CmdPipelineBarrier)                \
-  X(CmdPushConstants)                  \
-  X(CmdResetQueryPool)                 \
-  X(CmdWriteTimestamp)                 \
-  X(CreateBuffer)                      \
-  X(CreateCommandPool)                 \
-  X(CreateComputePipelines)            \
-  X(CreatePipelineLayout)              \
-  X(CreateQueryPool)                   \
-  X(CreateSemaphore)                   \
-  X(CreateShaderModule)                \
-  X(DestroyBuffer)                     \
-  X(DestroyCommandPool)                \
-  X(DestroyDevice)                     \
-  X(DestroyPipeline)                   \
-  X(DestroyPipelineLayout)             \
-  X(DestroyQueryPool)                  \
-  X(DestroySemaphore)                  \
-  X(DestroyShaderModule)               \
-  X(EndCommandBuffer)                  \
-  X(FreeMemory)                        \
-  X(GetBufferDeviceAddress)            \
-  X(GetBufferMemoryRequirements)       \
-  X(GetDeviceQueue)                    \
-  X(GetMemoryFdKHR)                    \
-  X(GetMemoryHostPointerPropertiesEXT) \
-  X(GetQueryPoolResults)               \
-  X(GetSemaphoreCounterValue)          \
-  X(GetSemaphoreFdKHR)                 \
-  X(MapMemory)                         \
-  X(QueueBindSparse)                   \
-  X(QueueSubmit)                       \
-  X(ResetCommandPool)                  \
-  X(WaitSemaphores)
+#define GPUOPS_DEVICE_FUNCTIONS(X)                                                            \
+  X(AllocateCommandBuffers)                                                                   \
+  X(AllocateMemory)                                                                           \
+  X(BeginCommandBuffer)                                                                       \
+  X(BindBufferMemory)                                                                         \
+  X(CmdBindPipeline)                                                                          \
+  X(CmdCopyBuffer)                                                                            \
+  X(CmdDispatch)                                                                              \
+  X(CmdFillBuffer)                                                                            \
+  X(CmdUpdateBuffer) X(CmdPipelineBarrier) X(CmdPushConstants) X(CmdResetQueryPool)           \
+      X(CmdWriteTimestamp) X(CreateBuffer) X(CreateCommandPool) X(CreateComputePipelines)     \
+          X(CreatePipelineLayout) X(CreateQueryPool) X(CreateSemaphore) X(CreateShaderModule) \
+              X(DestroyBuffer) X(DestroyCommandPool) X(DestroyDevice) X(DestroyPipeline)      \
+                  X(DestroyPipelineLayout) X(DestroyQueryPool) X(DestroySemaphore)            \
+                      X(DestroyShaderModule) X(EndCommandBuffer) X(FreeMemory)                \
+                          X(GetBufferDeviceAddress) X(GetBufferMemoryRequirements)            \
+                              X(GetDeviceQueue) X(GetMemoryFdKHR)                             \
+                                  X(GetMemoryHostPointerPropertiesEXT) X(GetQueryPoolResults) \
+                                      X(GetSemaphoreCounterValue) X(GetSemaphoreFdKHR)        \
+                                          X(MapMemory) X(QueueBindSparse) X(QueueSubmit)      \
+                                              X(ResetCommandPool) X(WaitSemaphores)
 
 #define GPUOPS_DECLARE_FUNCTION(name) PFN_vk##name name = nullptr;
 

@@ -18,22 +18,25 @@ std::vector<Properties> list(VkInstance instance, VkPhysicalDevice handle, const
 }
 
 template <class Properties>
-bool sums_in_float32(const Properties& entry, VkComponentTypeKHR element) {
-  return entry.AType == element && entry.BType == element &&
-         entry.CType == VK_COMPONENT_TYPE_FLOAT32_KHR &&
-         entry.ResultType == VK_COMPONENT_TYPE_FLOAT32_KHR &&
-         entry.saturatingAccumulation == VK_FALSE;
+bool sums_in_32_bits(const Properties& entry, VkComponentTypeKHR element) {
+  const VkComponentTypeKHR sum = element == VK_COMPONENT_TYPE_SINT8_KHR
+                                     ? VK_COMPONENT_TYPE_SINT32_KHR
+                                     : VK_COMPONENT_TYPE_FLOAT32_KHR;
+  return entry.AType == element && entry.BType == element && entry.CType == sum &&
+         entry.ResultType == sum && entry.saturatingAccumulation == VK_FALSE;
 }
 
-// The largest that shaders/common/matmul_khr.glsl can use.
+// The largest that the KHR kernels can use.
 MatrixShape subgroup_shape(const std::vector<VkCooperativeMatrixPropertiesKHR>& entries,
                            VkComponentTypeKHR element) {
   MatrixShape best;
   for (const auto& entry : entries) {
     const MatrixShape shape{.m = entry.MSize, .n = entry.NSize, .k = entry.KSize};
-    const bool usable = std::ranges::all_of(std::array{shape.m, shape.n, shape.k},
-                                            [](uint32_t side) { return side == 8 || side == 16; });
-    if (usable && entry.scope == VK_SCOPE_SUBGROUP_KHR && sums_in_float32(entry, element) &&
+    const auto fits = [](uint32_t side) { return side == 8 || side == 16; };
+    const bool usable =
+        fits(shape.m) && fits(shape.n) &&
+        (fits(shape.k) || (shape.k == 32 && element == VK_COMPONENT_TYPE_SINT8_KHR));
+    if (usable && entry.scope == VK_SCOPE_SUBGROUP_KHR && sums_in_32_bits(entry, element) &&
         shape.m * shape.n * shape.k > best.m * best.n * best.k) {
       best = shape;
     }
@@ -41,12 +44,12 @@ MatrixShape subgroup_shape(const std::vector<VkCooperativeMatrixPropertiesKHR>& 
   return best;
 }
 
-// Whether the tiles that csrc/ops/matmul_kernels.cpp chooses are allowed.
+// Whether the tiles that the NV2 kernels use are allowed.
 bool has_workgroup_shape(const std::vector<VkCooperativeMatrixFlexibleDimensionsPropertiesNV>& all,
                          VkComponentTypeKHR element) {
   return std::ranges::any_of(all, [&](const auto& entry) {
     return entry.scope == VK_SCOPE_WORKGROUP_KHR && entry.workgroupInvocations == 256 &&
-           sums_in_float32(entry, element) && 128 % entry.MGranularity == 0 &&
+           sums_in_32_bits(entry, element) && 128 % entry.MGranularity == 0 &&
            128 % entry.NGranularity == 0 && 32 % entry.KGranularity == 0;
   });
 }
@@ -81,11 +84,14 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
   if (supported.bfloat16.shaderBFloat16CooperativeMatrix != VK_FALSE) {
     info.bfloat16_shape = subgroup_shape(shapes, VK_COMPONENT_TYPE_BFLOAT16_KHR);
   }
+  if (v12.shaderInt8 != VK_FALSE)
+    info.int8_shape = subgroup_shape(shapes, VK_COMPONENT_TYPE_SINT8_KHR);
   info.features.cooperative_matrix = info.float16_shape.m != 0;
 
   const auto& nv2 = supported.nv2;
   if ((nv2.cooperativeMatrixWorkgroupScope & nv2.cooperativeMatrixFlexibleDimensions &
-       nv2.cooperativeMatrixTensorAddressing) == 0) {
+       nv2.cooperativeMatrixTensorAddressing & nv2.cooperativeMatrixConversions &
+       nv2.cooperativeMatrixPerElementOperations & nv2.cooperativeMatrixReductions) == 0) {
     return;
   }
   const auto flexible =
@@ -93,7 +99,10 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
            PFN_vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV>(
           instance, handle, "vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV",
           VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_FLEXIBLE_DIMENSIONS_PROPERTIES_NV);
-  info.features.cooperative_matrix2 = has_workgroup_shape(flexible, VK_COMPONENT_TYPE_FLOAT16_KHR);
+  info.features.cooperative_matrix2 =
+      has_workgroup_shape(flexible, VK_COMPONENT_TYPE_FLOAT16_KHR) &&
+      has_workgroup_shape(flexible, VK_COMPONENT_TYPE_SINT8_KHR) &&
+      (info.bfloat16_shape.m == 0 || has_workgroup_shape(flexible, VK_COMPONENT_TYPE_BFLOAT16_KHR));
 }
 
 void CooperativeMatrixFeatures::enable(const DeviceInfo& info, VkPhysicalDeviceFeatures2& core,
@@ -105,6 +114,7 @@ void CooperativeMatrixFeatures::enable(const DeviceInfo& info, VkPhysicalDeviceF
   chain(core, khr);
   // Once the memory model is on, the loss's atomics need its device scope.
   v12.vulkanMemoryModelDeviceScope = VK_TRUE;
+  if (info.int8_shape.m != 0) v12.shaderInt8 = VK_TRUE;
   if (info.bfloat16_shape.m != 0) {
     extensions.push_back(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME);
     bfloat16.shaderBFloat16Type = bfloat16.shaderBFloat16CooperativeMatrix = VK_TRUE;
@@ -113,7 +123,8 @@ void CooperativeMatrixFeatures::enable(const DeviceInfo& info, VkPhysicalDeviceF
   if (!info.features.cooperative_matrix2) return;
   extensions.push_back(VK_NV_COOPERATIVE_MATRIX_2_EXTENSION_NAME);
   nv2.cooperativeMatrixWorkgroupScope = nv2.cooperativeMatrixFlexibleDimensions = VK_TRUE;
-  nv2.cooperativeMatrixTensorAddressing = VK_TRUE;
+  nv2.cooperativeMatrixTensorAddressing = nv2.cooperativeMatrixConversions = VK_TRUE;
+  nv2.cooperativeMatrixPerElementOperations = nv2.cooperativeMatrixReductions = VK_TRUE;
   maintenance4.maintenance4 = VK_TRUE;  // SPIR-V 1.6 specializes the workgroup size through it
   chain(core, nv2);
   chain(core, maintenance4);

@@ -24,6 +24,7 @@ struct Features {
   bool full_subgroups = false;       // a pipeline can demand that every subgroup is full
   bool native_half = false;          // float16 conversion rounds to even and keeps denormals
   bool concurrent_groups = false;    // workgroups launched together run at the same time
+  bool integer_dot = false;          // one instruction multiplies and sums four pairs of bytes
   bool cooperative_matrix = false;   // KHR: a subgroup multiplies small matrices
   bool cooperative_matrix2 = false;  // NV: a workgroup multiplies whole tiles
   bool timestamps = false;
@@ -57,6 +58,7 @@ struct DeviceInfo {
   // Of a subgroup's cooperative matrices; all 0 for a type that has none.
   MatrixShape float16_shape;
   MatrixShape bfloat16_shape;
+  MatrixShape int8_shape;
 
   bool usable() const { return missing.empty(); }
   bool is_software() const { return kind == DeviceKind::Software; }

@@ -21,6 +21,8 @@ struct FeatureChain {
                                            VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
   VkPhysicalDeviceSubgroupSizeControlFeaturesEXT subgroups{
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES_EXT};
+  VkPhysicalDeviceShaderIntegerDotProductFeaturesKHR dot{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_FEATURES_KHR};
 
   FeatureChain() {
     chain(core, v11);
@@ -101,11 +103,14 @@ void inspect_properties(const InstanceApi& api, PhysicalDevice& physical) {
   }
 }
 
-void inspect_features(const InstanceApi& api, PhysicalDevice& physical) {
-  const std::set<std::string> extensions = extensions_of(api, physical.handle);
+void inspect_features(const InstanceApi& api, const std::set<std::string>& extensions,
+                      PhysicalDevice& physical) {
   FeatureChain supported;
   if (extensions.contains(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME)) {
     chain(supported.core, supported.subgroups);
+  }
+  if (extensions.contains(VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME)) {
+    chain(supported.core, supported.dot);
   }
   api.GetPhysicalDeviceFeatures2(physical.handle, &supported.core);
   for (const auto& [name, present] : supported.required()) {
@@ -118,6 +123,7 @@ void inspect_features(const InstanceApi& api, PhysicalDevice& physical) {
                              extensions.contains(VK_KHR_EXTERNAL_SEMAPHORE_FD_EXTENSION_NAME);
   features.sparse_binding = supported.core.features.sparseBinding != VK_FALSE;
   features.full_subgroups = supported.subgroups.computeFullSubgroups != VK_FALSE;
+  features.integer_dot = supported.dot.shaderIntegerDotProduct != VK_FALSE;
   physical.portability_subset = extensions.contains(kPortabilitySubset);
 }
 
@@ -185,6 +191,7 @@ std::vector<std::pair<std::string, bool*>> Features::by_name() {
           {"full_subgroups", &full_subgroups},
           {"native_half", &native_half},
           {"concurrent_groups", &concurrent_groups},
+          {"integer_dot", &integer_dot},
           {"cooperative_matrix", &cooperative_matrix},
           {"cooperative_matrix2", &cooperative_matrix2},
           {"timestamps", &timestamps}};
@@ -207,11 +214,12 @@ PhysicalDevice inspect(VkInstance instance, const InstanceApi& api, VkPhysicalDe
     return physical;
   }
   info.features.unified_memory = info.kind == DeviceKind::Integrated || info.is_software();
-  inspect_features(api, physical);
+  const std::set<std::string> extensions = extensions_of(api, handle);
+  inspect_features(api, extensions, physical);
   inspect_properties(api, physical);
   inspect_memory(api, physical);
   choose_queue_family(api, physical);
-  inspect_cooperative_matrices(instance, api, handle, extensions_of(api, handle), info);
+  inspect_cooperative_matrices(instance, api, handle, extensions, info);
   disable_features(info.features);
   info.features.cooperative_matrix &= info.features.full_subgroups;
   info.features.cooperative_matrix2 &= info.features.cooperative_matrix;
@@ -235,6 +243,11 @@ VkDevice create_device(const InstanceApi& api, const PhysicalDevice& physical) {
     extensions.push_back(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME);
     enabled.subgroups.computeFullSubgroups = VK_TRUE;
     chain(enabled.core, enabled.subgroups);
+  }
+  if (features.integer_dot) {
+    extensions.push_back(VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME);
+    enabled.dot.shaderIntegerDotProduct = VK_TRUE;
+    chain(enabled.core, enabled.dot);
   }
 
   CooperativeMatrixFeatures matrices;

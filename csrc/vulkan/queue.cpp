@@ -114,6 +114,12 @@ void Queue::fill(const Span& to, uint64_t bytes, uint32_t word) {
                               word);
 }
 
+void Queue::write(const Span& to, std::span<const std::byte> bytes) {
+  use(to.buffer);
+  device_.api().CmdUpdateBuffer(enter(Phase::Upload, true), to.buffer->handle(), to.offset,
+                                bytes.size(), bytes.data());
+}
+
 void Queue::dispatch(const Kernel& kernel, std::span<const std::byte> push, uint64_t groups,
                      bool independent) {
   if (groups == 0) return;

@@ -28,10 +28,13 @@ class Queue {
   // Declares that the submission being recorded touches `buffer`, and keeps it alive until then.
   void use(const std::shared_ptr<const Buffer>& buffer);
 
-  // Uploads and fills may overlap each other, and so may downloads. Every other command runs after
-  // all the earlier ones, except a dispatch marked `independent` of the dispatch before it.
+  // Uploads, fills and writes may overlap each other, and so may downloads. Every other command
+  // runs after all the earlier ones, except a dispatch marked `independent` of the dispatch before
+  // it.
   void upload(const Span& from, const Span& to, uint64_t bytes);
   void fill(const Span& to, uint64_t bytes, uint32_t word);
+  // A few words, which the command itself carries.
+  void write(const Span& to, std::span<const std::byte> bytes);
   void download(const Span& from, const Span& to, uint64_t bytes);
   void dispatch(const Kernel& kernel, std::span<const std::byte> push, uint64_t groups,
                 bool independent);

@@ -5,7 +5,7 @@ from gpuops import _native  # noqa: F401  # first: it checks torch's version bef
 # isort: split
 from gpuops import nn
 from gpuops._cross_entropy import CrossEntropyStats, fused_cross_entropy, fused_cross_entropy_
-from gpuops._int8 import PackedInt8, dequantize_int8, quantize_pack_int8
+from gpuops._int8 import PackedInt8, dequantize_int8, int8_linear, quantize_pack_int8
 from gpuops._kv_cache import kv_cache_update
 from gpuops._linear_cross_entropy import linear_cross_entropy
 from gpuops._memory import (
@@ -42,6 +42,7 @@ __all__ = [
     "empty_cache",
     "fused_cross_entropy",
     "fused_cross_entropy_",
+    "int8_linear",
     "is_resident",
     "kv_cache_update",
     "linear_cross_entropy",

@@ -38,10 +38,20 @@ def check_int8(device: str) -> None:
     torch.testing.assert_close(restored, x, rtol=0, atol=0.501 / 255)
 
 
+def check_int8_linear(device: str) -> None:
+    weight = torch.randn(300, 1000)
+    packed = gpuops.quantize_pack_int8(gpuops.resident(weight.to(device)))
+    for rows in (1, 16, 130):
+        x = torch.randn(rows, 1000)
+        result, expected = gpuops.int8_linear(x.to(device), packed).cpu(), x @ weight.t()
+        assert (result - expected).norm() < 0.02 * expected.norm(), f"wrong with {rows} rows"
+
+
 CHECKS: dict[str, Callable[[str], None]] = {
     "fused_cross_entropy": check_loss,
     "kv_cache_update": check_cache,
     "quantize_pack_int8": check_int8,
+    "int8_linear": check_int8_linear,
 }
 
 

@@ -1,4 +1,4 @@
-"""Quantizing to int8 tiles, and back."""
+"""Quantizing to int8 tiles, multiplying them, and going back."""
 
 from typing import NamedTuple
 
@@ -55,3 +55,20 @@ def quantize_pack_int8(
 def dequantize_int8(packed: PackedInt8, dtype: torch.dtype = torch.float32) -> Tensor:
     """The `[M, K]` matrix that `packed` stands for."""
     return ops.dequantize_int8.default(*packed, dtype)
+
+
+def int8_linear(x: Tensor | PackedInt8, weight: PackedInt8, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` with exact integer products, for a `weight` packed from `[N, K]`.
+
+    A floating `x` `[..., K]` is quantized by row on the way, and gives `[..., N]` in its dtype. A
+    packed one gives float32 `[M, N]`. Gradients reach a floating `x`, as if it had not been
+    rounded, and `bias`.
+    """
+    if not isinstance(weight, PackedInt8):
+        raise TypeError(
+            "int8_linear: expected weight to be a PackedInt8 from quantize_pack_int8, "
+            f"got {type(weight).__name__}"
+        )
+    if isinstance(x, PackedInt8):
+        return ops.int8_linear.packed(*x, *weight, bias)
+    return ops.int8_linear.default(x, *weight, bias)

@@ -145,3 +145,30 @@ uint pack_codes(vec4 biased, inout int sum) {
   uint bytes = bits.x + (bits.y << 8) + (bits.z << 16) + (bits.w << 24) - BASE * 0x01010101u;
   return bytes ^ 0x80808080u;
 }
+
+// Past the end of the row its last element repeats, which leaves the range as it is. With `whole`,
+// the row is aligned and ends with a vector.
+uvec4 load_vector(Address row, uint vector, uint columns, bool whole) {
+  Address address = at(row, vector, 16);
+  if (whole) return Vector(address).value;
+  uint first = vector * VECTOR_ITEMS;
+  if (first + VECTOR_ITEMS <= columns) return load_unaligned(address);
+  uvec4 words = uvec4(0);
+  [[unroll]] for (uint i = 0; i < VECTOR_ITEMS; ++i) {
+    uint item = load_unit(at(row, min(first + i, columns - 1), ITEM_BYTES), ITEM_BYTES).x;
+    words[i * ITEM_BYTES / 4] |= item << (i * ITEM_BYTES % 4 * 8);
+  }
+  return words;
+}
+
+// The codes of a vector's first `items` elements, then zeros.
+uvec2 codes_of(uvec4 vector, uint items, Quantizer quantizer, bool plain, inout int sum) {
+  uvec2 words = uvec2(0);
+  [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q) {
+    vec4 x = get_quad(vector, q);
+    vec4 biased = plain ? plain_biased_codes(x, quantizer) : careful_biased_codes(x, quantizer);
+    bvec4 inside = lessThan(4 * q + uvec4(0, 1, 2, 3), uvec4(items));
+    words[q] = pack_codes(mix(vec4(ROUNDER), biased, inside), sum);
+  }
+  return words;
+}

@@ -5,6 +5,7 @@
 // apart. A line may be read, and a line of the result written, up to the end of its last vector.
 // Grid: a workgroup for each tile of the result, times the splits of k. Each split has a result of
 // its own.
+#include "bands.glsl"
 #include "floats.glsl"
 
 layout(constant_id = 3) const bool FLOAT_RESULT = true;  // else it has the operands' TYPE
@@ -41,20 +42,15 @@ struct Tile {
   bool surplus;
 };
 
-// Tiles go down bands of a few tile rows, so that those running together share operands in L2.
 Tile own_tile() {
-  const uint BAND = 16;
   uint tile_rows = ceil_div(p.m, TILE_M);
   uint tile_columns = ceil_div(p.n, TILE_N);
   uint split = group_index() / (tile_rows * tile_columns);
-  uint index = group_index() - split * tile_rows * tile_columns;
-  uint band_start = index / (BAND * tile_columns) * BAND;
-  uint band_rows = min(BAND, tile_rows - band_start);
-  index -= band_start * tile_columns;
+  uvec2 place =
+      banded_tile(group_index() - split * tile_rows * tile_columns, tile_rows, tile_columns);
   uint k_begin = split * p.split_k;
-  return Tile((band_start + index % band_rows) * TILE_M, index / band_rows * TILE_N, k_begin,
-              min(k_begin + p.split_k, p.k), p.result + split * p.split_bytes,
-              split > 0 && k_begin >= p.k);
+  return Tile(place.x * TILE_M, place.y * TILE_N, k_begin, min(k_begin + p.split_k, p.k),
+              p.result + split * p.split_bytes, split > 0 && k_begin >= p.k);
 }
 
 Address element(Address base, uint line, uint stride, uint index, uint item_bytes) {

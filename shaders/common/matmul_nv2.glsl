@@ -1,22 +1,16 @@
 // The matrix product on NVIDIA's workgroup-wide cooperative matrices of a 16-bit `Element`, for
 // which the compiler does the staging and the pipelining. See matmul.glsl. Offsets within a
 // tensor layout have 32 bits, so each matrix is under 2 GiB.
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-#extension GL_NV_cooperative_matrix2 : require
 #include "base.glsl"
 #include "matmul.glsl"
+#include "nv2.glsl"
 
 layout(constant_id = 10) const uint UNROLL = 4;
+layout(constant_id = 11) const uint FIXED = 0;
+layout(constant_id = 12) const uint MODE = 0;
+#define A_STRIDE (FIXED != 0 ? FIXED : p.a_stride)
+#define B_STRIDE (FIXED != 0 ? FIXED : p.b_stride)
 
-layout(buffer_reference, buffer_reference_align = 16) buffer Elements {
-  Element values[];
-};
-layout(buffer_reference, buffer_reference_align = 16) buffer Floats {
-  float values[];
-};
-
-#define Matrix(type, rows, columns, use) coopmat<type, gl_ScopeWorkgroup, rows, columns, use>
 #define Sums(type) Matrix(type, TILE_M, TILE_N, gl_MatrixUseAccumulator)
 
 // Masking the stride tells the compiler that lines are aligned, so that it moves whole vectors.
@@ -38,17 +32,24 @@ layout(buffer_reference, buffer_reference_align = 16) buffer Floats {
                                             column, columns));                                     \
   }
 
-#define STEP(clamp, k)                                                                  \
-  {                                                                                     \
-    Matrix(Element, TILE_M, TILE_K, gl_MatrixUseA) a;                                   \
-    Matrix(Element, TILE_K, TILE_N, gl_MatrixUseB) b;                                   \
-    LOAD(a, p.a, p.a_stride, clamp, !A_ALONG_K, m, TILE_M, p.m, k, TILE_K, tile.k_end); \
-    LOAD(b, p.b, p.b_stride, clamp, B_ALONG_K, k, TILE_K, tile.k_end, n, TILE_N, p.n);  \
-    sums = coopMatMulAdd(a, b, sums);                                                   \
+#define STEP(clamp, k)                                                                \
+  {                                                                                   \
+    Matrix(Element, TILE_M, TILE_K, gl_MatrixUseA) a;                                 \
+    Matrix(Element, TILE_K, TILE_N, gl_MatrixUseB) b;                                 \
+    LOAD(a, p.a, A_STRIDE, clamp, !A_ALONG_K, m, TILE_M, p.m, k, TILE_K, tile.k_end); \
+    LOAD(b, p.b, B_STRIDE, clamp, B_ALONG_K, k, TILE_K, tile.k_end, n, TILE_N, p.n);  \
+    sums = coopMatMulAdd(a, b, sums);                                                 \
   }
 
 #define TILE_OF(clamp, lines, stride) \
   sliceTensorLayoutNV(LAYOUT(clamp, lines, p.n, stride), m, TILE_M, n, TILE_N)
+
+float store_one(const in uint row, const in uint column, const in float x, const in uint m,
+                const in uint n) {
+  if (m + row < p.m && n + column < p.n)
+    store_float(element(p.result, m + row, p.result_stride, 0, 2), n + column, x);
+  return x;
+}
 
 void main() {
   Tile tile = own_tile();
@@ -59,14 +60,20 @@ void main() {
   Sums(float) sums = Sums(float)(0);
 
   // Unchecked loads are much quicker.
-  if (m + TILE_M <= p.m && n + TILE_N <= p.n) {
+  if (FIXED != 0) {
+    k = 0;
+    tile.k_end = FIXED;
+  }
+  if (UNROLL == 0) {
+    for (; k < tile.k_end; k += TILE_K) STEP(gl_CooperativeMatrixClampModeUndefinedNV, k);
+  } else if ((MODE & 1) != 0 || m + TILE_M <= p.m && n + TILE_N <= p.n) {
     [[dont_unroll]] for (uint rounds = (tile.k_end - k) / (UNROLL * TILE_K); rounds > 0; --rounds) {
       [[unroll]] for (uint i = 0; i < UNROLL; ++i, k += TILE_K) {
         STEP(gl_CooperativeMatrixClampModeUndefinedNV, k);
       }
     }
   }
-  [[dont_unroll]] for (; k < tile.k_end; k += TILE_K)
+  [[dont_unroll]] for (; (MODE & 1) == 0 && k < tile.k_end; k += TILE_K)
     STEP(gl_CooperativeMatrixClampModeConstantNV, k);
 
   if (ADDEND) {
@@ -80,9 +87,10 @@ void main() {
   if (FLOAT_RESULT) {
     coopMatStoreTensorNV(sums, Floats(tile.result).values, 0,
                          TILE_OF(gl_CooperativeMatrixClampModeConstantNV, p.m, p.result_stride));
+  } else if ((MODE & 2) != 0) {
+    coopMatPerElementNV(sums, sums, store_one, m, n);
   } else {
-    Sums(Element) rounded = Sums(Element)(sums);
-    coopMatStoreTensorNV(rounded, Elements(tile.result).values, 0,
-                         TILE_OF(gl_CooperativeMatrixClampModeConstantNV, p.m, p.result_stride));
+    STORE_ROUNDED(sums, TILE_M, TILE_N, tile.result,
+                  TILE_OF(gl_CooperativeMatrixClampModeConstantNV, p.m, p.result_stride));
   }
 }

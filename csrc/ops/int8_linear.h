@@ -1,0 +1,24 @@
+// The parts of int8_linear that its source files share.
+#pragma once
+
+#include "ops/int8_tiles.h"
+
+namespace gpuops::ops::int8 {
+
+// The tile that the product's kernels take.
+constexpr int64_t kPackRows = 64;
+constexpr int64_t kPackColumns = 32;
+
+// `x` is either floating, or undefined with `packed_x` in its place.
+struct Linear {
+  Tensor x;
+  Packed packed_x;
+  Packed weight;
+  int64_t columns;
+  Tensor bias;
+};
+
+// Fills `result`, [M, N]. The arguments have been checked.
+void launch_linear(const Linear& linear, const Tensor& result);
+
+}  // namespace gpuops::ops::int8

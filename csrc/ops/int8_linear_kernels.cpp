@@ -1,0 +1,267 @@
+// Chooses and dispatches int8_linear's kernels. See shaders/common/int8_linear.glsl.
+#include <algorithm>
+#include <bit>
+
+#include "ops/int8_linear.h"
+#include "ops/khr_product.h"
+
+namespace gpuops::ops::int8 {
+namespace {
+
+using bridge::Address;
+using bridge::Chunk;
+using bridge::Layout;
+using bridge::tuned;
+
+struct Operand {
+  Address codes;
+  Address sums;
+  Address scale;
+  Address offset;
+};
+
+struct Parameters {
+  Operand x;
+  Operand w;
+  bridge::Rows floats;
+  Address bias;
+  Address result;
+  uint32_t result_stride;
+  uint32_t m;
+  uint32_t n;
+  uint32_t k;
+};
+
+struct SumParameters {
+  Address partial_sums;
+  uint64_t stride;
+  Address totals;
+  uint32_t row_tiles;
+  uint32_t column_tiles;
+};
+
+struct Plan {
+  bridge::Kernel kernel;  // without the constants that all the kernels share
+  uint32_t tile_m;
+  uint32_t tile_n;
+  bool own_sums = false;
+  bool quantizes = false;
+  bool row_major = false;
+};
+
+// What the kernels may use, each step including those before it.
+enum class Level : uint8_t { Plain, Dot, Khr, Nv2 };
+
+bool allows(Level level) {
+  return tuned("int8.extensions", 3) >= static_cast<int64_t>(level);
+}
+
+Plan plan_rows(const bridge::DeviceInfo& device, const Parameters& p, bool floating, bool dot,
+               int64_t item_size) {
+  const uint32_t rows = std::min(std::bit_ceil(p.m), 8U);
+  const uint32_t threads =
+      workgroup_size(device, 1024, tuned("int8.threads", device.is_software() ? 32 : 256));
+  // Fewer columns a workgroup make enough workgroups of a narrow weight.
+  const uint32_t columns = u32(tuned("int8.n", p.n >= 4096 || device.is_software() ? 16 : 8));
+  const uint32_t staged_vectors = round_up(ceil_div(p.k, 16), 64);
+  const bool quantizes = floating && p.k > 0 &&
+                         p.m <= tuned("int8.fused_rows", device.is_software() ? 0 : 2) &&
+                         rows * staged_vectors * 16 + 2 * kKiB <= device.max_shared_bytes;
+  Plan plan{
+      {dot ? "int8_linear_rows_dot" : "int8_linear_rows", threads}, rows, columns, true, quantizes};
+  plan.kernel.set_from(
+      7, {u32(tuned("int8.held", device.is_software() ? 1 : 4)), quantizes ? staged_vectors : 0,
+          quantizes && has_whole_vectors(p.floats, p.k * item_size)});
+  return plan;
+}
+
+Plan plan_khr(const bridge::DeviceInfo& device, const Parameters& p) {
+  const vulkan::MatrixShape shape = device.int8_shape;
+  // Lavapipe takes many seconds to compile more matrices.
+  const uint32_t span = device.is_software() ? 2 : 4;
+  KhrProduct product{shape, u32(tuned("int8.grid_m", 2)), u32(tuned("int8.grid_n", 2)), 1,
+                     u32(tuned("int8.stages", 1))};
+  Plan plan{{"int8_linear_khr"},
+            product.grid_m * span * shape.m,
+            product.grid_n * u32(tuned("int8.span", span)) * shape.n};
+  uint32_t tile_k = 64;
+  if (p.m <= span * shape.m) {
+    // A narrow tile and long steps keep much of the weight in flight.
+    product.grid_m = 1;
+    product.ways = u32(tuned("int8.ways", 2));
+    plan = {plan.kernel, std::max(shape.m, std::bit_ceil(p.m)), product.grid_n * shape.n, true};
+    tile_k = device.is_software() ? 64 : 256;
+  }
+  plan.kernel.set_from(7, {u32(tuned("int8.k", tile_k))});
+  product.configure(plan.kernel, device);
+  return plan;
+}
+
+Plan plan_linear(const bridge::DeviceInfo& device, const Parameters& p, bool floating,
+                 const Tensor& result) {
+  const vulkan::Features& features = device.features;
+  const bool dot = features.integer_dot && allows(Level::Dot);
+  const bool khr = features.cooperative_matrix && device.int8_shape.m != 0 && allows(Level::Khr) &&
+                   bridge::is_built("int8_linear_khr");
+  if (p.m <= tuned("int8.few_rows", khr ? 4 : 16))
+    return plan_rows(device, p, floating, dot, result.element_size());
+
+  const bool bfloat16 = result.scalar_type() == at::kBFloat16;
+  const std::string_view nv2 = bfloat16 ? "int8_linear_nv2_bfloat16" : "int8_linear_nv2_float16";
+  if (khr && p.m > kPackRows && p.k > 0 && features.cooperative_matrix2 && allows(Level::Nv2) &&
+      bridge::is_built(nv2) && (!bfloat16 || device.bfloat16_shape.m != 0) && p.result % 16 == 0) {
+    Plan plan{{nv2, 256}, u32(tuned("int8.m", 128)), u32(tuned("int8.n", 256)), false, false, true};
+    plan.kernel.set_from(
+        7, {u32(tuned("int8.k", 128)), u32(tuned("int8.unroll", 8)), p.result_stride % 8 == 0,
+            u32(tuned("int8.mode", 4)) | 4, u32(tuned("int8.fixed", 0))});
+    return plan;
+  }
+  if (khr) return plan_khr(device, p);
+  const uint32_t span = u32(tuned("int8.span", device.is_software() ? 4 : 8));
+  Plan plan{{dot ? "int8_linear_tiles_dot" : "int8_linear_tiles",
+             u32(kPackRows * kPackRows) / (span * span)},
+            kPackRows,
+            kPackRows};
+  plan.kernel.set_from(7, {span});
+  return plan;
+}
+
+// The kernels read codes a vector at a time.
+Packed aligned(Packed packed) {
+  if (packed.data.defined() && reinterpret_cast<uintptr_t>(packed.data.const_data_ptr()) % 16 != 0)
+    packed.data = packed.data.clone();
+  return packed;
+}
+
+class Multiplier {
+ public:
+  Multiplier(bridge::Launch& launch, const Linear& linear)
+      : launch_(launch), linear_(linear), column_tiles_(ceil_div(linear.columns, kPackColumns)) {}
+
+  // The result's `features` columns.
+  void run(const Tensor& result, Chunk features) {
+    const Operand w = bind(linear_.weight, features);
+    const Address bias =
+        linear_.bias.defined()
+            ? launch_.dense(bridge::read(linear_.bias).narrow(0, features.first, features.count))
+            : 0;
+    const bool floating = linear_.x.defined();
+    const bridge::View x =
+        floating ? bridge::read(linear_.x, Layout::Rows) : bridge::read(linear_.packed_x.data);
+    const bridge::View y =
+        bridge::write(result, Layout::Rows).narrow(1, features.first, features.count);
+
+    const auto multiply_chunk = [&](Chunk chunk) {
+      const bridge::Rows out = launch_.rows(y, chunk);
+      Parameters p{.w = w,
+                   .floats = floating ? launch_.rows(x, chunk) : bridge::Rows{},
+                   .bias = bias,
+                   .result = out.address,
+                   .result_stride = u32(static_cast<int64_t>(out.row_stride) / y.item_size),
+                   .m = u32(chunk.count),
+                   .n = u32(features.count),
+                   .k = u32(linear_.columns)};
+      Plan plan = plan_linear(launch_.device(), p, floating, result);
+      if (!plan.own_sums) p.w.sums = row_sums(linear_.weight, features);
+      if (!floating) {
+        p.x = bind(linear_.packed_x, chunk);
+        if (!plan.own_sums) p.x.sums = row_sums(linear_.packed_x, chunk);
+      } else if (!plan.quantizes) {
+        p.x = quantize(p, !plan.own_sums);
+      }
+      if (plan.row_major) {
+        for (auto [operand, rows] : {std::pair{&p.x, p.m}, std::pair{&p.w, p.n}}) {
+          const int64_t tiles = ceil_div<int64_t>(rows, 64);
+          const Address flat = launch_.scratch(tiles * column_tiles_ * 2048);
+          launch_.copy({flat, {column_tiles_ * 2048, 32, column_tiles_ * 32, 1}},
+                       {operand->codes, {column_tiles_ * 2048, 2048, 32, 1}},
+                       {tiles, column_tiles_, 64, 32}, 1);
+          operand->codes = flat;
+        }
+      }
+      plan.kernel.set_from(1, {float_type(result), launch_.device().features.native_half,
+                               float_type(linear_.bias), plan.tile_m, plan.tile_n, plan.own_sums});
+      launch_.dispatch(plan.kernel, p,
+                       int64_t{ceil_div(p.m, plan.tile_m)} * ceil_div(p.n, plan.tile_n));
+    };
+    // Keeps the codes' scratch and the result's offsets under 1 GiB.
+    const int64_t max_rows = kGiB / std::max(linear_.columns, result.size(1) * y.item_size);
+    launch_.for_chunks(
+        result.size(0), {x, y}, multiply_chunk,
+        {.multiple = kPackRows,
+         .max_rows = std::clamp<int64_t>(max_rows, 1, 1 << 22),
+         .flops = static_cast<double>(y.numel()) * static_cast<double>(linear_.columns)});
+  }
+
+ private:
+  // With no columns nothing is read, but lavapipe loads even in a loop that it does not enter.
+  Address valid(Address address) {
+    return address != 0 ? address : launch_.scratch(kPackRows * kPackColumns);
+  }
+
+  Operand bind(const Packed& packed, Chunk rows) {
+    const auto per_row = [&](const Tensor& values) {
+      return launch_.dense(bridge::read(values).narrow(0, rows.first, rows.count));
+    };
+    return {.codes = valid(bind_tiles(launch_, bridge::read(packed.data), rows).data),
+            .scale = per_row(packed.scale),
+            .offset = per_row(packed.offset)};
+  }
+
+  Address row_sums(const Packed& packed, Chunk rows) {
+    const int64_t padded_rows = round_up(rows.count, kPackRows);
+    const bridge::Rows partial =
+        launch_.rows(bridge::read(packed.sums, Layout::Rows).narrow(1, rows.first, padded_rows),
+                     {0, column_tiles_});
+    return row_sums(valid(partial.address), partial.row_stride, padded_rows);
+  }
+
+  Address row_sums(Address partial_sums, uint64_t stride, int64_t padded_rows) {
+    const SumParameters p{partial_sums, stride, launch_.scratch(padded_rows * 4),
+                          u32(padded_rows / kPackRows), u32(column_tiles_)};
+    const bridge::DeviceInfo& device = launch_.device();
+    launch_.dispatch(
+        {"int8_row_sums", workgroup_size(device, 1024, device.is_software() ? 64 : 1024)}, p,
+        p.row_tiles);
+    return p.totals;
+  }
+
+  Operand quantize(const Parameters& p, bool with_sums) {
+    const int64_t padded_rows = round_up<int64_t>(p.m, kPackRows);
+    const QuantizeParameters q{
+        .x = p.floats,
+        .tiles = {launch_.scratch(padded_rows * column_tiles_ * kPackColumns), kPackRows,
+                  kPackColumns, u32(column_tiles_), u32(padded_rows)},
+        .sums = launch_.scratch(padded_rows * column_tiles_ * 4),
+        .sums_stride = static_cast<uint64_t>(padded_rows * 4),
+        .scale = launch_.scratch(padded_rows * 4),
+        .offset = launch_.scratch(padded_rows * 4),
+        .rows = p.m,
+        .columns = p.k};
+    dispatch_quantize(launch_, linear_.x, Scales::FromRange, q);
+    return {q.tiles.data, with_sums ? row_sums(q.sums, q.sums_stride, padded_rows) : 0, q.scale,
+            q.offset};
+  }
+
+  bridge::Launch& launch_;
+  const Linear& linear_;
+  int64_t column_tiles_;
+};
+
+}  // namespace
+
+void launch_linear(const Linear& linear, const Tensor& result) {
+  const Linear ready{linear.x, aligned(linear.packed_x), aligned(linear.weight), linear.columns,
+                     linear.bias};
+  // A huge weight goes in pieces, each of which can be staged and has 32-bit offsets.
+  const int64_t step = round_up(
+      tuned("int8.weight_bytes", kGiB - 16 * kMiB) / std::max<int64_t>(linear.columns, 256),
+      kPackRows);
+  for (int64_t first = 0; first < result.size(1); first += step) {
+    bridge::Launch launch(result.device());
+    Multiplier(launch, ready).run(result, {first, std::min(step, result.size(1) - first)});
+    launch.finish();
+  }
+}
+
+}  // namespace gpuops::ops::int8
