@@ -7,6 +7,7 @@ import torch
 
 import gpuops
 from benchmarks import (
+    cached_attention,
     cross_entropy,
     int8_linear,
     kv_cache_update,
@@ -15,7 +16,14 @@ from benchmarks import (
 )
 from benchmarks.harness import HAS_CUDA, Case, Measurement
 
-MODULES = cross_entropy, quantize_pack_int8, kv_cache_update, linear_cross_entropy, int8_linear
+MODULES = (
+    cross_entropy,
+    quantize_pack_int8,
+    kv_cache_update,
+    linear_cross_entropy,
+    int8_linear,
+    cached_attention,
+)
 HEADER = f"  {'':<44}{'kernel µs':>11}{'x copy':>8}{'call µs':>11}{'extra MiB':>11}"
 
 

@@ -5,8 +5,6 @@
 #include "common/floats.glsl"
 #include "common/int8_tiles.glsl"
 
-layout(constant_id = 3) const bool WHOLE_QUADS = true;  // `columns` is a multiple of 4
-
 struct Parameters {
   Tiles tiles;
   Address scale;
@@ -32,14 +30,5 @@ void main() {
   // A constant row comes back exactly, even if arithmetic would flush it.
   if (floatBitsToUint(scale) == 0) x = vec4(offset);
 
-  Address result = p.result + uint64_t(row) * p.columns * ITEM_BYTES;
-  if (WHOLE_QUADS) {
-    uvec4 bits = uvec4(0);
-    set_quad(bits, 0, x);
-    store_unit(at(result, column, ITEM_BYTES), 4 * ITEM_BYTES, bits);
-    return;
-  }
-  [[unroll]] for (uint i = 0; i < 4; ++i) {
-    if (column + i < p.columns) store_float(result, column + i, x[i]);
-  }
+  store_quad(p.result + uint64_t(row) * p.columns * ITEM_BYTES, column / 4, p.columns, x);
 }

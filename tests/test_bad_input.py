@@ -28,6 +28,7 @@ CACHE_CASES = {
     "type": ({"value": torch.ones(2, 2, 2, 3).half()}, "value to be float32, got float16"),
     "heads": ({"value": torch.ones(2, 2, 1, 3)}, r"value to have shape \[2, 2, 2, 3\]"),
     "batch": ({"value": torch.ones(3, 2, 2, 3)}, "batch of at most 2.*got 3"),
+    "stray scales": ({"scales": torch.ones(2, 4, 2)}, "cache to be int8 with scales"),
     "position type": ({"input_pos": torch.zeros(2)}, "input_pos to be int64 or int32"),
     "position shape": ({"input_pos": torch.zeros(3).long()}, r"input_pos to have shape \[2\]"),
     "gradient": ({"value": torch.ones(2, 2, 2, 3, requires_grad=True)}, "value requires grad"),

@@ -126,6 +126,18 @@ def test_bad_position_is_skipped_and_a_later_op_raises(where, positions):
     assert host(guarded).sum() == 48
 
 
+@on_cuda
+@pytest.mark.parametrize("length", [1, 40])
+@pytest.mark.parametrize("name", ["input_pos", "first_pos"])
+def test_bad_attention_position_gives_nan_and_a_later_error(where, length, name):
+    query, cache = (where(torch.ones(2, n, 2, 32).half()) for n in (length, 64))
+    positions = {"input_pos": 0, name: where(torch.tensor([0, -7]))}
+    result = host(gpuops.cached_attention(query, cache, cache, **positions))
+    assert (result[0] == 1).all() and result[1].isnan().all()
+    with pytest.raises(IndexError, match=f"cached_attention: {name} -7"):
+        gpuops.synchronize()
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_graph_capture_is_refused():
     logits, target = (t.cuda() for t in problem((4, 50)))

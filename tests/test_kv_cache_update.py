@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from int8_reference import check_computed_scales, check_packed
 from placement import FLOATS, Counted, host, same_bits
 
 import gpuops
@@ -160,3 +161,34 @@ def test_version_is_bumped(place):
     before = [cache._version for cache in caches]
     kv_cache_update(caches, [place(torch.ones(1, 1, 1, 4))] * 2, 0)
     assert all(cache._version > old for cache, old in zip(caches, before, strict=True))
+
+
+@pytest.mark.parametrize(("dim", "dtype"), [(128, torch.bfloat16), (5, torch.half), (300, None)])
+@pytest.mark.parametrize(
+    "input_pos", [5, torch.tensor([[4, -1, 0], [1, 2, 9]])], ids=["int", "each"]
+)
+def test_an_int8_cache_stores_codes_and_scales(place, dim, dtype, input_pos):
+    value = (torch.randn(2, 3, 2, dim) * torch.tensor([[1e-2], [30]])).to(dtype)
+    expected = [random_bits((3, 6, 2, dim), torch.int8), torch.rand(3, 6, 2)]
+    cache, scales = (place(t) for t in expected)
+    position = place(input_pos) if isinstance(input_pos, torch.Tensor) else input_pos
+    arguments = [cache], [place(value)], position
+    with Counted() as counted:
+        kv_cache_update(*arguments, ring=True, scales=[scales])
+    assert counted["submissions"] == 1 and scales._version == cache._version == 1
+
+    packed = gpuops.quantize_pack_int8(value, symmetric=True)
+    check_computed_scales(packed, value, symmetric=True)
+    stored = check_packed(packed, value).reshape(value.shape), packed.scale.view(2, 3, 2)
+    for whole, part in zip(expected, stored, strict=True):
+        write_token_by_token(whole, part, input_pos, ring=True)
+    assert same_bits(cache, expected[0]) and same_bits(scales, expected[1])
+
+
+def test_an_int8_cache_keeps_zeros_and_shows_nan(place):
+    value = torch.tensor([[0.0, 0], [1, torch.nan], [-254, 2]]).view(1, 1, 3, 2)
+    cache, scales = place(torch.ones(1, 1, 3, 2, dtype=torch.int8)), place(torch.ones(1, 1, 3))
+    kv_cache_update(cache, place(value), 0, scales=scales)
+    assert host(cache).flatten().tolist() == [0, 0, 0, 0, -127, 1]
+    expected = torch.tensor([0, torch.nan, 2])
+    torch.testing.assert_close(host(scales).flatten(), expected, equal_nan=True)

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 import torch._inductor.config
+from attention_reference import assert_attention, attention_reference
 from int8_reference import assert_linear, check_packed
 from linear_reference import assert_gradients, head, linear_reference
 from loss_reference import FORMS, assert_gradient, assert_loss, problem, reference
@@ -197,6 +198,44 @@ def test_cache_and_int8(place, tracer):
         check_packed(gpuops.PackedInt8(*fields, 36), value, coop_m=4)
 
 
+class Attention(torch.nn.Module):
+    def forward(self, query, key, codes, v_codes, scales, v_scales, starts):
+        ops = torch.ops.gpuops
+        ops.kv_cache_update([codes, v_codes], [key, -key], 0, scales=[scales, v_scales])
+        return ops.cached_attention(
+            query, codes, v_codes, starts, key=key, value=key, k_scales=scales, v_scales=v_scales
+        )
+
+
+@any_tracer
+def test_attention_over_an_int8_cache(place, tracer):
+    def inputs(batch, length):
+        codes, scales = torch.zeros(4, 12, 2, 16, dtype=torch.int8), torch.zeros(4, 12, 2)
+        fresh = [torch.randn(batch, length, heads, 16) for heads in (6, 2)]
+        tensors = *fresh, codes, codes, scales, scales, torch.full((batch,), length)
+        return tuple(place(t) for t in tensors)
+
+    module = tracer(Attention(), inputs(3, 5))
+    for batch, length in [(3, 5), (2, 3)]:
+        query, key, *stored, starts = inputs(batch, length)
+        result = module(query, key, *stored, starts)
+        k, v = (host(stored[i]) * host(stored[i + 2])[..., None] for i in range(2))
+        twice = torch.cat([-host(key), host(key)], 1)
+        torch.testing.assert_close(v[:batch, : 2 * length], twice, atol=0.02, rtol=0)
+        assert_attention(result, attention_reference(host(query), k, v, length))
+
+
+def test_compiled_decoding_neither_recompiles_nor_copies_the_cache(place):
+    step = torch.compile(gpuops.cached_attention, fullgraph=True, dynamic=True)
+    caches = [place(torch.zeros(3, 4096, 2, 8)) for _ in "kv"]
+    fresh = place(torch.ones(3, 1, 2, 8))
+    step(fresh, *caches, 2, key=fresh, value=fresh)
+    with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as profile:
+        step(fresh, *caches, 5, key=fresh, value=fresh)
+    assert host(caches[1]).sum((0, 2, 3)).nonzero().flatten().tolist() == [2, 5]
+    assert not any("fused" in event.name or "clone" in event.name for event in profile.events())
+
+
 def test_torchscript_orders_reads_around_a_list_update():
     @torch.jit.script
     def growth(cache: torch.Tensor, value: torch.Tensor):
@@ -258,6 +297,8 @@ def opcheck_cases(device):
     starts = torch.tensor([0, 2], device=device)
     leaf, weight = logits.clone().requires_grad_(), torch.rand(20, device=device)
     square = torch.randn(20, 20, device=device, requires_grad=True)
+    codes, scales = cache.to(torch.int8), cache[..., 0].clone()
+    fresh = {"key": -value, "value": value + 1}
     packed, bias = gpuops.quantize_pack_int8(square), weight.clone().requires_grad_()
     return {
         "loss": (ops.fused_cross_entropy.default, (leaf, target, weight), OPTIONS),
@@ -268,6 +309,14 @@ def opcheck_cases(device):
         "cache by tensor": (ops.kv_cache_update.tensor, (cache, value, starts), {"ring": True}),
         "caches": (ops.kv_cache_update.list, ([cache, cache + 1], [value, -value], 1), {}),
         "caches by tensor": (ops.kv_cache_update.list_tensor, ([cache], [value], starts), {}),
+        "int8 cache": (ops.kv_cache_update.default, (codes, value, 1), {"scales": scales}),
+        "int8 caches": (ops.kv_cache_update.list, ([codes], [value], 1), {"scales": [scales]}),
+        "attention": (ops.cached_attention.default, (value, cache, cache + 1, 1), {"window": 2}),
+        "writing attention": (
+            ops.cached_attention.tensor,
+            (value, cache, cache + 1, starts),
+            fresh,
+        ),
         "quantize": (ops.quantize_pack_int8.default, (leaf,), {"coop_m": 4}),
         "given scale": (ops.quantize_pack_int8.default, (logits, weight[:6], weight[:1]), {}),
         "dequantize": (ops.dequantize_int8.default, tuple(gpuops.quantize_pack_int8(logits)), {}),

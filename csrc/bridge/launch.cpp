@@ -97,6 +97,10 @@ std::optional<Strided> Launch::in_place(const View& view) {
   return Strided{*address, view.strides};
 }
 
+bool Launch::is_addressable(const View& view) {
+  return view.numel() == 0 || (view.fits_layout() && link_.reach(view) == Reach::InPlace);
+}
+
 Rows Launch::rows(const View& view, Chunk chunk) {
   const View flat = view.coalesced(1);
   const int64_t leading = flat.dim() - 1;
@@ -207,6 +211,20 @@ void Launch::for_chunks(int64_t rows, c10::ArrayRef<View> views,
     body({.first = first, .count = count});
     in_chunk_ = false;
   }
+}
+
+void Launch::for_token_boxes(const View& tokens, c10::ArrayRef<View> views,
+                             c10::function_ref<void(const View&, int64_t, int64_t)> body,
+                             ChunkRule rule) {
+  const int64_t length = tokens.sizes[1];
+  const auto visit_boxes = [&](Chunk chunk) {
+    int64_t row = chunk.first;
+    for (const View& box : boxes(tokens, 2, chunk)) {
+      body(box, row / length, row % length);
+      row += box.sizes[0] * box.sizes[1];
+    }
+  };
+  for_chunks(tokens.sizes[0] * length, views, visit_boxes, rule);
 }
 
 void Launch::record(const Kernel& kernel, std::span<const std::byte> push, int64_t groups,

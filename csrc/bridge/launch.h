@@ -71,6 +71,9 @@ class Launch {
   Rows rows(const View& view, Chunk chunk);
   // The view's own memory or nothing, for kernels that touch a small part of a large tensor.
   std::optional<Strided> in_place(const View& view);
+  // Whether every part of the view is bound where it lies, so that a kernel sees what an earlier
+  // one wrote.
+  bool is_addressable(const View& view);
   Address scratch(int64_t bytes);
   Address scratch(int64_t bytes, uint32_t fill_word);
   // A copy on the device, for parameters that do not fit the push constants.
@@ -86,6 +89,11 @@ class Launch {
   // watchdog fires. `views` are what the body binds chunk by chunk.
   void for_chunks(int64_t rows, c10::ArrayRef<View> views, c10::function_ref<void(Chunk)> body,
                   ChunkRule rule = {});
+  // The same over the tokens of `tokens`, [sequence, token, ...], a box of them at a time.
+  void for_token_boxes(
+      const View& tokens, c10::ArrayRef<View> views,
+      c10::function_ref<void(const View& box, int64_t sequence, int64_t token)> body,
+      ChunkRule rule);
 
   template <class Parameters>
   void dispatch(const Kernel& kernel, const Parameters& parameters, int64_t groups,

@@ -39,12 +39,17 @@ void specialize_view_offset(const Tensor& tensor) {
 
 void bump_versions_boxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                          torch::jit::Stack* stack) {
+  // cached_attention only reads its caches unless it is given a key.
+  const auto key = op.schema().argumentIndexWithName("key");
+  const bool writes =
+      !key || !torch::jit::last(*stack, op.schema().arguments().size())[*key].isNone();
   c10::SmallVector<Tensor, 2> written;
   for_tensor_arguments(op, *stack, [&](const c10::Argument& argument, const Tensor& tensor) {
     if (argument.alias_info() == nullptr || !argument.alias_info()->isWrite()) return;
+    specialize_view_offset(tensor);
+    if (!writes) return;
     TORCH_CHECK(!tensor.is_inference() || c10::InferenceMode::is_enabled(), short_name(op), ": ",
                 argument.name(), " was made under inference_mode and cannot be changed outside it");
-    specialize_view_offset(tensor);
     written.push_back(tensor);
   });
   {

@@ -61,9 +61,7 @@ void launch_dequantize(const Tensor& codes, const Tensor& scale, const Tensor& o
                                 .rows = u32(chunk.count),
                                 .columns = u32(columns),
                                 .row_groups = u32(row_groups)};
-    launch.dispatch({kOp,
-                     threads,
-                     {float_type(result), launch.device().features.native_half, columns % 4 == 0}},
+    launch.dispatch({kOp, threads, {float_type(result), launch.device().features.native_half}},
                     parameters, chunk.count * row_groups);
   };
   launch.for_chunks(result.size(0), {data, rows}, dequantize_chunk, {.multiple = codes.size(2)});

@@ -52,8 +52,9 @@ struct Plan {
 // What the kernels may use, each step including those before it.
 enum class Level : uint8_t { Plain, Dot, Khr, Nv2 };
 
-bool allows(Level level) {
-  return tuned("int8.extensions", 3) >= static_cast<int64_t>(level);
+bool allows(const bridge::DeviceInfo& device, Level level) {
+  // Lavapipe's matrices are slower than its dot products.
+  return tuned("int8.extensions", device.is_software() ? 1 : 3) >= static_cast<int64_t>(level);
 }
 
 Plan plan_rows(const bridge::DeviceInfo& device, const Parameters& p, bool floating, bool dot,
@@ -100,16 +101,17 @@ Plan plan_khr(const bridge::DeviceInfo& device, const Parameters& p) {
 Plan plan_linear(const bridge::DeviceInfo& device, const Parameters& p, bool floating,
                  const Tensor& result) {
   const vulkan::Features& features = device.features;
-  const bool dot = features.integer_dot && allows(Level::Dot);
-  const bool khr = features.cooperative_matrix && device.int8_shape.m != 0 && allows(Level::Khr) &&
-                   bridge::is_built("int8_linear_khr");
+  const bool dot = features.integer_dot && allows(device, Level::Dot);
+  const bool khr = features.cooperative_matrix && device.int8_shape.m != 0 &&
+                   allows(device, Level::Khr) && bridge::is_built("int8_linear_khr");
   if (p.m <= tuned("int8.few_rows", khr ? 4 : 16))
     return plan_rows(device, p, floating, dot, result.element_size());
 
   const bool bfloat16 = result.scalar_type() == at::kBFloat16;
   const std::string_view nv2 = bfloat16 ? "int8_linear_nv2_bfloat16" : "int8_linear_nv2_float16";
-  if (khr && p.m > kPackRows && p.k > 0 && features.cooperative_matrix2 && allows(Level::Nv2) &&
-      bridge::is_built(nv2) && (!bfloat16 || device.bfloat16_shape.m != 0) && p.result % 16 == 0) {
+  if (khr && p.m > kPackRows && p.k > 0 && features.cooperative_matrix2 &&
+      allows(device, Level::Nv2) && bridge::is_built(nv2) &&
+      (!bfloat16 || device.bfloat16_shape.m != 0) && p.result % 16 == 0) {
     Plan plan{{nv2, 256}, u32(tuned("int8.m", 128)), u32(tuned("int8.n", 256)), false, false, true};
     plan.kernel.set_from(
         7, {u32(tuned("int8.k", 128)), u32(tuned("int8.unroll", 8)), p.result_stride % 8 == 0,

@@ -74,6 +74,10 @@ struct QuantizeParameters {
 void dispatch_quantize(bridge::Launch& launch, const Tensor& x, Scales mode,
                        const QuantizeParameters& p);
 
+// Fills `packed`. `scale` and `offset` are float32 or undefined.
+void record_quantize(bridge::Launch& launch, const Tensor& x, const Tensor& scale,
+                     const Tensor& offset, bool symmetric, const Packed& packed);
+
 // Fills the contiguous [M, K] `result`.
 void launch_dequantize(const Tensor& codes, const Tensor& scale, const Tensor& offset,
                        const Tensor& result);

@@ -10,53 +10,18 @@ namespace {
 
 constexpr const char* kOp = "kv_cache_update";
 
-void check_pair(const Checker& check, const Tensor& cache, const Tensor& value,
-                const Tensor& positions) {
-  check.tensor("cache", cache);
-  TORCH_CHECK(cache.dim() == 4, kOp,
-              ": expected cache to have shape [max_batch, max_seq, heads, dim], got ",
-              cache.sym_sizes());
-  TORCH_CHECK(cache.element_size() <= 8 && !cache.is_quantized(), kOp,
-              ": expected cache to have elements of 1, 2, 4 or 8 bytes, got ",
-              dtype_name(cache.scalar_type()));
-  check.dtype("value", value, cache.scalar_type());
-  TORCH_CHECK(value.dim() == 4, kOp,
-              ": expected value to have shape [batch, seq, heads, dim], got ", value.sym_sizes());
-  const c10::SymInt batch = value.sym_size(0);
-  check.shape("value", value, {batch, value.sym_size(1), cache.sym_size(2), cache.sym_size(3)});
-  TORCH_SYM_CHECK(batch.sym_le(cache.sym_size(0)), kOp,
-                  ": expected value to have a batch of at most ", cache.sym_size(0),
-                  ", the cache's, got ", batch);
+constexpr Names kNames{"cache", "value", "scales"};
+
+void check_shapes(const Checker& check, const Tensor& cache, const Tensor& value,
+                  const Tensor& scales, const Tensor& positions) {
+  check_cache(check, kNames, cache, scales);
+  check_value(check, kNames, cache, scales, value);
   if (!positions.defined()) return;
   check.index("input_pos", positions);
   TORCH_CHECK(positions.dim() <= 2, kOp,
               ": expected input_pos to have shape [], [batch] or [batch, seq], got ",
               positions.sym_sizes());
   check.shape("input_pos", positions, value.sym_sizes().slice(0, positions.dim()));
-}
-
-Checker check_shapes(at::TensorList caches, at::TensorList values, const Tensor& positions) {
-  TORCH_CHECK(!caches.empty() && caches.size() == values.size(), kOp,
-              ": expected one value for each cache, and at least one, got ", caches.size(),
-              " caches and ", values.size(), " values");
-  const Checker check(kOp, "cache", caches.front());
-  for (size_t i = 0; i < caches.size(); ++i) check_pair(check, caches[i], values[i], positions);
-  return check;
-}
-
-void check_memory(const Checker& check, at::TensorList caches, at::TensorList values,
-                  const Positions& positions) {
-  for (size_t i = 0; i < caches.size(); ++i) {
-    const Tensor& cache = caches[i];
-    check.writable("cache", cache);
-    check.dimension("elements in a token", cache.size(2) * cache.size(3));
-    if (positions.tensor.defined()) check.dimension("cache positions", cache.size(1));
-    check.disjoint("cache", cache, "input_pos", positions.tensor);
-    for (const Tensor& value : values) check.disjoint("cache", cache, "value", value);
-    for (const Tensor& other : caches.slice(0, i)) {
-      check.disjoint("cache", cache, "another cache", other);
-    }
-  }
 }
 
 void check_positions(at::TensorList caches, at::TensorList values, const Positions& positions) {
@@ -79,24 +44,41 @@ void check_positions(at::TensorList caches, at::TensorList values, const Positio
 }
 
 template <bool kMeta>
-void update(at::TensorList caches, at::TensorList values, const Positions& positions) {
-  const Checker check = check_shapes(caches, values, positions.tensor);
+void update(at::TensorList caches, at::TensorList values,
+            std::optional<at::TensorList> given_scales, const Positions& positions) {
+  TORCH_CHECK(!caches.empty() && caches.size() == values.size(), kOp,
+              ": expected one value for each cache, and at least one, got ", caches.size(),
+              " caches and ", values.size(), " values");
+  const at::TensorList scales = given_scales.value_or(at::TensorList());
+  TORCH_CHECK(!given_scales || scales.size() == caches.size(), kOp,
+              ": expected scales for each of the ", caches.size(), " caches, got ", scales.size());
+  const Checker check(kOp, "cache", caches.front());
+  for (size_t i = 0; i < caches.size(); ++i)
+    check_shapes(check, caches[i], values[i], given_scales ? scales[i] : Tensor(),
+                 positions.tensor);
   if (kMeta) return;
-  check_memory(check, caches, values, positions);
+  c10::SmallVector<Named, 3> inputs{{"input_pos", positions.tensor}};
+  for (const Tensor& value : values) inputs.emplace_back("value", value);
+  check_memory(check, caches, scales, inputs);
+  for (const Tensor& cache : caches) {
+    if (positions.tensor.defined()) check.dimension("cache positions", cache.size(1));
+  }
   check_positions(caches, values, positions);
-  launch_update(caches, values, positions);
+  Update(caches, values, scales, positions).run();
 }
 
-// `Tensors` is one tensor or a list.
-template <bool kMeta, class Tensors>
-void at_tensor(Tensors cache, Tensors value, const Tensor& input_pos, bool ring) {
-  update<kMeta>(cache, value, {.tensor = input_pos, .ring = ring});
+// `Position` is a tensor or a SymInt.
+template <bool kMeta, class Position>
+void update_one(const Tensor& cache, const Tensor& value, Position input_pos, bool ring,
+                const OptionalTensor& scales) {
+  update<kMeta>(cache, value, scales ? std::optional<at::TensorList>(*scales) : std::nullopt,
+                positions_from<kMeta>(input_pos, ring));
 }
 
-// Tracing must not look at the position, or each new one would recompile.
-template <bool kMeta, class Tensors>
-void at_int(Tensors cache, Tensors value, c10::SymInt input_pos, bool ring) {
-  update<kMeta>(cache, value, {.start = kMeta ? 0 : input_pos.expect_int(), .ring = ring});
+template <bool kMeta, class Position>
+void update_many(at::TensorList caches, at::TensorList values, Position input_pos, bool ring,
+                 std::optional<at::TensorList> scales) {
+  update<kMeta>(caches, values, scales, positions_from<kMeta>(input_pos, ring));
 }
 
 // TorchScript does not see that `Tensor(a!)[]` writes the list's elements, and would drop the call
@@ -110,32 +92,73 @@ void define_script_twin(const std::string& overload, const std::string& position
   };
   torch::jit::registerOperator(
       {"gpuops::kv_cache_update.script_" + overload + "(Tensor[] cache, Tensor[] value, " +
-           position_type + " input_pos, *, bool ring=False) -> ()",
+           position_type + " input_pos, *, bool ring=False, Tensor[]? scales=None) -> ()",
        torch::jit::Operation(call_real_overload), c10::AliasAnalysisKind::CONSERVATIVE});
 }
 
 }  // namespace
 
+void check_cache(const Checker& check, const Names& names, const Tensor& cache,
+                 const Tensor& scales) {
+  check.tensor(names.cache, cache);
+  TORCH_CHECK(cache.dim() == 4, check.op(), ": expected ", names.cache,
+              " to have shape [max_batch, max_seq, heads, dim], got ", cache.sym_sizes());
+  TORCH_CHECK(cache.element_size() <= 8 && !cache.is_quantized(), check.op(), ": expected ",
+              names.cache, " to have elements of 1, 2, 4 or 8 bytes, got ",
+              dtype_name(cache.scalar_type()));
+  if (!scales.defined()) return;
+  TORCH_CHECK(cache.scalar_type() == at::kChar, check.op(), ": expected ", names.cache,
+              " to be int8 with ", names.scales, ", got ", dtype_name(cache.scalar_type()));
+  check.dtype(names.scales, scales, at::kFloat);
+  check.shape(names.scales, scales, cache.sym_sizes().slice(0, 3));
+}
+
+void check_value(const Checker& check, const Names& names, const Tensor& cache,
+                 const Tensor& scales, const Tensor& value) {
+  scales.defined() ? check.floating(names.value, value)
+                   : check.dtype(names.value, value, cache.scalar_type());
+  TORCH_CHECK(value.dim() == 4, check.op(), ": expected ", names.value,
+              " to have shape [batch, seq, heads, dim], got ", value.sym_sizes());
+  const c10::SymInt batch = value.sym_size(0);
+  check.shape(names.value, value, {batch, value.sym_size(1), cache.sym_size(2), cache.sym_size(3)});
+  TORCH_SYM_CHECK(batch.sym_le(cache.sym_size(0)), check.op(), ": expected ", names.value,
+                  " to have a batch of at most ", cache.sym_size(0), ", the cache's, got ", batch);
+}
+
+void check_memory(const Checker& check, at::TensorList caches, at::TensorList scales,
+                  c10::ArrayRef<Named> inputs) {
+  c10::SmallVector<Tensor, 4> written(caches.begin(), caches.end());
+  written.append(scales.begin(), scales.end());
+  for (size_t i = 0; i < written.size(); ++i) {
+    const Tensor& tensor = written[i];
+    const char* name = i < caches.size() ? "cache" : "scales";
+    check.writable(name, tensor);
+    if (i < caches.size()) check.dimension("elements in a token", tensor.size(2) * tensor.size(3));
+    for (const auto& [input_name, input] : inputs) check.disjoint(name, tensor, input_name, input);
+    for (size_t j = 0; j < i; ++j) check.disjoint(name, tensor, "another cache", written[j]);
+  }
+}
+
 // Tensor positions come first, or an int overload would swallow a one-element tensor.
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   define_script_twin("list_tensor", "Tensor");
   define_script_twin("list", "int");
-  const auto define = [&](const std::string& name, const char* parameters, auto* kernel,
-                          auto* meta) {
-    m.def((name + "(" + parameters + ", *, bool ring=False) -> ()").c_str());
+  const auto define = [&](const std::string& name, const std::string& list,
+                          const char* position_type, auto* kernel, auto* meta) {
+    m.def((name + "(Tensor(a!)" + list + " cache, Tensor" + list + " value, " + position_type +
+           " input_pos, *, bool ring=False, Tensor(b!)" + list + "? scales=None) -> ()")
+              .c_str());
     implement(m, name.c_str(), kernel, meta);
     m.impl(name.c_str(), c10::DispatchKey::ADInplaceOrView, bump_versions());
   };
-  using One = const Tensor&;
-  using Many = at::TensorList;
-  define("kv_cache_update.tensor", "Tensor(a!) cache, Tensor value, Tensor input_pos",
-         &at_tensor<false, One>, &at_tensor<true, One>);
-  define("kv_cache_update.list_tensor", "Tensor(a!)[] cache, Tensor[] value, Tensor input_pos",
-         &at_tensor<false, Many>, &at_tensor<true, Many>);
-  define("kv_cache_update", "Tensor(a!) cache, Tensor value, SymInt input_pos", &at_int<false, One>,
-         &at_int<true, One>);
-  define("kv_cache_update.list", "Tensor(a!)[] cache, Tensor[] value, SymInt input_pos",
-         &at_int<false, Many>, &at_int<true, Many>);
+  using c10::SymInt;
+  define("kv_cache_update.tensor", "", "Tensor", &update_one<false, const Tensor&>,
+         &update_one<true, const Tensor&>);
+  define("kv_cache_update.list_tensor", "[]", "Tensor", &update_many<false, const Tensor&>,
+         &update_many<true, const Tensor&>);
+  define("kv_cache_update", "", "SymInt", &update_one<false, SymInt>, &update_one<true, SymInt>);
+  define("kv_cache_update.list", "[]", "SymInt", &update_many<false, SymInt>,
+         &update_many<true, SymInt>);
 }
 
 }  // namespace gpuops::ops::kv_cache

@@ -1,7 +1,7 @@
-// The parts of kv_cache_update that its source files share.
+// The parts of kv_cache_update that its source files and cached_attention share.
 #pragma once
 
-#include "ops/common.h"
+#include "ops/int8_tiles.h"
 
 namespace gpuops::ops::kv_cache {
 
@@ -24,7 +24,56 @@ inline int64_t wrap(int64_t position, int64_t capacity) {
   return remainder < 0 ? remainder + capacity : remainder;
 }
 
-// Writes each value to its cache. The arguments have been checked, except for CUDA positions.
-void launch_update(at::TensorList caches, at::TensorList values, const Positions& positions);
+// Tracing must not look at an int position, or each new one would recompile.
+template <bool kMeta>
+Positions positions_from(const c10::SymInt& start, bool ring) {
+  return {.start = kMeta ? 0 : start.expect_int(), .ring = ring};
+}
+
+template <bool kMeta>
+Positions positions_from(const Tensor& tensor, bool ring) {
+  return {.tensor = tensor, .ring = ring};
+}
+
+// What an op calls these arguments.
+struct Names {
+  const char* cache;
+  const char* value;
+  const char* scales;
+};
+
+using Named = std::pair<const char*, Tensor>;
+
+// `scales` is undefined unless the cache is quantized.
+void check_cache(const Checker& check, const Names& names, const Tensor& cache,
+                 const Tensor& scales);
+void check_value(const Checker& check, const Names& names, const Tensor& cache,
+                 const Tensor& scales, const Tensor& value);
+// That each cache and its scales can be written without changing another, or any of the `inputs`.
+void check_memory(const Checker& check, at::TensorList caches, at::TensorList scales,
+                  c10::ArrayRef<Named> inputs);
+
+// Writes each value to its cache; with `scales`, as int8 codes. The arguments have been checked,
+// except for CUDA positions.
+class Update {
+ public:
+  Update(at::TensorList caches, at::TensorList values, at::TensorList scales, Positions positions);
+
+  void run();
+  // As part of a larger launch, for caches that it can address.
+  void record(bridge::Launch& launch);
+
+ private:
+  struct Copy {
+    Tensor cache;
+    Tensor value;
+  };
+
+  Positions positions_;
+  c10::Device device_;
+  std::vector<std::pair<Tensor, int8::Packed>> to_quantize_;
+  c10::SmallVector<Copy, 2> copies_;
+  std::vector<Copy> left_for_torch_;
+};
 
 }  // namespace gpuops::ops::kv_cache

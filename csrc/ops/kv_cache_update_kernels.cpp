@@ -4,6 +4,7 @@
 
 #include <unordered_set>
 
+#include "bridge/resident.h"
 #include "ops/kv_cache_update.h"
 #include "ops/resident.h"
 
@@ -11,7 +12,6 @@ namespace gpuops::ops::kv_cache {
 namespace {
 
 using bridge::Address;
-using bridge::Chunk;
 using bridge::Layout;
 using bridge::Strided;
 using bridge::View;
@@ -89,16 +89,8 @@ class Writer {
  private:
   template <class Body>
   void for_boxes(const View& value, c10::ArrayRef<View> bound, const Body& body) {
-    const int64_t tokens = value.sizes[1];
-    launch_.for_chunks(value.sizes[0] * tokens, bound,
-                       [&](Chunk chunk) {
-                         int64_t row = chunk.first;
-                         for (const View& box : bridge::boxes(value, 2, chunk)) {
-                           body(box, row / tokens, row % tokens);
-                           row += box.sizes[0] * box.sizes[1];
-                         }
-                       },
-                       {.max_rows = kMaxDimension / (value.sizes[2] * value.sizes[3])});
+    launch_.for_token_boxes(value, bound, body,
+                            {.max_rows = kMaxDimension / (value.sizes[2] * value.sizes[3])});
   }
 
   void scatter_piece(const Strided& cache, int64_t capacity, const View& value, int64_t first,
@@ -204,47 +196,80 @@ void write_with_torch(const Tensor& cache, const Tensor& value, const Positions&
   cache.index_put_({columns[0], columns[1]}, value.index({columns[0], columns[2]}));
 }
 
+// Room for each head's codes: with tiles one row high, they lie in order.
+int8::Packed room_for_codes(const Tensor& value) {
+  const int64_t rows = value.size(0) * value.size(1) * value.size(2);
+  const int64_t width =
+      std::clamp<int64_t>(round_up<int64_t>(value.size(3), 4), 4, int8::kMaxTileSide);
+  const int64_t tiles = ceil_div(value.size(3), width);
+  const int64_t code_words = rows * tiles * width / 4;
+  const Tensor words =
+      bridge::empty_for_kernels({code_words + rows * (tiles + 2)}, value.options().dtype(at::kInt));
+  const auto parts = words.split_with_sizes({code_words, rows * tiles, rows, rows});
+  return {parts[0].view(at::kChar).view({rows, tiles, 1, width}), parts[1].view({tiles, rows}),
+          parts[2].view(at::kFloat), parts[3].view(at::kFloat)};
+}
+
 }  // namespace
 
-void launch_update(at::TensorList caches, at::TensorList values, const Positions& positions) {
-  const bool scattered = positions.tensor.defined();
-  const c10::Device device = caches.front().device();
-  std::vector<std::pair<Tensor, Tensor>> left_for_torch;
-
-  bridge::Launch launch(device);
-  Writer writer(launch, positions);
+Update::Update(at::TensorList caches, at::TensorList values, at::TensorList scales,
+               Positions positions)
+    : positions_(std::move(positions)), device_(caches.front().device()) {
   for (size_t i = 0; i < caches.size(); ++i) {
-    if (values[i].numel() == 0) continue;
-    const View cache = bridge::write(caches[i], Layout::Strided);
-    const View value = bridge::read(values[i], Layout::Strided);
-    if (!scattered && device.is_cpu()) {
+    const Tensor& value = values[i];
+    if (value.numel() == 0) continue;
+    if (scales.empty()) {
+      copies_.push_back({caches[i], value});
+      continue;
+    }
+    const int8::Packed& packed = to_quantize_.emplace_back(value, room_for_codes(value)).second;
+    const std::array<int64_t, 4> heads{value.size(0), value.size(1), value.size(2), -1};
+    copies_.push_back({caches[i], packed.data.view(heads).narrow(3, 0, value.size(3))});
+    copies_.push_back({scales[i].unsqueeze(3), packed.scale.view(heads)});
+  }
+}
+
+void Update::record(bridge::Launch& launch) {
+  for (const auto& [value, packed] : to_quantize_)
+    int8::record_quantize(launch, value, {}, {}, true, packed);
+  const bool scattered = positions_.tensor.defined();
+  Writer writer(launch, positions_);
+  for (const Copy& copy : copies_) {
+    const View cache = bridge::write(copy.cache, Layout::Strided);
+    const View value = bridge::read(copy.value, Layout::Strided);
+    if (!scattered && device_.is_cpu()) {
       writer.copy_runs(cache, value);
     } else if (const auto addressed = launch.in_place(cache)) {
       scattered ? writer.scatter(*addressed, cache.sizes[1], value)
                 : writer.copy_runs(cache, value);
-    } else if (device.is_cpu()) {
+    } else if (device_.is_cpu()) {
       // Staging the whole cache would cost its size, so only the written tokens come back.
-      const Tensor written = at::empty(values[i].sizes(), values[i].options());
+      const Tensor written = at::empty(copy.value.sizes(), copy.value.options());
       writer.copy(bridge::write(written, Layout::Strided), value);
-      left_for_torch.emplace_back(caches[i], written);
+      left_for_torch_.push_back({copy.cache, written});
     } else {
       TORCH_WARN_ONCE(
           "kv_cache_update: Vulkan cannot address this CUDA cache, so torch's own copy writes it. "
           "Make the cache with gpuops.resident(), or run with "
           "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.");
-      left_for_torch.emplace_back(caches[i], values[i]);
+      left_for_torch_.push_back(copy);
     }
   }
+}
+
+void Update::run() {
+  bridge::Launch launch(device_);
+  record(launch);
   launch.finish();
-  if (left_for_torch.empty()) return;
+  if (left_for_torch_.empty()) return;
 
   const std::vector<int64_t> indices =
-      scattered ? read_indices(positions.tensor) : std::vector<int64_t>();
-  for (const auto& [cache, value] : left_for_torch) {
-    write_with_torch(as_bits(cache), as_bits(value), positions, indices);
+      positions_.tensor.defined() ? read_indices(positions_.tensor) : std::vector<int64_t>();
+  for (const auto& [cache, value] : left_for_torch_) {
+    write_with_torch(as_bits(cache), as_bits(value), positions_, indices);
     for (const int64_t position : indices) {
-      if (position == -1 || positions.fits(position, value.size(1), cache.size(1))) continue;
-      bridge::defer_fault(device, kFault, position, cache.size(1));
+      if (position == -1 || positions_.fits(position, value.size(1), cache.size(1))) continue;
+      bridge::defer_fault(device_, kFault, position, cache.size(1));
     }
   }
 }

@@ -45,46 +45,6 @@ Plan plan_rows(const bridge::DeviceInfo& device, const Tensor& x, int64_t coop_k
   return {threads, u32(std::max<int64_t>(1, threads / row_threads)), lanes, u32(held), sums};
 }
 
-void launch_quantize(const Tensor& x, const Tensor& scale, const Tensor& offset, bool symmetric,
-                     const Packed& packed) {
-  const int64_t rows = packed.scale.numel();
-  const bridge::View input = bridge::read(x, Layout::Rows);
-  const bridge::View data = bridge::write(packed.data);
-  const bridge::View sums = bridge::write(packed.sums, Layout::Strided);
-  const Scales mode = scale.defined() ? Scales::Given
-                      : symmetric     ? Scales::Symmetric
-                                      : Scales::FromRange;
-  const auto stride_of = [](const Tensor& given) {
-    return given.defined() && given.numel() > 1 ? 4U : 0U;
-  };
-
-  bridge::Launch launch(x.device());
-  const Address scales = launch.dense(bridge::write(packed.scale));
-  const Address offsets = launch.dense(bridge::write(packed.offset));
-  const Address given_scales = launch.dense(bridge::read(scale));
-  const Address given_offsets = launch.dense(bridge::read(offset));
-  const auto quantize_chunk = [&](bridge::Chunk chunk) {
-    const Tiles tiles = bind_tiles(launch, data, chunk);
-    const bridge::Strided chunk_sums =
-        launch.strided(sums.narrow(1, chunk.first, tiles.padded_rows));
-    const QuantizeParameters p{.x = launch.rows(input, chunk),
-                               .tiles = tiles,
-                               .sums = chunk_sums.address,
-                               .sums_stride = static_cast<uint64_t>(chunk_sums.strides[0] * 4),
-                               .scale = scales + chunk.first * 4,
-                               .offset = offsets + chunk.first * 4,
-                               .given_scale = given_scales + chunk.first * stride_of(scale),
-                               .given_offset = given_offsets + chunk.first * stride_of(offset),
-                               .given_scale_stride = stride_of(scale),
-                               .given_offset_stride = stride_of(offset),
-                               .rows = u32(chunk.count),
-                               .columns = u32(x.size(-1))};
-    dispatch_quantize(launch, x, mode, p);
-  };
-  launch.for_chunks(rows, {input, data, sums}, quantize_chunk, {.multiple = packed.data.size(2)});
-  launch.finish();
-}
-
 void check_per_row(const Checker& check, const char* name, const OptionalTensor& given,
                    const c10::SymInt& rows) {
   if (!given) return;
@@ -126,7 +86,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize(const Tensor& x, const Optio
                       .sums = empty({column_tiles, row_tiles * coop_m}, at::kInt),
                       .scale = empty({rows}, at::kFloat),
                       .offset = empty({rows}, at::kFloat)};
-  if (!kMeta) launch_quantize(x, as_float32(scale), as_float32(offset), symmetric, packed);
+  if (!kMeta) {
+    const Tensor given_scale = as_float32(scale);
+    const Tensor given_offset = as_float32(offset);
+    bridge::Launch launch(x.device());
+    record_quantize(launch, x, given_scale, given_offset, symmetric, packed);
+    launch.finish();
+  }
   return {packed.data, packed.sums, packed.scale, packed.offset};
 }
 
@@ -146,6 +112,44 @@ void dispatch_quantize(bridge::Launch& launch, const Tensor& x, Scales mode,
   const uint32_t threads = workgroup_size(launch.device(), 64, 64);
   launch.dispatch({"int8_tile_sums", threads}, SumParameters{tiles, p.sums, p.sums_stride},
                   int64_t{ceil_div(tiles.padded_rows, threads)} * tiles.column_tiles);
+}
+
+void record_quantize(bridge::Launch& launch, const Tensor& x, const Tensor& scale,
+                     const Tensor& offset, bool symmetric, const Packed& packed) {
+  const int64_t rows = packed.scale.numel();
+  const bridge::View input = bridge::read(x, Layout::Rows);
+  const bridge::View data = bridge::write(packed.data);
+  const bridge::View sums = bridge::write(packed.sums, Layout::Strided);
+  const Scales mode = scale.defined() ? Scales::Given
+                      : symmetric     ? Scales::Symmetric
+                                      : Scales::FromRange;
+  const auto stride_of = [](const Tensor& given) {
+    return given.defined() && given.numel() > 1 ? 4U : 0U;
+  };
+
+  const Address scales = launch.dense(bridge::write(packed.scale));
+  const Address offsets = launch.dense(bridge::write(packed.offset));
+  const Address given_scales = launch.dense(bridge::read(scale));
+  const Address given_offsets = launch.dense(bridge::read(offset));
+  const auto quantize_chunk = [&](bridge::Chunk chunk) {
+    const Tiles tiles = bind_tiles(launch, data, chunk);
+    const bridge::Strided chunk_sums =
+        launch.strided(sums.narrow(1, chunk.first, tiles.padded_rows));
+    const QuantizeParameters p{.x = launch.rows(input, chunk),
+                               .tiles = tiles,
+                               .sums = chunk_sums.address,
+                               .sums_stride = static_cast<uint64_t>(chunk_sums.strides[0] * 4),
+                               .scale = scales + chunk.first * 4,
+                               .offset = offsets + chunk.first * 4,
+                               .given_scale = given_scales + chunk.first * stride_of(scale),
+                               .given_offset = given_offsets + chunk.first * stride_of(offset),
+                               .given_scale_stride = stride_of(scale),
+                               .given_offset_stride = stride_of(offset),
+                               .rows = u32(chunk.count),
+                               .columns = u32(x.size(-1))};
+    dispatch_quantize(launch, x, mode, p);
+  };
+  launch.for_chunks(rows, {input, data, sums}, quantize_chunk, {.multiple = packed.data.size(2)});
 }
 
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {

@@ -6,7 +6,7 @@ from gpuops import _native  # noqa: F401  # first: it checks torch's version bef
 from gpuops import nn
 from gpuops._cross_entropy import CrossEntropyStats, fused_cross_entropy, fused_cross_entropy_
 from gpuops._int8 import PackedInt8, dequantize_int8, int8_linear, quantize_pack_int8
-from gpuops._kv_cache import kv_cache_update
+from gpuops._kv_cache import cached_attention, kv_cache_update
 from gpuops._linear_cross_entropy import linear_cross_entropy
 from gpuops._memory import (
     empty_cache,
@@ -36,6 +36,7 @@ __all__ = [
     "KernelTime",
     "PackedInt8",
     "Profile",
+    "cached_attention",
     "current_device",
     "dequantize_int8",
     "devices",

@@ -32,6 +32,18 @@ def check_cache(device: str) -> None:
     torch.testing.assert_close(gpuops.to_host(cache), expected, rtol=0, atol=0)
 
 
+def check_attention(device: str) -> None:
+    query, key, value = (torch.randn(1, 70, 2, 64).half() for _ in range(3))
+    heads_first = (t.transpose(1, 2).float() for t in (query, key, value))
+    expected = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True)
+    k_cache, v_cache = (gpuops.resident(t.to(device)) for t in (key, value))
+    for start in (0, 69):
+        result = gpuops.cached_attention(query[:, start:].to(device), k_cache, v_cache, start)
+        torch.testing.assert_close(
+            result.cpu().float(), expected.transpose(1, 2)[:, start:], rtol=0, atol=5e-3
+        )
+
+
 def check_int8(device: str) -> None:
     x = torch.rand(70, 1000, device=device)
     restored = gpuops.dequantize_int8(gpuops.quantize_pack_int8(x))
@@ -50,6 +62,7 @@ def check_int8_linear(device: str) -> None:
 CHECKS: dict[str, Callable[[str], None]] = {
     "fused_cross_entropy": check_loss,
     "kv_cache_update": check_cache,
+    "cached_attention": check_attention,
     "quantize_pack_int8": check_int8,
     "int8_linear": check_int8_linear,
 }

@@ -14,7 +14,6 @@ layout(constant_id = 6) const bool SCALED = false;
 layout(constant_id = 7) const bool CAPPED = false;
 
 const uint BATCH_VECTORS = THREADS * HELD;
-const float LOG2_E = 1.44269504089;
 
 #define THREAD gl_LocalInvocationIndex
 
@@ -66,14 +65,6 @@ void load_batch(Walk walk, uint first, uint end, bool aligned) {
     Address address = start + i * THREADS * 16;
     held[i] = aligned ? Vector(address).value : load_unaligned(address);
   }
-}
-
-// Drivers' tanh loses small arguments and may overflow to NaN on large ones.
-vec4 accurate_tanh(vec4 y) {
-  vec4 s = y * y;
-  vec4 near_zero = y + y * s * (-1.0 / 3 + s * (2.0 / 15 + s * (-17.0 / 315 + s * (62.0 / 2835))));
-  vec4 far = 1 - 2 / (exp2(min(abs(y), 16) * (2 * LOG2_E)) + 1);
-  return mix(near_zero, mix(far, -far, lessThan(y, vec4(0))), greaterThan(s, vec4(0.09)));
 }
 
 // `precise` keeps these products out of fused multiply-adds, so that x - max(x) can be exactly 0.

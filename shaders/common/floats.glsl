@@ -16,6 +16,7 @@ const uint VECTOR_QUADS = VECTOR_ITEMS / 4;
 #define FLOAT_NAN uintBitsToFloat(0x7FC00000u)
 #define FLOAT_INFINITY uintBitsToFloat(0x7F800000u)
 const float FLOAT_MAX = 3.4028234664e38;
+const float LOG2_E = 1.44269504089;
 
 vec2 unpack_pair(uint type, uint word) {
   if (type == FLOAT16) return unpackHalf2x16(word);
@@ -44,10 +45,14 @@ uint pack_pair(vec2 x) {
   return NATIVE_HALF ? packHalf2x16(x) : round_to_float16(x.x) | round_to_float16(x.y) << 16;
 }
 
-vec4 get_quad(uvec4 vector, uint quad) {
-  if (TYPE == FLOAT32) return uintBitsToFloat(vector);
+vec4 get_quad(uint type, uvec4 vector, uint quad) {
+  if (type == FLOAT32) return uintBitsToFloat(vector);
   uvec2 words = quad == 0 ? vector.xy : vector.zw;
-  return vec4(unpack_pair(TYPE, words.x), unpack_pair(TYPE, words.y));
+  return vec4(unpack_pair(type, words.x), unpack_pair(type, words.y));
+}
+
+vec4 get_quad(uvec4 vector, uint quad) {
+  return get_quad(TYPE, vector, quad);
 }
 
 void set_quad(inout uvec4 vector, uint quad, vec4 x) {
@@ -85,6 +90,27 @@ void store_float(Address base, uint index, float x) {
   } else {
     Short(at(base, index, 2)).value = uint16_t(pack_pair(vec2(x, 0)));
   }
+}
+
+// Into one of some contiguous rows of `length` elements, the first of which is aligned.
+void store_quad(Address row, uint quad, uint length, vec4 x) {
+  if (length % 4 == 0) {
+    uvec4 bits = uvec4(0);
+    set_quad(bits, 0, x);
+    store_unit(at(row, quad, 4 * ITEM_BYTES), 4 * ITEM_BYTES, bits);
+    return;
+  }
+  [[unroll]] for (uint i = 0; i < 4; ++i) {
+    if (4 * quad + i < length) store_float(row, 4 * quad + i, x[i]);
+  }
+}
+
+// Drivers' tanh loses small arguments and may overflow to NaN on large ones.
+vec4 accurate_tanh(vec4 y) {
+  vec4 s = y * y;
+  vec4 near_zero = y + y * s * (-1.0 / 3 + s * (2.0 / 15 + s * (-17.0 / 315 + s * (62.0 / 2835))));
+  vec4 far = 1 - 2 / (exp2(min(abs(y), 16) * (2 * LOG2_E)) + 1);
+  return mix(near_zero, mix(far, -far, lessThan(y, vec4(0))), greaterThan(s, vec4(0.09)));
 }
 
 float sum_of(vec4 x) {

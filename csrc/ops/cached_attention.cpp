@@ -1,0 +1,204 @@
+// Schemas and checks of cached_attention, and its order with the write.
+#include "ops/cached_attention.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "bridge/resident.h"
+#include "ops/resident.h"
+
+namespace gpuops::ops::attention {
+namespace {
+
+constexpr const char* kOp = "cached_attention";
+constexpr int64_t kMaxHeadSize = 256;
+constexpr std::array<kv_cache::Names, 2> kNames{
+    {{"k_cache", "key", "k_scales"}, {"v_cache", "value", "v_scales"}}};
+
+void check_per_sequence(const Checker& check, const char* name, const Tensor& indices,
+                        const Tensor& query) {
+  if (!indices.defined()) return;
+  check.index(name, indices);
+  TORCH_CHECK(indices.dim() <= 1, kOp, ": expected ", name, " to have shape [] or [batch], got ",
+              indices.sym_sizes());
+  check.shape(name, indices, query.sym_sizes().slice(0, indices.dim()));
+}
+
+void check_shapes(const Checker& check, const Problem& problem,
+                  const std::array<Tensor, 2>& fresh) {
+  const Tensor& query = problem.query;
+  const auto& [k_cache, v_cache] = problem.caches;
+  check.floating("query", query);
+  TORCH_CHECK(query.dim() == 4, kOp,
+              ": expected query to have shape [batch, seq, q_heads, dim], got ", query.sym_sizes());
+  TORCH_CHECK(fresh[0].defined() == fresh[1].defined(), kOp,
+              ": expected both key and value or neither, got one");
+  for (size_t i = 0; i < 2; ++i) {
+    const Tensor& cache = problem.caches.at(i);
+    const kv_cache::Names& names = kNames.at(i);
+    kv_cache::check_cache(check, names, cache, problem.scales.at(i));
+    TORCH_CHECK(is_float_type(cache.scalar_type()) || problem.scales.at(i).defined(), kOp,
+                ": expected ", names.cache, " to be float32, float16 or bfloat16, or int8 with ",
+                names.scales, ", got ", dtype_name(cache.scalar_type()));
+    TORCH_SYM_CHECK(cache.sym_size(3).sym_ge(1).sym_and(cache.sym_size(3).sym_le(kMaxHeadSize)),
+                    kOp, ": expected ", names.cache, " to have a head size from 1 to ",
+                    kMaxHeadSize, ", got ", cache.sym_size(3));
+    if (!fresh.at(i).defined()) continue;
+    kv_cache::check_value(check, names, cache, problem.scales.at(i), fresh.at(i));
+    check.shape(names.value, fresh.at(i),
+                {query.sym_size(0), query.sym_size(1), cache.sym_size(2), cache.sym_size(3)});
+  }
+  const c10::SymInt heads = k_cache.sym_size(2);
+  check.dtype("v_cache", v_cache, k_cache.scalar_type());
+  check.shape("v_cache", v_cache,
+              {k_cache.sym_size(0), k_cache.sym_size(1), heads, v_cache.sym_size(3)});
+  check.shape("query", query,
+              {query.sym_size(0), query.sym_size(1), query.sym_size(2), k_cache.sym_size(3)});
+  TORCH_SYM_CHECK(query.sym_size(0).sym_le(k_cache.sym_size(0)), kOp,
+                  ": expected query to have a batch of at most ", k_cache.sym_size(0),
+                  ", the cache's, got ", query.sym_size(0));
+  TORCH_SYM_CHECK(heads.sym_ge(1), kOp, ": expected k_cache to have at least one head, got none");
+  TORCH_SYM_CHECK((query.sym_size(2) % heads).sym_eq(0), kOp,
+                  ": expected query to have a multiple of the cache's ", heads, " heads, got ",
+                  query.sym_size(2));
+  check_per_sequence(check, "input_pos", problem.positions.tensor, query);
+  check_per_sequence(check, "first_pos", problem.first_pos, query);
+}
+
+void check_options(std::optional<double> scale, std::optional<int64_t> window, bool ring,
+                   std::optional<double> softcap) {
+  const auto is_finite = [](double x) { return std::isfinite(static_cast<float>(x)); };
+  TORCH_CHECK(!scale || is_finite(*scale), kOp, ": expected a finite scale, got ",
+              scale.value_or(0));
+  TORCH_CHECK(!softcap || (is_finite(*softcap) && static_cast<float>(*softcap) > 0), kOp,
+              ": expected a positive, finite softcap, got ", softcap.value_or(0));
+  TORCH_CHECK(window.value_or(1) >= 1, kOp, ": expected a window of at least 1, got ",
+              window.value_or(1));
+  TORCH_CHECK(window || !ring, kOp, ": expected a window with ring=True, got None");
+}
+
+bool has_addressable_caches(const Problem& problem) {
+  bridge::Launch launch(problem.query.device());
+  const auto is_addressable = [&](const Tensor& tensor) {
+    return launch.is_addressable(bridge::read(tensor, bridge::Layout::Strided));
+  };
+  const bool all = std::ranges::all_of(problem.caches, is_addressable) &&
+                   std::ranges::all_of(problem.scales, is_addressable);
+  launch.finish();
+  return all;
+}
+
+// Checks the positions that the host can see. The kernel checks CUDA ones, which spares a wait,
+// unless the cache must be staged: then the wait buys a copy of the filled part alone.
+Reach find_reach(const Problem& problem) {
+  const Tensor& given = problem.positions.tensor;
+  const bool on_cpu = problem.query.is_cpu();
+  if (on_cpu && problem.first_pos.defined()) {
+    for (const int64_t first : read_indices(problem.first_pos)) {
+      TORCH_CHECK_INDEX(first >= 0, kOp, ": expected first_pos of 0 or more, got ", first);
+    }
+  }
+  const int64_t capacity = problem.capacity();
+  const int64_t widest = std::min(capacity, problem.window + problem.tokens() - 1);
+  if (given.defined() && !on_cpu && has_addressable_caches(problem)) return {{0, capacity}, widest};
+
+  int64_t begin = INT64_MAX;
+  int64_t end = 0;
+  for (const int64_t start :
+       given.defined() ? read_indices(given) : std::vector{problem.positions.start}) {
+    const bool fits = start >= 0 && start <= problem.last_start();
+    TORCH_CHECK_INDEX(fits || (given.defined() && (start == -1 || !on_cpu)), kOp,
+                      ": expected input_pos to leave room for ", problem.tokens(),
+                      " token(s) in a cache of ", capacity, " positions, got ", start);
+    if (!fits) continue;
+    begin = std::min(begin, std::max<int64_t>(start - problem.window + 1, 0));
+    end = std::max(end, start + problem.tokens());
+  }
+  if (end == 0) return {{0, std::min<int64_t>(capacity, 1)}, 1};
+  return {end > capacity ? bridge::Chunk{0, capacity} : bridge::Chunk{begin, end - begin},
+          std::min(widest, end)};
+}
+
+void run(const Checker& check, const Problem& problem, const std::array<Tensor, 2>& fresh,
+         const Tensor& result) {
+  check.dimension("cache positions", problem.capacity());
+  TORCH_CHECK(problem.query.size(2) <= 65536, kOp, ": expected at most 65536 query heads, got ",
+              problem.query.size(2));
+  const Reach reach = find_reach(problem);
+  std::optional<kv_cache::Update> update;
+  if (fresh[0].defined()) {
+    const at::TensorList scales =
+        problem.scales[0].defined() ? at::TensorList(problem.scales) : at::TensorList();
+    kv_cache::check_memory(check, problem.caches, scales,
+                           {{"query", problem.query},
+                            {"key", fresh[0]},
+                            {"value", fresh[1]},
+                            {"input_pos", problem.positions.tensor},
+                            {"first_pos", problem.first_pos}});
+    update.emplace(problem.caches, fresh, scales, problem.positions);
+    if (!has_addressable_caches(problem)) {
+      update->run();
+      update.reset();
+    }
+  }
+  bridge::Launch launch(result.device());
+  if (update) update->record(launch);
+  if (result.numel() > 0) record(launch, problem, reach, result);
+  launch.finish();
+}
+
+// `Position` is a tensor or a SymInt.
+template <bool kMeta, class Position>
+Tensor attend(const Tensor& query, const Tensor& k_cache, const Tensor& v_cache, Position input_pos,
+              const OptionalTensor& key, const OptionalTensor& value, std::optional<double> scale,
+              std::optional<int64_t> window, bool ring, std::optional<double> softcap,
+              const OptionalTensor& first_pos, const OptionalTensor& k_scales,
+              const OptionalTensor& v_scales) {
+  const Checker check(kOp, "query", query);
+  Problem problem{.query = query,
+                  .caches = {k_cache, v_cache},
+                  .scales = {or_undefined(k_scales), or_undefined(v_scales)},
+                  .positions = kv_cache::positions_from<kMeta>(input_pos, ring),
+                  .first_pos = or_undefined(first_pos),
+                  .softcap = softcap.value_or(0)};
+  const std::array fresh{or_undefined(key), or_undefined(value)};
+  check_shapes(check, problem, fresh);
+  check_options(scale, window, ring, softcap);
+  const std::array sizes{query.sym_size(0), query.sym_size(1), query.sym_size(2),
+                         v_cache.sym_size(3)};
+  if (kMeta) return at::empty_symint(sizes, query.options());
+
+  TORCH_CHECK(!ring || window <= problem.capacity() - problem.tokens() + 1, kOp,
+              ": expected a ring of at least window + seq - 1 positions, got ", problem.capacity(),
+              " for a window of ", window.value_or(0), " and ", problem.tokens(),
+              " token(s); pass fewer tokens at a time");
+  problem.window = std::min(window.value_or(INT64_MAX), problem.capacity());
+  problem.scale = scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))));
+  Tensor result = bridge::empty_beside(query, C10_AS_INTARRAYREF_SLOW(sizes), query.scalar_type());
+  run(check, problem, fresh, result);
+  return result;
+}
+
+}  // namespace
+
+// Tensor positions come first, or the int overload would swallow a one-element tensor.
+TORCH_LIBRARY_FRAGMENT(gpuops, m) {
+  const auto define = [&](const std::string& name, const char* position_type, auto* kernel,
+                          auto* meta) {
+    m.def(
+        (name + "(Tensor query, Tensor(a!) k_cache, Tensor(b!) v_cache, " + position_type +
+         " input_pos, *, Tensor? key=None, Tensor? value=None, float? scale=None, int? "
+         "window=None, bool ring=False, float? softcap=None, "
+         "Tensor? first_pos=None, Tensor(c!)? k_scales=None, Tensor(d!)? v_scales=None) -> Tensor")
+            .c_str());
+    implement(m, name.c_str(), kernel, meta);
+    m.impl(name.c_str(), c10::DispatchKey::ADInplaceOrView, bump_versions());
+  };
+  define("cached_attention.tensor", "Tensor", &attend<false, const Tensor&>,
+         &attend<true, const Tensor&>);
+  define(kOp, "SymInt", &attend<false, c10::SymInt>, &attend<true, c10::SymInt>);
+}
+
+}  // namespace gpuops::ops::attention

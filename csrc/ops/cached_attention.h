@@ -1,0 +1,37 @@
+// The parts of cached_attention that its source files share.
+#pragma once
+
+#include "ops/kv_cache_update.h"
+
+namespace gpuops::ops::attention {
+
+// Positions beyond this could overflow in a ring.
+constexpr int64_t kLastRingStart = int64_t{1} << 62;
+
+struct Problem {
+  Tensor query;
+  std::array<Tensor, 2> caches;  // K and V
+  std::array<Tensor, 2> scales;  // undefined unless the caches are int8
+  kv_cache::Positions positions;
+  Tensor first_pos;
+  int64_t window;  // at most the capacity
+  double scale;
+  double softcap;  // 0 for none
+
+  int64_t batch() const { return query.size(0); }
+  int64_t tokens() const { return query.size(1); }
+  int64_t capacity() const { return caches[0].size(1); }
+  int64_t last_start() const { return positions.ring ? kLastRingStart : capacity() - tokens(); }
+};
+
+// What the host knows of the positions that a call reads.
+struct Reach {
+  bridge::Chunk slots;  // holds them all
+  int64_t longest;      // at least the count of any one sequence
+};
+
+// Dispatches the kernels that fill the contiguous `result`. The arguments have been checked, except
+// for CUDA positions.
+void record(bridge::Launch& launch, const Problem& problem, Reach reach, const Tensor& result);
+
+}  // namespace gpuops::ops::attention

@@ -1,0 +1,35 @@
+"""Attention in float64, over keys and values indexed by position."""
+
+import torch
+from placement import host
+
+
+def per_sequence(positions, batch):
+    return torch.as_tensor(positions).cpu().expand(batch).tolist()
+
+
+def attention_reference(query, k, v, starts, *, scale=None, window=None, softcap=None, first_pos=0):
+    """Returns the result, and the same weighted sum of the values' magnitudes."""
+    batch, length, q_heads, dim = query.shape
+    both = torch.zeros(2, batch, length, q_heads, v.shape[-1], dtype=torch.double)
+    firsts = per_sequence(first_pos, batch)
+    for b, start in enumerate(per_sequence(starts, batch)):
+        for i in range(length if start != -1 else 0):
+            end = start + i + 1
+            seen = slice(max(firsts[b], end - (window or end)), end)
+            heads = query[b, i].double().view(k.shape[2], -1, dim)
+            scores = heads @ k[b, seen].double().permute(1, 2, 0) * (scale or dim**-0.5)
+            if softcap:
+                scores = softcap * torch.tanh(scores / softcap)
+            values = v[b, seen].double().transpose(0, 1)
+            both[:, b, i] = (scores.softmax(-1) @ torch.stack([values, values.abs()])).flatten(1, 2)
+    return both.unbind()
+
+
+def assert_attention(result, expected, roundings=0):
+    """`roundings` counts the operands that a matrix kernel rounds to the result's type."""
+    exact, magnitude = expected
+    unit = torch.finfo(result.dtype).eps / 2
+    allowed = unit * exact.abs() + (1e-5 + roundings * unit) * magnitude + 1e-7
+    assert result.shape == exact.shape
+    assert ((host(result).double() - exact).abs() <= allowed).all()

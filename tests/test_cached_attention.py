@@ -1,0 +1,253 @@
+"""cached_attention, on each kernel that the device can run."""
+
+import pytest
+import torch
+from attention_reference import assert_attention, attention_reference
+from placement import FLOATS, Counted, host, same_bits
+
+import gpuops
+from gpuops import cached_attention
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch's own copy")
+
+FEATURES = gpuops.current_device().features
+KERNELS = ["attention", "attention_khr", "attention_nv2"][
+    : 1 + ("cooperative_matrix" in FEATURES) + ("cooperative_matrix2" in FEATURES)
+]
+
+
+@pytest.fixture(params=KERNELS)
+def kernel(request, tune):
+    tune({"attention.extensions": KERNELS.index(request.param), "attention.least_tokens": 1})
+    return request.param
+
+
+def problem(batch, length, capacity, heads=(4, 2), dims=(32, 32), dtype=torch.float32):
+    """A query with scores wide enough to matter, and the keys and values of every position."""
+    query = 2 * torch.randn(batch, length, heads[0], dims[0])
+    k, v = (torch.randn(batch, capacity, heads[1], dim).to(dtype) for dim in dims)
+    return query.to(dtype), k, v
+
+
+def with_nan_outside(cache, firsts, ends):
+    positions = torch.arange(cache.shape[1])
+    outside = (positions < firsts[:, None]) | (positions >= ends[:, None])
+    return cache.masked_fill(outside[..., None, None], torch.nan)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_decoding_reads_only_each_sequence_own_range(place, dtype):
+    query, k, v = problem(4, 1, 300, (8, 2), (64, 64), dtype)
+    starts, firsts = torch.tensor([299, 0, 130, 7]), torch.tensor([0, 0, 41, 9])
+    caches = [place(with_nan_outside(t, firsts, starts + 1)) for t in (k, v)]
+    result = cached_attention(place(query), *caches, place(starts), first_pos=place(firsts.int()))
+    assert_attention(result, attention_reference(query, k, v, starts, first_pos=firsts))
+    assert gpuops.is_resident(result) == place.resident and not host(result[3]).any()
+
+
+@pytest.mark.parametrize(
+    ("heads", "dims"),
+    [((1, 1), (1, 3)), ((7, 1), (80, 80)), ((6, 2), (96, 40)), ((16, 1), (256, 256))],
+    ids=str,
+)
+def test_head_counts_and_sizes(kernel, heads, dims):
+    query, k, v = problem(2, 5, 70, heads, dims, torch.half)
+    result = cached_attention(query, k, v, 62)
+    assert_attention(result, attention_reference(query, k, v, 62), kernel != "attention")
+
+
+@pytest.mark.kernel
+def test_a_prompt_takes_the_kernel_that_is_allowed(kernel):
+    query, k, v = problem(2, 150, 290, dtype=torch.half)
+    starts, firsts = torch.tensor([0, 131]), torch.tensor([37, 2])
+    caches = [with_nan_outside(t, firsts, starts + 150) for t in (k, v)]
+    with gpuops.profile() as profile:
+        result = cached_attention(query, *caches, starts, first_pos=firsts)
+    assert kernel in [k.name.removesuffix("_float16") for k in profile.kernels]
+    expected = attention_reference(query, k, v, starts, first_pos=firsts)
+    assert_attention(result, expected, kernel != "attention")
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("options", [{"window": 1}, {"window": 270, "softcap": 3.0, "scale": 0.3}])
+def test_windows_and_soft_caps(kernel, dtype, options):
+    query, k, v = problem(1, 140, 400, dtype=dtype)
+    result = cached_attention(query, k, v, 250, **options)
+    expected = attention_reference(query, k, v, 250, **options)
+    assert_attention(result, expected, kernel != "attention")
+
+
+@pytest.mark.parametrize("special", [torch.nan, torch.inf])
+def test_a_later_token_cannot_spoil_an_earlier_one(kernel, special):
+    query, k, v = problem(2, 40, 40, dtype=torch.half)
+    expected = attention_reference(query[:, :25], k, v, 0)
+    v[0, 25, :, 3], k[1, 25] = special, torch.nan
+    result = cached_attention(query, k, v, 0)
+    assert_attention(result[:, :25], expected, kernel != "attention")
+    assert not result[:, 25:, :, 3].isfinite().any()
+
+
+def test_scores_far_apart_and_far_from_zero(kernel):
+    query, k, v = problem(1, 3, 200, dtype=torch.half)
+    query = torch.zeros_like(query).index_fill(3, torch.tensor(0), 8)
+    k[..., 0] = torch.stack([torch.arange(200) * 4 - 100, -20 - torch.arange(200) % 3], 1)
+    result = cached_attention(query, k, v, 197, scale=0.125)
+    assert_attention(result, attention_reference(query, k, v, 197, scale=0.125), 1)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("splits", [2, 37])
+def test_a_long_cache_split_across_workgroups(tune, splits):
+    tune({"attention.splits": splits})
+    query, k, v = problem(3, 2, 1000, (6, 2), (32, 22))
+    starts = torch.tensor([998, 3, -1])
+    with gpuops.profile() as profile:
+        result = cached_attention(query, k, v, starts)
+    assert "attention_merge" in [k.name for k in profile.kernels]
+    assert_attention(result, attention_reference(query, k, v, starts))
+
+
+def test_writing_and_attending_share_a_submission(place):
+    query, k, v = problem(2, 9, 9)
+    caches = [gpuops.resident(torch.full((3, 12, 2, 32), torch.nan).to(place.device)) for _ in "kv"]
+    for piece in (slice(0, 7), slice(7, 8), slice(8, 9)):
+        q, key, value = (place(t[:, piece]) for t in (query, k, v))
+        with Counted() as counted:
+            result = cached_attention(q, *caches, piece.start, key=key, value=value)
+        assert counted["submissions"] == 1
+        assert_attention(result, attention_reference(query[:, piece], k, v, piece.start))
+    assert same_bits(caches[0][:2, :9], k) and same_bits(caches[1][:2, :9], v)
+    assert caches[0]._version == 3 and host(caches[1][2]).isnan().all()
+
+
+@pytest.mark.parametrize("by_tensor", [False, True])
+def test_a_ring_over_several_laps(place, kernel, by_tensor):
+    query, k, v = problem(2, 90, 90, dtype=torch.half)
+    caches = [place(torch.full((2, 29, 2, 32), torch.nan).half()) for _ in "kv"]
+    start = 0
+    for length in [20, 1, 17, 20, 1, 11, 20]:
+        piece = slice(start, start + length)
+        q, key, value = (place(t[:, piece]) for t in (query, k, v))
+        position = place(torch.tensor(start)) if by_tensor else start
+        result = cached_attention(q, *caches, position, key=key, value=value, window=10, ring=True)
+        expected = attention_reference(query[:, piece], k, v, start, window=10)
+        assert_attention(result, expected, kernel != "attention")
+        start += length
+
+
+def test_a_ring_past_32_bits():
+    query, k, v = problem(1, 2, 8)
+    result = cached_attention(query, k, v, 2**40 + 1, window=6, ring=True, first_pos=2**40 - 3)
+    expected = attention_reference(query, k.roll(3, 1), v.roll(3, 1), 4, window=6)
+    assert_attention(result, expected)
+
+
+LAYOUTS = {
+    "heads first": lambda t: t.transpose(1, 2).contiguous().transpose(1, 2),
+    "positions last": lambda t: t.transpose(1, 3).contiguous().transpose(1, 3),
+    "odd offset": lambda t: torch.cat([t[..., :1], t], -1)[..., 1:],
+    "shared prefix": lambda t: t[:1].expand_as(t),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_layouts(place, kernel, layout):
+    query, k, v = (layout(place(t)) for t in problem(2, 3, 50, dtype=torch.half))
+    expected = attention_reference(host(query), host(k), host(v), 40)
+    assert_attention(cached_attention(query, k, v, 40), expected, kernel != "attention")
+
+
+def test_a_cache_narrower_than_the_query():
+    query, k, v = problem(2, 40, 50)
+    k, v = k.bfloat16(), v.bfloat16()
+    assert_attention(cached_attention(query, k, v, 4), attention_reference(query, k, v, 4))
+
+
+@pytest.mark.parametrize(("dims", "dtype"), [((64, 48), torch.half), ((20, 7), torch.float32)])
+def test_int8_caches_are_read_as_stored(place, kernel, dims, dtype):
+    query, k, v = problem(2, 36, 36, dims=dims, dtype=dtype)
+    caches = [place(torch.zeros(2, 40, 2, dim, dtype=torch.int8)) for dim in dims]
+    scales = {name: place(torch.full((2, 40, 2), torch.nan)) for name in ("k_scales", "v_scales")}
+    pieces = []
+    for piece in (slice(0, 35), slice(35, 36)):
+        q, key, value = (place(t[:, piece]) for t in (query, k, v))
+        pieces += [host(cached_attention(q, *caches, piece.start, key=key, value=value, **scales))]
+    result = torch.cat(pieces, 1)
+    stored = [host(c) * host(s)[..., None] for c, s in zip(caches, scales.values(), strict=True)]
+    matrices = kernel != "attention" and dtype == torch.half
+    stored = [t.to(dtype) if matrices else t for t in stored]
+    assert_attention(result, attention_reference(query, *stored, 0), matrices)
+    exact = attention_reference(query, k, v, 0)[0]
+    assert (result - exact).norm() < 0.02 * exact.norm()
+
+
+def test_work_split_into_submissions(place, kernel, tune):
+    query, k, v = problem(3, 40, 60, dtype=torch.half)
+    tune({"submission_bytes": 18_000, "attention.gather_bytes": 1, "max_groups_per_axis": 3})
+    starts = torch.tensor([20, -1, 3])
+    with Counted() as counted:
+        result = cached_attention(place(query), place(k), place(v), place(starts), window=30)
+    assert counted["submissions"] > 2
+    expected = attention_reference(query, k, v, starts, window=30)
+    assert_attention(result, expected, kernel != "attention")
+
+
+def test_only_the_filled_part_of_a_plain_cache_is_staged(device):
+    query, k, v = (t.to(device) for t in problem(2, 1, 20_000))
+    with Counted() as counted:
+        cached_attention(query, k, v, torch.tensor([9, 30], device=device))
+    assert counted["bytes_staged"] < k.nbytes / 100
+
+
+def test_empty_queries(place):
+    for batch, length, heads in [(0, 1, 2), (2, 0, 2), (2, 1, 0)]:
+        cache = place(torch.ones(2, 4, 2, 8))
+        result = cached_attention(place(torch.ones(batch, length, heads, 8)), cache, cache, 0)
+        assert result.shape == (batch, length, heads, 8)
+
+
+def test_reading_leaves_the_version_alone():
+    with torch.inference_mode():
+        frozen = torch.ones(1, 4, 1, 8)
+    cache = torch.ones(1, 4, 1, 8)
+    assert (cached_attention(torch.ones(1, 1, 1, 8), frozen, cache, 3) == 1).all()
+    assert cache._version == 0
+
+
+def ones(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype)
+
+
+BAD_CASES = {
+    "type": ({"query": ones(2, 2, 4, 8, dtype=torch.double)}, "query to be float32.*got float64"),
+    "head size": ({"query": ones(2, 2, 4, 6)}, r"query to have shape \[2, 2, 4, 8\]"),
+    "heads": ({"query": ones(2, 2, 3, 8)}, "multiple of the cache's 2 heads, got 3"),
+    "large head": ({"v_cache": ones(2, 6, 2, 257)}, "head size from 1 to 256, got 257"),
+    "key alone": ({"value": None}, "both key and value or neither"),
+    "key type": ({"key": ones(2, 2, 2, 8).half()}, "key to be float32, got float16"),
+    "key length": ({"key": ones(2, 1, 2, 8)}, r"key to have shape \[2, 2, 2, 8\]"),
+    "no scales": ({"v_cache": ones(2, 6, 2, 8, dtype=torch.int8)}, "or int8 with v_scales"),
+    "stray scales": ({"k_scales": ones(2, 6, 2)}, "k_cache to be int8 with k_scales"),
+    "full": ({"input_pos": 5}, "room for 2 token.*6 positions, got 5"),
+    "negative": ({"input_pos": -1}, "got -1"),
+    "full by tensor": ({"input_pos": torch.tensor([0, 5])}, "got 5"),
+    "position shape": ({"input_pos": ones(2, 2).long()}, r"input_pos to have shape \[\] or"),
+    "first": ({"first_pos": -3}, "first_pos of 0 or more, got -3"),
+    "window": ({"window": 0}, "window of at least 1, got 0"),
+    "ring": ({"ring": True}, "a window with ring=True"),
+    "small ring": ({"ring": True, "window": 6}, r"at least window \+ seq - 1"),
+    "soft cap": ({"softcap": 0.0}, "softcap"),
+    "scale": ({"scale": float("inf")}, "finite scale"),
+    "gradient": ({"query": ones(2, 2, 4, 8).requires_grad_()}, "query requires grad"),
+}
+
+
+@pytest.mark.parametrize(("changes", "message"), BAD_CASES.values(), ids=BAD_CASES)
+def test_bad_input_is_refused_before_the_write(changes, message):
+    k_cache, fresh = torch.zeros(2, 6, 2, 8), ones(2, 2, 2, 8)
+    arguments = {"query": ones(2, 2, 4, 8), "k_cache": k_cache, "v_cache": k_cache.clone()}
+    arguments |= {"input_pos": 0, "key": fresh, "value": fresh} | changes
+    with pytest.raises((RuntimeError, IndexError), match=f"cached_attention.*{message}"):
+        cached_attention(**arguments)
+    assert not k_cache.any()
