@@ -2,5 +2,6 @@
 
 from gpuops.nn._cross_entropy_loss import CrossEntropyLoss
 from gpuops.nn._int8_linear import Int8Linear
+from gpuops.nn._kv_cache import KVCache
 
-__all__ = ["CrossEntropyLoss", "Int8Linear"]
+__all__ = ["CrossEntropyLoss", "Int8Linear", "KVCache"]

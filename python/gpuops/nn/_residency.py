@@ -38,3 +38,8 @@ def resident_copy(tensor: TensorOrParameter) -> TensorOrParameter:
         if isinstance(tensor, Parameter):
             copy = Parameter(copy, tensor.requires_grad)
     return cast(TensorOrParameter, copy)
+
+
+def resident_zeros(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Made without a plain tensor of that size."""
+    return torch.ops.gpuops.resident(torch.zeros([1], dtype=dtype, device=device).expand(shape))

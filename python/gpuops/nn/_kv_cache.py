@@ -1,0 +1,336 @@
+"""One attention layer's keys and values, in resident memory."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from gpuops.nn._kv_append import append, move, traced_append
+from gpuops.nn._kv_format import FIELDS, FLOATS, as_vectors, restore, stored_form
+from gpuops.nn._kv_gather import checked_sources, gather
+from gpuops.nn._residency import kept, readable, resident_copy, resident_zeros
+
+STORAGE = ("k_cache", "v_cache", "k_scales", "v_scales")
+MAX_HEAD_SIZE = 256
+# A ring's slots beyond its window set how many tokens go at a time, and how many can be cropped.
+RING_SLACK = 256
+# The storage, the cursor, the window and training.
+ScriptState = tuple[list[Tensor], Tensor, int | None, bool]
+
+
+class KVCache(torch.nn.Module):
+    """A resident cache whose sequences grow together. Inference only.
+
+    Args:
+        max_seq: The positions that it holds. A ring has at least `window + min(window, 256)`.
+        dtype: float32, float16 or bfloat16, or int8 to quantize each head vector.
+        v_dim: The size of a value head, if it is not `dim`.
+        window: Makes it a ring, which is never full: a token sees this many positions at most.
+
+    Attributes:
+        k_cache, v_cache, k_scales, v_scales: As `cached_attention` takes them.
+    """
+
+    k_cache: Tensor
+    v_cache: Tensor
+    k_scales: Tensor | None
+    v_scales: Tensor | None
+    cursor: Tensor
+    window: int | None
+
+    def __init__(
+        self,
+        max_batch: int,
+        max_seq: int,
+        heads: int,
+        dim: int,
+        *,
+        dtype: torch.dtype,
+        v_dim: int | None = None,
+        window: int | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        super().__init__()
+        v_dim = dim if v_dim is None else v_dim
+        for name, size in {"max_batch": max_batch, "max_seq": max_seq, "heads": heads}.items():
+            check_size(name, size)
+        check_size("dim", dim, MAX_HEAD_SIZE)
+        check_size("v_dim", v_dim, MAX_HEAD_SIZE)
+        if dtype != torch.int8:
+            check_dtype(dtype)
+        if window is not None:
+            check_size("window", window, max_seq)
+            max_seq = max(max_seq, window + min(window, RING_SLACK))
+        self.window = window
+        self._allocate(
+            [max_batch, max_seq, heads], dim, v_dim, dtype, torch.empty(0, device=device).device
+        )
+
+    def _allocate(
+        self, shape: list[int], dim: int, v_dim: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        with torch.inference_mode(False):
+            tensors: list[Tensor | None] = [
+                resident_zeros([*shape, size], dtype, device) for size in (dim, v_dim)
+            ]
+            for _ in "kv":
+                quantized = dtype == torch.int8
+                tensors.append(resident_zeros(shape, torch.float32, device) if quantized else None)
+            tensors.append(torch.zeros(3, dtype=torch.int64, device="cpu"))
+        for name, tensor in zip((*STORAGE, "cursor"), tensors, strict=True):
+            self.register_buffer(name, tensor, persistent=False)
+
+    @property
+    def length(self) -> int:
+        """The tokens appended to each sequence, with those that a ring has overwritten."""
+        return self._counters()[2]
+
+    @property
+    def batch(self) -> int:
+        """The sequences held: 0 while the cache is empty."""
+        return self._counters()[0]
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None = None,
+        softcap: float | None = None,
+        first_pos: Tensor | int | None = None,
+    ) -> Tensor:
+        return self.attend(q, k, v, scale, softcap, first_pos)
+
+    @torch.jit.export
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None = None,
+        softcap: float | None = None,
+        first_pos: Tensor | int | None = None,
+    ) -> Tensor:
+        """Appends `k` and `v`, and returns the causal attention of `q`, as `cached_attention`."""
+        first: Tensor | None = None
+        if isinstance(first_pos, Tensor):
+            first = first_pos
+        elif first_pos is not None:
+            first = torch.full([], first_pos, device=q.device)
+        return self._append(q, k, v, scale, softcap, first)
+
+    @torch.jit.export
+    def update(self, k: Tensor, v: Tensor) -> None:
+        """Appends `k` and `v`, each `[batch, seq, heads, dim]`."""
+        self._append(None, k, v, None, None, None)
+
+    @torch.jit.export
+    def reset(self) -> None:
+        """Empties the cache, and keeps its memory."""
+        self.cursor.zero_()
+
+    @torch.jit.export
+    def crop(self, length: int) -> None:
+        """Keeps the first `length` tokens. A ring must still hold the window before that point."""
+        self._check_crop(length)
+        batch, oldest, _ = self._counters()
+        move(self.cursor, batch, min(oldest, length), length)
+
+    def _check_crop(self, length: int) -> None:
+        _, oldest, current = self._counters()
+        if not isinstance(length, int):
+            raise TypeError(f"KVCache.crop: expected length to be an int, got {length}")
+        if length < 0 or length > current:
+            raise ValueError(f"KVCache.crop: expected a length from 0 to {current}, got {length}")
+        window = self.window
+        if window is not None and oldest > 0 and length > 0 and length - window + 1 < oldest:
+            raise ValueError(
+                f"KVCache.crop: expected a length of 0 or at least {oldest + window - 1}, got "
+                f"{length}: the ring has overwritten the positions before {oldest}"
+            )
+
+    @torch.jit.export
+    def reorder(self, index: Tensor) -> None:
+        """Makes sequence `i` a copy of sequence `index[i]`. The batch becomes `len(index)`."""
+        batch, oldest, length = self._counters()
+        caches = as_vectors(self._storage())
+        max_batch = caches[0].size(0)
+        sources = checked_sources(index, batch if length > 0 else max_batch, max_batch)
+        if length > 0:
+            gather([cache[:, :length] for cache in caches], sources)
+            move(self.cursor, len(sources), oldest, length)
+
+    def _append(
+        self,
+        q: Tensor | None,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None,
+        softcap: float | None,
+        first_pos: Tensor | None,
+    ) -> Tensor:
+        window = self.window
+        size = 0 if window is None else window
+        if not torch.jit.is_scripting():
+            run = traced_append if torch.compiler.is_compiling() else append
+            cursor = cast(Tensor, self._buffers["cursor"])
+            return run(self._storage(), cursor, size, q, k, v, scale, softcap, first_pos)
+        else:
+            return append(self._storage(), self.cursor, size, q, k, v, scale, softcap, first_pos)
+
+    def _storage(self) -> list[Tensor]:
+        if not torch.jit.is_scripting():
+            # Without Module.__getattr__, which is slow enough to show in decoding.
+            buffers: Any = self._buffers
+            names = STORAGE[:2] if buffers["k_scales"] is None else STORAGE
+            return [buffers[name] for name in names]
+        else:
+            k_scales, v_scales = self.k_scales, self.v_scales
+            if k_scales is not None and v_scales is not None:
+                return [self.k_cache, self.v_cache, k_scales, v_scales]
+            else:
+                return [self.k_cache, self.v_cache]
+
+    def _counters(self) -> list[int]:
+        counters: list[int] = self.cursor.tolist()
+        return counters
+
+    def extra_repr(self) -> str:
+        sizes = ", ".join(str(size) for size in self.k_cache.shape)
+        v_dim = self.v_cache.size(3)
+        return f"{sizes}, dtype={self.k_cache.dtype}, v_dim={v_dim}, window={self.window}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "KVCache":
+        # fn would round the scales and read video memory, so it is only asked for its target.
+        self._convert_to(fn(self.k_cache.new_empty(0)))
+        own = [id(tensor) for tensor in (*self._storage(), self.cursor)]
+        super()._apply(lambda tensor: tensor if id(tensor) in own else fn(tensor), recurse)
+        return self
+
+    def _convert_to(self, target: Tensor) -> None:
+        quantized = self.k_scales is not None
+        if not quantized:
+            check_dtype(target.dtype)
+        dtype = torch.int8 if quantized else target.dtype
+        if (target.device, dtype) == (self.k_cache.device, self.k_cache.dtype):
+            return
+        *shape, dim = self.k_cache.shape
+        stored = None if target.is_meta or self.k_cache.is_meta else self._stored()
+        before = dict(self._buffers)
+        try:
+            self._allocate(shape, dim, self.v_cache.size(3), dtype, target.device)
+            if stored is not None:
+                self._restore(stored)
+        except BaseException:
+            self._buffers.update(before)
+            raise
+
+    def _stored(self) -> dict[str, Tensor]:
+        return stored_form(self._storage(), self.cursor)
+
+    def _restore(self, stored: dict[str, Any]) -> None:
+        restore(self._storage(), self.cursor, self.window or 0, stored)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # Tracers ask with keep_vars for the module's own tensors, and these are copies.
+        if not keep_vars:
+            destination.update({prefix + name: value for name, value in self._stored().items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        names = ("format", *FIELDS[: len(self._storage())])
+        stored = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
+        others = {key: state_dict[key] for key in state_dict.keys() - {prefix + n for n in names}}
+        super()._load_from_state_dict(
+            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        if not stored:
+            missing_keys += [prefix + name for name in names]
+            return
+        keys = stored.get("keys")
+        assigning = local_metadata.get("assign_to_params_buffers", False)
+        if assigning and self.k_cache.is_meta and isinstance(keys, Tensor):
+            self.to_empty(device=keys.device)
+        try:
+            self._restore(stored)
+        except ValueError as error:
+            error_msgs.append(f"KVCache {prefix[:-1]}".rstrip() + f": {error}")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "KVCache":
+        """Copies on the GPU."""
+        duplicate = memo[id(self)] = type(self).__new__(type(self))
+        memo.update({id(tensor): resident_copy(tensor) for tensor in self._storage()})
+        with torch.inference_mode(False):
+            super(KVCache, duplicate).__setstate__(copy.deepcopy(super().__getstate__(), memo))
+        return duplicate
+
+    # pickle and TorchScript both call these two, and the annotations are for TorchScript.
+    @torch.jit.export
+    def __getstate__(self) -> ScriptState:
+        if not torch.jit.is_scripting():
+            return cast(ScriptState, self._pickled_state())
+        else:
+            storage = [readable(tensor) for tensor in self._storage()]
+            return storage, self.cursor, self.window, self.training
+
+    @torch.jit.export
+    def __setstate__(self, state: ScriptState) -> None:
+        if not torch.jit.is_scripting():
+            self._restore_pickled(cast(dict[str, Any], state))
+        else:
+            storage, cursor, self.window, self.training = state
+            self.cursor = cursor.cpu()
+            self.k_cache = kept(storage[0])
+            self.v_cache = kept(storage[1])
+            if len(storage) == 2:
+                self.k_scales = None
+                self.v_scales = None
+            else:
+                self.k_scales = kept(storage[2])
+                self.v_scales = kept(storage[3])
+
+    def _pickled_state(self) -> dict[str, Any]:
+        own = (*STORAGE, "cursor")
+        others = {name: tensor for name, tensor in self._buffers.items() if name not in own}
+        contents = {"shape": list(self.k_cache.shape[:3]), "stored": self._stored()}
+        return super().__getstate__() | {"_buffers": others, "_contents": contents}
+
+    def _restore_pickled(self, state: dict[str, Any]) -> None:
+        contents = state.pop("_contents")
+        super().__setstate__(state)
+        keys, values = contents["stored"]["keys"], contents["stored"]["values"]
+        self._allocate(contents["shape"], keys.size(3), values.size(3), keys.dtype, keys.device)
+        try:
+            self._restore(contents["stored"])
+        except ValueError as error:
+            raise ValueError(f"KVCache: {error}") from None
+
+
+def check_size(name: str, size: int, most: int | None = None) -> None:
+    if not isinstance(size, int):
+        raise TypeError(f"KVCache: expected {name} to be an int, got {type(size).__name__}")
+    if size < 1 or (most is not None and size > most):
+        wanted = "of 1 or more" if most is None else f"from 1 to {most}"
+        raise ValueError(f"KVCache: expected {name} {wanted}, got {size}")
+
+
+def check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(
+            f"KVCache: expected dtype to be float32, float16, bfloat16 or int8, got {dtype!r}"
+        )
+
+
+# Stored files name the class by this path, so it must be the public one.
+KVCache.__module__ = "gpuops.nn"
+torch.serialization.add_safe_globals([KVCache])
