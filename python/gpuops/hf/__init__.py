@@ -9,6 +9,7 @@ if find_spec("transformers") is None:
     )
 
 from gpuops.hf._loss import patch_loss
+from gpuops.hf._make_cache import make_cache
 from gpuops.hf._quantize import quantize
 
-__all__ = ["patch_loss", "quantize"]
+__all__ = ["make_cache", "patch_loss", "quantize"]

@@ -1,6 +1,5 @@
 """Puts int8 layers into a model so that `save_pretrained` and `from_pretrained` keep them."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from gpuops.hf._config import unshare_config
 from gpuops.nn import Int8Linear
 
 METHOD = "gpuops_int8"
@@ -42,11 +42,7 @@ def ties_outside(
 
 def record_in_config(model: Any) -> None:
     """Lists the int8 layers in a copy of the config, which other models may share."""
-    copies: dict[int, Any] = {}
-    copy.deepcopy(model.config, copies)
-    for module in model.modules():
-        if id(config := vars(module).get("config")) in copies:
-            module.config = copies[id(config)]
+    unshare_config(model)
     layers = [
         without_base_prefix(model, name)
         for name, module in model.named_modules(remove_duplicate=False)

@@ -1,0 +1,124 @@
+"""The attention and mask functions that `make_cache` selects.
+
+They hold no state. Each knows a call with a `ResidentCache` by its arguments, and gives any other
+to the implementation that the model had before, which is part of the name they are registered by.
+"""
+
+import functools
+import sys
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers.masking_utils import (
+    ALL_MASK_ATTENTION_FUNCTIONS,
+    AttentionMaskInterface,
+    causal_mask_function,
+)
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
+
+from gpuops.hf._cache import WRONG_CALLER, KeyCount, Unwritten
+
+# By the earlier implementation. Flash attention is absent: it picks its kernel by this name.
+IMPLEMENTATIONS = {"sdpa": "gpuops_sdpa", "eager": "gpuops_eager"}
+
+
+class CausalMask(NamedTuple):
+    """All that `cached_attention` needs of a mask."""
+
+    first_pos: Tensor | None
+    window: int | None
+
+
+def make_mask(earlier: str, **arguments: Any) -> Any:
+    key_count = arguments["kv_length"]
+    if not isinstance(key_count, KeyCount):
+        return ALL_MASK_ATTENTION_FUNCTIONS[earlier](**arguments)
+
+    config, window = arguments["config"], arguments.get("local_size")
+    is_overlaid = arguments.get("use_vmap") or (
+        window is None and arguments["mask_function"] is not causal_mask_function
+    )
+    if is_overlaid or not getattr(config, "is_causal", True):
+        raise ValueError("make_cache: expected a causal mask, got a bidirectional or custom one")
+    cache, batch = key_count.cache, arguments["batch_size"]
+    if config.num_hidden_layers != len(cache.layers):
+        raise ValueError(
+            f"make_cache: expected a model of {len(cache.layers)} layers, as the cache has, "
+            f"got {config.num_hidden_layers}"
+        )
+    first_pos = left_padding(arguments["attention_mask"], batch, int(key_count))
+    cache.begin_step(batch, key_count)
+    return CausalMask(first_pos, window)
+
+
+def left_padding(mask: Tensor | None, batch: int, key_count: int) -> Tensor | None:
+    """The padded positions of each sequence, or None if there are none."""
+    if mask is None:
+        return None
+    if mask.dim() != 2 or mask.size(0) != batch or mask.size(1) < key_count:
+        raise ValueError(
+            f"make_cache: expected attention_mask to cover the cached and the new tokens, "
+            f"{[batch, key_count]}, got {list(mask.shape)}; reset the cache before a new prompt"
+        )
+    mask = mask[:, :key_count]
+    if mask.all():
+        return None
+    if (mask[:, :-1] > mask[:, 1:]).any():
+        raise ValueError(
+            "make_cache: expected attention_mask to hold left padding only, got right padding or "
+            "a hole; tokenize with padding_side='left'"
+        )
+    return key_count - mask.sum(1)
+
+
+def attend(
+    earlier: str,
+    module: Any,
+    query: Tensor,
+    key: Any,
+    value: Any,
+    attention_mask: Any,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    has_cache, has_mask = isinstance(key, Unwritten), isinstance(attention_mask, CausalMask)
+    if not has_cache and not has_mask:
+        return attend_as_before(earlier, module, query, key, value, attention_mask, **options)
+    if not has_mask:
+        raise RuntimeError(WRONG_CALLER)
+    if not has_cache or options.get("dropout"):
+        raise ValueError(
+            "make_cache: the cache is for inference, without attention dropout or gradient "
+            "checkpointing; call model.eval()"
+        )
+    if options.get("output_attentions"):
+        raise ValueError("make_cache: output_attentions needs scores, which are never stored")
+    layer = key.layer
+    if attention_mask.window != layer.sliding_window:
+        raise ValueError(
+            f"make_cache: expected a sliding window of {layer.sliding_window}, as the cache has, "
+            f"got {attention_mask.window}"
+        )
+    output = layer.store.attend(
+        query.transpose(1, 2),
+        key.key.transpose(1, 2),
+        key.value.transpose(1, 2),
+        options.get("scaling"),
+        options.get("softcap"),
+        attention_mask.first_pos,
+    )
+    return output, None
+
+
+def attend_as_before(earlier: str, module: Any, *tensors: Any, **options: Any) -> Any:
+    if earlier != "eager":
+        return ALL_ATTENTION_FUNCTIONS[earlier](module, *tensors, **options)
+    if getattr(module, "reorder_and_upcast_attn", False):  # GPT-2 does this only under "eager"
+        return module._upcast_and_reordered_attn(*tensors)
+    # The registry has no eager attention: each model's file has its own.
+    source = sys.modules[type(module).forward.__module__]
+    return source.eager_attention_forward(module, *tensors, **options)
+
+
+for earlier_name, name in IMPLEMENTATIONS.items():
+    AttentionInterface.register(name, functools.partial(attend, earlier_name))
+    AttentionMaskInterface.register(name, functools.partial(make_mask, earlier_name))

@@ -1,0 +1,172 @@
+"""A transformers cache over `KVCache`, which leaves its writes to the attention function."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+from gpuops.nn import KVCache
+from gpuops.nn._kv_append import check_room
+from gpuops.nn._residency import readable
+
+WRONG_CALLER = (
+    "make_cache: this cache is written by gpuops' attention alone. Pass it to a model that "
+    "make_cache was called on, with no set_attn_implementation since, and with a 2-D "
+    "attention_mask or none: a custom 4-D mask is not supported. To fill it yourself, call "
+    "cache.layers[i].store.update(k, v)"
+)
+
+
+class KeyCount(int):
+    """The one thing that transformers passes from a cache to a mask function, with its origin."""
+
+    cache: "ResidentCache"
+
+
+class Unwritten:
+    """Stands in for the keys and values, so that writing and attending are one submission.
+
+    It is not a tensor because any other attention would take the new tokens for the whole cache.
+    """
+
+    __slots__ = ("key", "layer", "value")
+
+    def __init__(self, layer: "ResidentLayer", key: Tensor, value: Tensor) -> None:
+        self.layer = layer
+        self.key = key
+        self.value = value
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else RuntimeError(WRONG_CALLER)
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(WRONG_CALLER)
+
+
+class ResidentLayer(CacheLayerMixin):
+    """`store` holds the tokens. `keys` and `values` are copies, for reading."""
+
+    is_croppable = True
+    is_initialized = True
+
+    def __init__(self, store: KVCache, sliding_window: int | None) -> None:
+        self.store = store
+        self.sliding_window = sliding_window
+        self.is_sliding = sliding_window is not None
+
+    @property
+    def keys(self) -> Tensor:  # type: ignore[override]
+        return self._copy_of("keys", "key_scales")
+
+    @property
+    def values(self) -> Tensor:  # type: ignore[override]
+        return self._copy_of("values", "value_scales")
+
+    def _copy_of(self, name: str, scales: str) -> Tensor:
+        stored = self.store.state_dict()
+        held = stored[name] * stored[scales][..., None] if scales in stored else stored[name]
+        return held.transpose(1, 2)
+
+    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
+        """The memory is allocated already."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(WRONG_CALLER)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        # Earlier releases of transformers 5 pass the queries' positions.
+        tokens = len(query_length) if isinstance(query_length, Tensor) else query_length
+        return self.store.length + tokens, 0
+
+    def get_seq_length(self) -> int:
+        return self.store.length
+
+    def get_max_length(self) -> int:
+        return self.store.k_cache.size(1) if self.store.window is None else -1
+
+    get_max_cache_shape = get_max_length
+
+    def reset(self) -> None:
+        self.store.reset()
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.store.reorder(beam_idx)
+
+
+class ResidentCache(Cache):
+    """What `make_cache` returns. The last layer is written last, so its length is the cache's."""
+
+    layers: list[ResidentLayer]  # type: ignore[assignment]
+
+    def __init__(self, layers: list[ResidentLayer]) -> None:
+        super().__init__(layers=list(layers))
+        self.max_batch = layers[0].store.k_cache.size(0)
+        # That of the layers that are not rings, or -1 if all are.
+        self.max_seq = max(layer.get_max_length() for layer in layers)
+        self._next_layer = -1
+
+    def begin_step(self, batch: int, key_count: int) -> None:
+        """Raises before any layer is written if one of them would."""
+        if batch > self.max_batch:
+            raise ValueError(
+                f"make_cache: expected a batch of at most max_batch, {self.max_batch}, got "
+                f"{batch}; each beam and each returned sequence counts"
+            )
+        last = self.layers[-1].store
+        length = last.length
+        check_room(last.batch, length, self.max_seq, batch, key_count - length)
+        self._undo_unfinished_step()
+        self._next_layer = 0
+
+    def _undo_unfinished_step(self) -> None:
+        length = self.get_seq_length()
+        if self.layers[0].store.length > length:
+            self._keep(length)
+
+    def _keep(self, length: int) -> None:
+        for layer in self.layers:
+            layer.store._check_crop(length)
+        for layer in self.layers:
+            layer.store.crop(length)
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if layer_idx != self._next_layer:
+            raise RuntimeError(WRONG_CALLER)
+        self._next_layer += 1
+        unwritten = Unwritten(self.layers[layer_idx], key_states, value_states)
+        return unwritten, unwritten
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        count = KeyCount(self.layers[-1].get_mask_sizes(query_length)[0])
+        count.cache = self
+        return count, 0
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.layers[-1].store.length
+
+    @property
+    def batch_size(self) -> int:
+        return self.layers[-1].store.batch
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """As in transformers: `-n` removes n tokens, 0 does nothing, and `n` keeps at most n."""
+        count, length = int(tokens_to_remove), self.get_seq_length()
+        self._keep(min(count, length) if count > 0 else max(length + count, 0))
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._undo_unfinished_step()
+        index = readable(beam_idx).cpu()  # one wait for a CUDA index, not one a layer
+        for layer in self.layers:
+            layer.reorder_cache(index)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.batch_size:
+            self.reorder_cache(torch.arange(self.batch_size).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.batch_size:
+            self.reorder_cache(torch.arange(self.batch_size)[torch.as_tensor(indices).cpu()])
