@@ -1,12 +1,11 @@
-"""A small GPT whose attention can keep its keys and values in a gpuops cache."""
+"""A small GPT that can generate from a gpuops cache, with int8 layers."""
 
-import torch
+import copy
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import gpuops
-
-Cache = list[Tensor]  # keys and values, each [batch, context, heads, head size]
+from gpuops.nn import Int8Linear, KVCache
 
 
 class Block(nn.Module):
@@ -19,17 +18,14 @@ class Block(nn.Module):
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
-    def forward(self, x: Tensor, cache: Cache | None, position: int) -> Tensor:
-        length = x.shape[1]
+    def forward(self, x: Tensor, cache: KVCache | None) -> Tensor:
         q, k, v = self.attention_input(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        if cache is not None:
-            gpuops.kv_cache_update(cache, [k, v], position)
-            k, v = (stored[:, : position + length] for stored in cache)
-        # A call either starts at position 0 or brings one token, which sees all before it.
-        attended = F.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=position == 0
-        )
-        x = x + self.attention_output(attended.transpose(1, 2).flatten(2))
+        if cache is None:
+            q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+            attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
+        else:
+            attended = cache.attend(q, k, v)
+        x = x + self.attention_output(attended.flatten(2))
         return x + self.mlp(x)
 
 
@@ -47,22 +43,26 @@ class SmallGPT(nn.Module):
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=0.1)
 
-    def hidden(
-        self, tokens: Tensor, caches: list[Cache] | None = None, position: int = 0
-    ) -> Tensor:
-        x = self.tokens(tokens) + self.positions.weight[position : position + tokens.shape[1]]
+    def hidden(self, tokens: Tensor, caches: list[KVCache] | None = None) -> Tensor:
+        start = 0 if caches is None else caches[0].length
+        x = self.tokens(tokens) + self.positions.weight[start : start + tokens.shape[1]]
         for i, block in enumerate(self.blocks):
-            x = block(x, None if caches is None else caches[i], position)
+            x = block(x, None if caches is None else caches[i])
         return self.norm(x)
 
-    def forward(
-        self, tokens: Tensor, caches: list[Cache] | None = None, position: int = 0
-    ) -> Tensor:
-        return self.head(self.hidden(tokens, caches, position))
+    def forward(self, tokens: Tensor, caches: list[KVCache] | None = None) -> Tensor:
+        return self.head(self.hidden(tokens, caches))
 
-    def new_caches(self) -> list[Cache]:
-        # torch's attention reads these, so on the CPU they stay in ordinary memory.
-        device = self.head.weight.device
-        place = gpuops.resident if device.type == "cuda" else torch.clone
-        empty = torch.zeros(self.cache_shape, device=device)
-        return [[place(empty), place(empty)] for _ in self.blocks]
+    def new_caches(self) -> list[KVCache]:
+        like = self.tokens.weight
+        return [
+            KVCache(*self.cache_shape, dtype=like.dtype, device=like.device) for _ in self.blocks
+        ]
+
+    def quantized(self) -> "SmallGPT":
+        """A copy whose linear layers are int8."""
+        duplicate = copy.deepcopy(self)
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Linear):
+                duplicate.set_submodule(name, Int8Linear.from_float(module))
+        return duplicate

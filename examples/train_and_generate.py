@@ -42,19 +42,33 @@ def train(model: SmallGPT, text: Tensor, steps: int) -> None:
 
 
 @torch.no_grad()
-def generate(model: SmallGPT, prompt: Tensor, length: int) -> tuple[Tensor, float]:
-    """The prompt and its continuation, and how far caching moved any logit."""
+def generate(model: SmallGPT, prompt: Tensor, length: int) -> Tensor:
+    """The prompt and its continuation."""
     caches = model.new_caches()
-    tokens, fresh, position, drift = prompt[None], prompt[None], 0, 0.0
+    tokens = fresh = prompt[None]
     for _ in range(length):
-        if position + fresh.shape[1] > CONTEXT:  # full: start again from the latest half
-            fresh, position = tokens[:, -CONTEXT // 2 :], 0
-        logits = model(fresh, caches, position)[:, -1]
-        position += fresh.shape[1]
-        drift = max(drift, (logits - model(tokens[:, -position:])[:, -1]).abs().max().item())
-        fresh = torch.multinomial((logits / 0.6).softmax(-1), 1)
+        if caches[0].length + fresh.shape[1] > CONTEXT:  # full: start again from the latest half
+            fresh = tokens[:, -CONTEXT // 2 :]
+            for cache in caches:
+                cache.reset()
+        fresh = torch.multinomial((model(fresh, caches)[:, -1] / 0.6).softmax(-1), 1)
         tokens = torch.cat([tokens, fresh], 1)
-    return tokens[0], drift
+    return tokens[0]
+
+
+@torch.no_grad()
+def report_drift(model: SmallGPT, quantized: SmallGPT, tokens: Tensor) -> None:
+    """Compares a prompt and then single tokens, through the cache, with one plain torch call."""
+    pieces = tokens[None].split([len(tokens) - 8, *[1] * 8], 1)
+
+    def cached_logits(chosen: SmallGPT) -> Tensor:
+        caches = chosen.new_caches()
+        return torch.cat([chosen(piece, caches) for piece in pieces], 1)
+
+    expected = model(tokens[None])
+    drift = (cached_logits(model) - expected).abs().max()
+    error = (cached_logits(quantized) - expected).norm() / expected.norm()
+    print(f"Cached logits are within {drift:.1e} of no cache; int8 layers move them by {error:.2%}")
 
 
 @torch.no_grad()
@@ -67,13 +81,14 @@ def report_quantization(model: SmallGPT, text: Tensor) -> None:
     print(f"{size:,} bytes instead of {activations.nbytes:,} ({size / activations.nbytes:.0%})")
 
 
-def main() -> None:
+def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="a text file (default: Python's own reference)")
     parser.add_argument("--encoding", help="the file's encoding (default: detected)")
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--length", type=int, default=300, help="characters to generate")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="torch's device")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(command_line)
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no CUDA device; --device cpu still runs the ops on your GPU")
     try:
@@ -93,9 +108,11 @@ def main() -> None:
     print(f"{arguments.device} tensors; kernels on {kernels_on}\n")
 
     train(model, text, arguments.steps)
-    tokens, drift = generate(model, text[:16], 300)
-    print(f"\nGenerated through kv_cache_update (logits within {drift:.1e} of no cache):\n")
+    quantized = model.quantized()
+    tokens = generate(quantized, text[:16], arguments.length)
+    print("\nGenerated through KVCache and Int8Linear:\n")
     print("".join(alphabet[i] for i in tokens.tolist()), end="\n\n")
+    report_drift(model, quantized, text[:CONTEXT])
     report_quantization(model, text)
 
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import train_and_generate
 from corpus import read_text
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -16,12 +17,14 @@ def run_demo(*arguments):
 
 
 def test_demo_learns_generates_and_quantizes(device):
-    result = run_demo("--steps", "40", "--device", device)
+    result = run_demo("--steps", "40", "--length", "60", "--device", device)
     assert result.returncode == 0, result.stderr
     rows = re.findall(r"^ *\d+ +([\d.]+) +([\d.]+)$", result.stdout, re.MULTILINE)
     ours, torchs = ([float(loss) for loss in column] for column in zip(*rows, strict=True))
     assert ours == pytest.approx(torchs, abs=2e-5) and ours[-1] < ours[0] - 1
     assert float(re.search(r"within (\S+) of no cache", result.stdout)[1]) < 1e-4
+    assert 0 < float(re.search(r"move them by ([\d.]+)%", result.stdout)[1]) < 2
+    assert len(re.search(r"Int8Linear:\n\n(.*)\n\nCached", result.stdout, re.DOTALL)[1]) == 16 + 60
     assert 0 < float(re.search(r"relative error ([\d.]+)%", result.stdout)[1]) < 2
 
 
@@ -40,7 +43,8 @@ def test_text_as_editors_save_it(tmp_path, encoding, newline):
     [(b"PK\3\4\0 zip" * 20, "not plain text"), (b"short", "has 5")],
     ids=["zip", "short"],
 )
-def test_unusable_text_is_explained(tmp_path, content, message):
+def test_unusable_text_is_explained(tmp_path, capsys, content, message):
     (tmp_path / "text.txt").write_bytes(content)
-    result = run_demo("--text", tmp_path / "text.txt")
-    assert result.returncode == 2 and message in result.stderr
+    with pytest.raises(SystemExit, match="2"):
+        train_and_generate.main(["--text", str(tmp_path / "text.txt")])
+    assert message in capsys.readouterr().err
