@@ -27,26 +27,29 @@ def heads_first(tensor: Tensor) -> Tensor:
 
 
 def sdpa(backend: SDPBackend, query: Tensor, k: Tensor, v: Tensor, _: None) -> Tensor:
+    q, k, v = (t.transpose(1, 2) for t in (query, k, v))
     with sdpa_kernel(backend):
-        return F.scaled_dot_product_attention(
-            *(t.transpose(1, 2) for t in (query, k, v)),
-            is_causal=query.shape[1] > 1,
-            enable_gqa=True,
-        ).transpose(1, 2)
+        result = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
+    return result.transpose(1, 2)
 
 
 def contenders(batch: int, tokens: int, positions: int) -> Iterator[Contender]:
-    """Every sequence repeats one, in memory of its own."""
+    """Every sequence repeats one, in memory of its own. Caches are heads first, as SDPA's are."""
     one = [torch.randn(1, tokens, QUERY_HEADS, DIM).bfloat16()]
     one += [torch.randn(1, positions, HEADS, DIM).bfloat16() for _ in "kv"]
     check = checker(one[0], one[1], one[2], 0.01)
-    query, k, v = (repeated(t, batch, gpuops.resident) for t in one)
-    attend = functools.partial(gpuops.cached_attention, query, input_pos=positions - tokens)
-    yield Contender("cached_attention", "vulkan", lambda _: attend(k, v), check)
+    query, k, v = (repeated(t, batch, torch.clone) for t in one)
+    attend = functools.partial(
+        gpuops.cached_attention, gpuops.resident(query), input_pos=positions - tokens
+    )
+    for name, layout in [("", heads_first), (", positions first", Tensor.contiguous)]:
+        caches = [gpuops.resident(layout(t)) for t in (k, v)]
+        run = functools.partial(lambda c, _: attend(*c), caches)
+        yield Contender(f"cached_attention{name}", "vulkan", run, check)
 
-    codes = [gpuops.resident(torch.empty(k.shape, dtype=torch.int8)) for _ in "kv"]
-    scales = [gpuops.resident(torch.empty(k.shape[:3])) for _ in "kv"]
-    gpuops.kv_cache_update(codes, [k, v], 0, scales=scales)
+    codes = [gpuops.resident(heads_first(torch.empty(k.shape, dtype=torch.int8))) for _ in "kv"]
+    scales = [gpuops.resident(heads_first(torch.empty(k.shape[:3]))) for _ in "kv"]
+    gpuops.kv_cache_update(codes, caches, 0, scales=scales)
     yield Contender(
         "cached_attention, int8",
         "vulkan",

@@ -76,7 +76,8 @@ class Problem:
             return loss.detach(), torch.autograd.grad(loss, [edge])[0]
 
         repeats = 5 if device == "cpu" and place is torch.clone else 15
-        return Contender(name, engine, run, self.check, lambda: [place(source)], repeats)
+        on_cuda = device == "cuda"
+        return Contender(name, engine, run, self.check, lambda: [place(source)], repeats, on_cuda)
 
 
 def resident_kernels(*shape: int, dtype: torch.dtype, **options: float) -> Iterator[Contender]:

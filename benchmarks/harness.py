@@ -31,6 +31,7 @@ class Contender:
     check: Callable[[Any], None]
     prepare: Callable[[], Any] = lambda: None
     repeats: int = 15
+    on_cuda: bool = False  # a Vulkan contender's tensors
 
 
 @dataclass
@@ -72,11 +73,14 @@ def repeated(block: Tensor, rows: int, place: Callable[[Tensor], Tensor]) -> Ten
 
 
 @functools.cache
-def cache_sweeper() -> Callable[[], object]:
-    """Reads enough memory to replace all that the GPU has cached."""
-    if HAS_CUDA:
+def cache_sweeper(engine: Engine) -> Callable[[], object]:
+    """Reads enough memory to replace all that the GPU has cached.
+
+    It runs through the same API as what is timed next, which would else start with a context switch.
+    """
+    if engine == "cuda":
         return torch.zeros(CACHE_SWEEP_BYTES // 4, device="cuda").sum
-    if on_software():
+    if on_software() or engine == "cpu":
         return lambda: None
     buffer = gpuops.resident(torch.zeros(1024, CACHE_SWEEP_BYTES // 4096))
     return functools.partial(gpuops.fused_cross_entropy, buffer, torch.zeros(1024).long())
@@ -140,7 +144,7 @@ def measure(contender: Contender, cold_cache: bool = True) -> Measurement:
         for _ in range(contender.repeats):
             argument = contender.prepare()
             if cold_cache:
-                cache_sweeper()()
+                cache_sweeper("cuda" if contender.on_cuda else contender.engine)()
             wait()
             samples.append(timer(contender, argument))
         return samples

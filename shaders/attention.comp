@@ -9,12 +9,11 @@
 
 #include "common/attention.glsl"
 
-layout(constant_id = 8) const uint LANES = 8;
-layout(constant_id = 9) const uint ROWS = 4;
-layout(constant_id = 10) const uint KEYS = 2;
-layout(constant_id = 11) const uint WAYS = 16;
-layout(constant_id = 12) const bool SPLIT = false;
-layout(constant_id = 13) const uint UNPACK = 0;
+layout(constant_id = 8) const uint ROWS = 4;  // at most 4
+layout(constant_id = 9) const bool SPLIT = false;
+layout(constant_id = 10) const uint LANES = 8;
+layout(constant_id = 11) const uint KEYS = 2;
+layout(constant_id = 12) const uint WAYS = 16;
 
 const uint TEAMS = THREADS / LANES;
 const uint STEP = WAYS * KEYS;
@@ -22,11 +21,9 @@ const uint K_VECTORS = (K_DIM + LANES * CACHE_ITEMS - 1) / (LANES * CACHE_ITEMS)
 const uint V_VECTORS = (V_DIM + LANES * CACHE_ITEMS - 1) / (LANES * CACHE_ITEMS);
 const uint K_QUADS = K_VECTORS * CACHE_QUADS;
 const uint V_QUADS = V_VECTORS * CACHE_QUADS;
-const uint HEAD_QUADS = (V_DIM + 3) / 4;
-// The reference maximum may lag this far behind, which makes rescaling rare.
-const float SLACK = 6;
 
-shared vec2 team_softmax[TEAMS * ROWS];
+shared vec4 team_maxima[TEAMS];
+shared float team_sums[TEAMS];
 shared vec4 team_results[TEAMS * HEAD_QUADS];
 
 uint lane;
@@ -37,8 +34,8 @@ Heads k, v, k_scales, v_scales;
 vec4 query[ROWS * K_QUADS];
 vec4 results[ROWS * V_QUADS];
 float scores[KEYS * ROWS];
-float maxima[ROWS];
-float sums[ROWS];
+vec4 maxima;
+vec4 sums;
 // Past the last key these keep an earlier one, which gets no weight.
 uvec4 k_held[KEYS * K_VECTORS];
 uvec4 v_held[KEYS * V_VECTORS];
@@ -65,17 +62,6 @@ uint item_of(uint quad) {
       held_scale[u] = Float(scales.address + slot * scales.token).value;                        \
   }
 
-vec4 held_quad(uvec4 vector, uint quad, uint how) {
-  if (CACHE_TYPE != INT8 || how == 0) return cache_quad(vector, quad);
-  // Converting integers is slow. A code set into the mantissa of a power of two needs only a
-  // subtraction.
-  uint word = vector[quad];
-  uvec4 bits = uvec4(word, word, word >> 16, word >> 16) & uvec4(0xFF, 0xFF00, 0xFF, 0xFF00) ^
-               uvec4(0x4B000080u, 0x47008000u, 0x4B000080u, 0x47008000u);
-  precise vec4 codes = uintBitsToFloat(bits) - vec4(8388736.0, 32896.0, 8388736.0, 32896.0);
-  return codes;
-}
-
 void load_query(uint row, Address head) {
   [[unroll]] for (uint j = 0; j < K_QUADS; ++j) {
     uint item = min(item_of(j), (K_DIM - 1) / 4 * 4);
@@ -90,7 +76,7 @@ void score(uint first, uint end) {
     [[unroll]] for (uint r = 0; r < ROWS; ++r)
       scores[u * ROWS + r] = 0;
     [[unroll]] for (uint j = 0; j < K_QUADS; ++j) {
-      vec4 key = held_quad(k_held[u * K_VECTORS + j / CACHE_QUADS], j % CACHE_QUADS, UNPACK & 1);
+      vec4 key = cache_quad(k_held[u * K_VECTORS + j / CACHE_QUADS], j % CACHE_QUADS);
       [[unroll]] for (uint i = 0; i < 4 * ROWS; ++i) {
         scores[u * ROWS + i / 4] =
             fma(query[i / 4 * K_QUADS + j][i % 4], key[i % 4], scores[u * ROWS + i / 4]);
@@ -99,7 +85,7 @@ void score(uint first, uint end) {
     [[unroll]] for (uint r = 0; CACHE_TYPE == INT8 && r < ROWS; ++r)
       scores[u * ROWS + r] *= k_scale[u];
   }
-  FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first + STEP, end);
+  FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first + p.splits * STEP, end);
   [[unroll]] for (uint i = 0; i < KEYS * ROWS; ++i) {
     [[unroll]] for (uint step = 1; step < LANES; step *= 2)
       scores[i] += subgroupShuffleXor(scores[i], step);
@@ -136,7 +122,7 @@ void accumulate() {
       if (CACHE_TYPE == INT8) weights[r] *= v_scale[u];
     }
     [[unroll]] for (uint j = 0; j < V_QUADS; ++j) {
-      vec4 value = held_quad(v_held[u * V_VECTORS + j / CACHE_QUADS], j % CACHE_QUADS, UNPACK & 2);
+      vec4 value = cache_quad(v_held[u * V_VECTORS + j / CACHE_QUADS], j % CACHE_QUADS);
       [[unroll]] for (uint r = 0; r < ROWS; ++r)
         results[r * V_QUADS + j] = fma(vec4(weights[r]), value, results[r * V_QUADS + j]);
     }
@@ -146,10 +132,8 @@ void accumulate() {
 void attend(uint first, uint end, uint steps) {
   [[unroll]] for (uint i = 0; i < ROWS * V_QUADS; ++i)
     results[i] = vec4(0);
-  [[unroll]] for (uint r = 0; r < ROWS; ++r) {
-    maxima[r] = -FLOAT_MAX;
-    sums[r] = band.faulty ? FLOAT_NAN : 0;
-  }
+  maxima = vec4(-FLOAT_MAX);
+  sums = vec4(band.faulty ? FLOAT_NAN : 0);
   [[unroll]] for (uint i = 0; i < KEYS * K_VECTORS; ++i)
     k_held[i] = uvec4(0);
   [[unroll]] for (uint i = 0; i < KEYS * V_VECTORS; ++i)
@@ -158,43 +142,47 @@ void attend(uint first, uint end, uint steps) {
     k_scale[u] = v_scale[u] = 0;
   FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first, end);
   FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first, end);
-  [[dont_unroll]] for (; steps > 0; --steps, first += STEP) {
+  [[dont_unroll]] for (; steps > 0; --steps, first += p.splits * STEP) {
     score(first, end);
     raise_maxima();
     accumulate();
-    FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first + STEP, end);
+    FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first + p.splits * STEP, end);
   }
 }
 
-// Merges row `r` over the ways, and stores it if it is `real`.
-void finish_row(uint r, uint team, uint64_t row, uint split, bool real) {
+// Merges the ways, and stores the first `rows` rows. The loop stays a loop, because fetching code
+// that runs once takes longer than running it.
+void finish(uint team, uint64_t first_row, uint rows, uint split) {
   uint first_team = team - team % WAYS;
-  float top = -FLOAT_MAX;
-  for (uint way = 0; way < WAYS; ++way)
-    top = max(top, team_softmax[(first_team + way) * ROWS + r].x);
-  float factor = exp2(maxima[r] - top);
-  [[unroll]] for (uint j = 0; j < V_QUADS; ++j) {
-    if (item_of(j) < V_DIM)
-      team_results[team * HEAD_QUADS + item_of(j) / 4] = results[r * V_QUADS + j] * factor;
-  }
+  if (lane == 0) team_maxima[team] = maxima;
   barrier();
-  for (uint quad = team % WAYS * LANES + lane; real && quad < HEAD_QUADS; quad += WAYS * LANES) {
-    vec4 total = vec4(0);
-    float sum = 0;
-    for (uint way = 0; way < WAYS; ++way) {
-      vec2 softmax = team_softmax[(first_team + way) * ROWS + r];
-      sum += softmax.y * exp2(softmax.x - top);
-      total += team_results[(first_team + way) * HEAD_QUADS + quad];
+  vec4 tops = maxima;
+  for (uint way = 0; way < WAYS; ++way) tops = max(tops, team_maxima[first_team + way]);
+  vec4 factors = exp2(maxima - tops);
+  [[dont_unroll]] for (uint r = 0; r < ROWS; ++r) {
+    if (lane == 0) team_sums[team] = sums.x * factors.x;
+    [[unroll]] for (uint j = 0; j < V_QUADS; ++j) {
+      if (item_of(j) < V_DIM)
+        team_results[team * HEAD_QUADS + item_of(j) / 4] = results[j] * factors.x;
     }
-    if (!SPLIT) {
-      store_quad(result_of(row), quad, V_DIM, total * normalizer(sum));
-      continue;
+    barrier();
+    [[dont_unroll]] for (uint quad = team % WAYS * LANES + lane; r < rows && quad < HEAD_QUADS;
+                         quad += WAYS * LANES) {
+      vec4 total = vec4(0);
+      float sum = 0;
+      for (uint way = 0; way < WAYS; ++way) {
+        sum += team_sums[first_team + way];
+        total += team_results[(first_team + way) * HEAD_QUADS + quad];
+      }
+      store_part(first_row + r, SPLIT, split, quad, total, tops.x, sum);
     }
-    uint64_t part = row * p.splits + split;
-    Vector(p.v_gathered + (part * HEAD_QUADS + quad) * 16).value = floatBitsToUint(total);
-    if (quad == 0) Pair(p.k_gathered + part * 8).value = floatBitsToUint(vec2(top, sum));
+    barrier();
+    [[unroll]] for (uint j = V_QUADS; j < ROWS * V_QUADS; ++j)
+      results[j - V_QUADS] = results[j];
+    tops = tops.yzwx;
+    sums = sums.yzwx;
+    factors = factors.yzwx;
   }
-  barrier();
 }
 
 void main() {
@@ -228,18 +216,9 @@ void main() {
     k_scales = cache_head(p.problem.k_scales, sequence, head);
     v_scales = cache_head(p.problem.v_scales, sequence, head);
   }
-  uvec2 keys = keys_of(band, token);
-  uint steps = ceil_div(ceil_div(keys.y - keys.x, STEP), p.splits);
-  uint first = keys.x + split * steps * STEP;
-  attend(first + team % WAYS, min(first + steps * STEP, keys.y),
-         LANES > 1 ? subgroupMax(steps) : steps);
-
-  [[unroll]] for (uint r = 0; r < ROWS; ++r) {
-    if (lane == 0) team_softmax[team * ROWS + r] = vec2(maxima[r], sums[r]);
-  }
-  barrier();
-  [[unroll]] for (uint r = 0; r < ROWS; ++r) {
-    finish_row(r, team, result_row(sequence, token, head * p.group + first_row + r), split,
-               real && first_row + r < p.group);
-  }
+  uvec2 keys = keys_of(band, token) + uvec2(split * STEP, 0);
+  uint steps = ceil_div(max(keys.x, keys.y) - keys.x, p.splits * STEP);
+  attend(keys.x + team % WAYS, keys.y, LANES > 1 ? subgroupMax(steps) : steps);
+  finish(team, result_row(sequence, token, head * p.group + first_row),
+         real ? p.group - first_row : 0, split);
 }

@@ -5,7 +5,6 @@
 
 #include "common/attention.glsl"
 
-const uint HEAD_QUADS = (V_DIM + 3) / 4;
 const uint WAYS = THREADS / HEAD_QUADS;
 const uint HELD = 4;
 
@@ -45,9 +44,12 @@ void main() {
     [[unroll]] for (uint i = 0; i < HELD; ++i)
       part = merged(part, held[i]);
   }
-  parts[gl_LocalInvocationIndex] = part;
-  barrier();
+  [[dont_unroll]] for (uint left = min(WAYS, p.splits); left > 1; left = (left + 1) / 2) {
+    uint kept = (left + 1) / 2;
+    if (way >= kept && way < left) parts[gl_LocalInvocationIndex] = part;
+    barrier();
+    if (way + kept < left) part = merged(part, parts[(way + kept) * HEAD_QUADS + quad]);
+  }
   if (way != 0) return;
-  for (way = 1; way < WAYS; ++way) part = merged(part, parts[way * HEAD_QUADS + quad]);
   store_quad(result_of(row), quad, V_DIM, part.total * normalizer(part.sum));
 }

@@ -11,14 +11,19 @@ from gpuops import cached_attention
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch's own copy")
 
 FEATURES = gpuops.current_device().features
-KERNELS = ["attention", "attention_khr", "attention_nv2"][
-    : 1 + ("cooperative_matrix" in FEATURES) + ("cooperative_matrix2" in FEATURES)
-]
+# The feature that each needs, and the overrides that choose it where it applies.
+KERNELS = {
+    "attention": (None, 0, 1),
+    "attention_decode_khr": ("cooperative_matrix", 1, 1000),
+    "attention_khr": ("cooperative_matrix", 1, 1),
+    "attention_nv2": ("cooperative_matrix2", 2, 1),
+}
 
 
-@pytest.fixture(params=KERNELS)
+@pytest.fixture(params=[name for name, (need, *_) in KERNELS.items() if need in (None, *FEATURES)])
 def kernel(request, tune):
-    tune({"attention.extensions": KERNELS.index(request.param), "attention.least_tokens": 1})
+    _, extensions, least_tokens = KERNELS[request.param]
+    tune({"attention.extensions": extensions, "attention.least_tokens": least_tokens})
     return request.param
 
 
@@ -37,12 +42,13 @@ def with_nan_outside(cache, firsts, ends):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_decoding_reads_only_each_sequence_own_range(place, dtype):
+def test_decoding_reads_only_each_sequence_own_range(place, kernel, dtype):
     query, k, v = problem(4, 1, 300, (8, 2), (64, 64), dtype)
     starts, firsts = torch.tensor([299, 0, 130, 7]), torch.tensor([0, 0, 41, 9])
     caches = [place(with_nan_outside(t, firsts, starts + 1)) for t in (k, v)]
     result = cached_attention(place(query), *caches, place(starts), first_pos=place(firsts.int()))
-    assert_attention(result, attention_reference(query, k, v, starts, first_pos=firsts))
+    expected = attention_reference(query, k, v, starts, first_pos=firsts)
+    assert_attention(result, expected, kernel != "attention")
     assert gpuops.is_resident(result) == place.resident and not host(result[3]).any()
 
 
@@ -98,14 +104,14 @@ def test_scores_far_apart_and_far_from_zero(kernel):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("splits", [2, 37])
-def test_a_long_cache_split_across_workgroups(tune, splits):
-    tune({"attention.splits": splits})
-    query, k, v = problem(3, 2, 1000, (6, 2), (32, 22))
+def test_a_long_cache_split_across_workgroups(kernel, tune, splits):
+    tune({"attention.splits": splits, "attention.least_tokens": 3})
+    query, k, v = problem(3, 2, 1000, dtype=torch.half)
     starts = torch.tensor([998, 3, -1])
     with gpuops.profile() as profile:
         result = cached_attention(query, k, v, starts)
     assert "attention_merge" in [k.name for k in profile.kernels]
-    assert_attention(result, attention_reference(query, k, v, starts))
+    assert_attention(result, attention_reference(query, k, v, starts), kernel != "attention")
 
 
 def test_writing_and_attending_share_a_submission(place):
@@ -164,7 +170,10 @@ def test_a_cache_narrower_than_the_query():
     assert_attention(cached_attention(query, k, v, 4), attention_reference(query, k, v, 4))
 
 
-@pytest.mark.parametrize(("dims", "dtype"), [((64, 48), torch.half), ((20, 7), torch.float32)])
+@pytest.mark.parametrize(
+    ("dims", "dtype"),
+    [((64, 48), torch.half), ((80, 32), torch.bfloat16), ((20, 7), torch.float32)],
+)
 def test_int8_caches_are_read_as_stored(place, kernel, dims, dtype):
     query, k, v = problem(2, 36, 36, dims=dims, dtype=dtype)
     caches = [place(torch.zeros(2, 40, 2, dim, dtype=torch.int8)) for dim in dims]
@@ -172,13 +181,27 @@ def test_int8_caches_are_read_as_stored(place, kernel, dims, dtype):
     pieces = []
     for piece in (slice(0, 35), slice(35, 36)):
         q, key, value = (place(t[:, piece]) for t in (query, k, v))
-        pieces += [host(cached_attention(q, *caches, piece.start, key=key, value=value, **scales))]
+        with gpuops.profile() as profile:
+            result = cached_attention(q, *caches, piece.start, key=key, value=value, **scales)
+        pieces.append(host(result))
     result = torch.cat(pieces, 1)
     stored = [host(c) * host(s)[..., None] for c, s in zip(caches, scales.values(), strict=True)]
-    matrices = kernel != "attention" and dtype == torch.half
-    stored = [t.to(dtype) if matrices else t for t in stored]
+    matrices = kernel != "attention" and dtype != torch.float32
+    if "attention_gather" in [k.name for k in profile.kernels]:
+        stored = [t.to(dtype) for t in stored]
     assert_attention(result, attention_reference(query, *stored, 0), matrices)
     exact = attention_reference(query, k, v, 0)[0]
+    assert (result - exact).norm() < 0.02 * exact.norm()
+
+
+def test_an_int8_cache_far_outside_float16(kernel):
+    query, k, v = problem(1, 1, 100, dtype=torch.bfloat16)
+    query, k, v = query * 2.0**40, k * 2.0**-40, v * torch.logspace(7, 12, 100)[:, None, None]
+    codes = [torch.zeros(k.shape, dtype=torch.int8) for _ in "kv"]
+    scales = [torch.zeros(k.shape[:3]) for _ in "kv"]
+    gpuops.kv_cache_update(codes, [k, v], 0, scales=scales)
+    result = cached_attention(query, *codes, 99, k_scales=scales[0], v_scales=scales[1])
+    exact, _ = attention_reference(query, k, v, 99)
     assert (result - exact).norm() < 0.02 * exact.norm()
 
 

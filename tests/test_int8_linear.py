@@ -17,7 +17,6 @@ KERNELS = {
     "tiles": ("tiles", None, {"extensions": 0, "few_rows": 0}),
     "tiles_dot": ("tiles_dot", "integer_dot", {"extensions": 1, "few_rows": 0, "span": 8}),
     "khr": ("khr", "cooperative_matrix", {"extensions": 2, "few_rows": 0}),
-    "nv2": ("nv2_float16", "cooperative_matrix2", {}),
 }
 
 
@@ -42,7 +41,7 @@ def raw_codes(codes):
 @pytest.mark.kernel
 def test_every_kernel_gives_the_exact_sums(kernel):
     names = set()
-    for m, k, n in [(7, 1, 1), (5, 300, 67), (130, 777, 300)]:
+    for m, k, n in [(7, 1, 1), (5, 300, 67), (130, 777, 300), (3, 512, 64), (128, 256, 256)]:
         x, weight = torch.randint(-128, 128, (m, k)), torch.randint(-128, 128, (n, k))
         with gpuops.profile() as profile:
             result = int8_linear(raw_codes(x), raw_codes(weight))
@@ -54,9 +53,8 @@ def test_every_kernel_gives_the_exact_sums(kernel):
 def test_the_longest_rows_do_not_overflow(kernel):
     k = 131071
     codes = torch.tensor([[-128], [127], [-128], [1], [0]]).expand(5, k)
-    x = codes.repeat(13 if "nv2" in kernel else 1, 1)
-    expected = (x.double() @ codes.double().t()).float()
-    assert torch.equal(host(int8_linear(raw_codes(x), raw_codes(codes))), expected)
+    expected = (codes.double() @ codes.double().t()).float()
+    assert torch.equal(host(int8_linear(raw_codes(codes), raw_codes(codes))), expected)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -64,7 +62,7 @@ def test_a_row_has_the_same_bits_from_every_kernel_and_in_any_company(kernel, dt
     weight, bias = layer(gpuops.resident, 70, 333)
     x = (torch.randn(67, 333) * torch.logspace(-3, 1, 67)[:, None] + 0.1).to(dtype)
     results = [int8_linear(x[:rows], weight, bias) for rows in (67, 7)]
-    tune({"int8.extensions": 3, "int8.few_rows": 1, "int8.fused_rows": 1})
+    tune({"int8.few_rows": 1, "int8.fused_rows": 1})
     alone = torch.stack([int8_linear(row, weight, bias) for row in x])
     assert same_bits(results[0], alone) and same_bits(results[1], alone[:7])
     assert_linear(alone, quantize_pack_int8(x), weight, bias)

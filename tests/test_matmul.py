@@ -9,9 +9,7 @@ import gpuops
 pytestmark = pytest.mark.kernel
 matmul = torch.ops.gpuops._matmul
 FEATURES = gpuops.current_device().features
-KERNELS = ["matmul", "matmul_khr", "matmul_nv2"][
-    : 1 + ("cooperative_matrix" in FEATURES) + ("cooperative_matrix2" in FEATURES)
-]
+KERNELS = ["matmul", "matmul_khr"][: 1 + ("cooperative_matrix" in FEATURES)]
 
 
 @pytest.fixture(params=KERNELS)

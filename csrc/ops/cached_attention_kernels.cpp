@@ -67,36 +67,59 @@ struct Parameters {
   float softcap;
 };
 
+// The KHR matrices of one type, if the device has them and the build their shader.
+struct Matrices {
+  std::string_view shader;
+  vulkan::MatrixShape shape;
+
+  Kernel kernel(const bridge::DeviceInfo& device, uint32_t subgroups) const {
+    Kernel made{shader, subgroups * device.subgroup_size};
+    made.set_from(10, {shape.m, shape.n, shape.k, !device.is_software()});
+    return made;
+  }
+};
+
+// 1 allows KHR matrices, and 2 NV2's too. Lavapipe's are slower than its arithmetic.
+int64_t allowed_extensions(const bridge::DeviceInfo& device) {
+  return tuned("attention.extensions", device.is_software() ? 0 : 2);
+}
+
+// float32 stays float32, and a cache is not rounded to the query's type.
+std::optional<Matrices> find_matrices(const bridge::DeviceInfo& device, const Problem& problem,
+                                      Matrices matrices) {
+  const at::ScalarType type = problem.query.scalar_type();
+  const vulkan::MatrixShape shape = matrices.shape;
+  const bool usable = type != at::kFloat &&
+                      (problem.caches[0].scalar_type() == type || problem.scales[0].defined()) &&
+                      problem.caches[1].size(3) % 8 == 0 && device.features.cooperative_matrix &&
+                      allowed_extensions(device) > 0 && shape.m != 0 &&
+                      std::max({shape.m, shape.n, shape.k}) <= device.subgroup_size &&
+                      4 * device.subgroup_size <= device.max_threads &&
+                      bridge::is_built(matrices.shader);
+  return usable ? std::optional(matrices) : std::nullopt;
+}
+
 struct MatrixPlan {
   Kernel kernel;
   uint32_t tile_keys;
   uint32_t tile_tokens;
 };
 
-std::optional<MatrixPlan> plan_matrices(const bridge::DeviceInfo& device, const Problem& problem) {
-  const at::ScalarType type = problem.query.scalar_type();
-  const bool half = type == at::kHalf;
-  const vulkan::MatrixShape shape = half ? device.float16_shape : device.bfloat16_shape;
-  const int64_t allowed = tuned("attention.extensions", device.is_software() ? 0 : 2);
-  const int64_t k_dim = problem.caches[0].size(3);
-  const int64_t v_dim = problem.caches[1].size(3);
-  if (type == at::kFloat || !device.features.cooperative_matrix || shape.m == 0 || allowed == 0 ||
-      problem.tokens() < tuned("attention.least_tokens", 32) || v_dim % 8 != 0 ||
-      (problem.caches[0].scalar_type() != type && !problem.scales[0].defined())) {
-    return std::nullopt;
-  }
+std::optional<MatrixPlan> plan_prompt(const bridge::DeviceInfo& device, const Problem& problem) {
+  if (problem.tokens() < tuned("attention.least_tokens", 32)) return std::nullopt;
+  const bool half = problem.query.scalar_type() == at::kHalf;
+  const auto khr = find_matrices(device, problem,
+                                 half ? Matrices{"attention_khr_float16", device.float16_shape}
+                                      : Matrices{"attention_khr_bfloat16", device.bfloat16_shape});
+  if (!khr) return std::nullopt;
   const std::string_view nv2 = half ? "attention_nv2_float16" : "attention_nv2_bfloat16";
-  if (device.features.cooperative_matrix2 && allowed > 1 && bridge::is_built(nv2)) {
-    MatrixPlan plan{{nv2, u32(tuned("attention.threads", 128))},
-                    u32(tuned("attention.tile_keys", std::max(k_dim, v_dim) > 128 ? 32 : 64)),
-                    u32(tuned("attention.tile_tokens", 64))};
-    plan.kernel.set_from(10, {u32(tuned("attention.unroll", 1)), u32(tuned("attention.mode", 0))});
-    return plan;
+  if (!device.features.cooperative_matrix2 || allowed_extensions(device) < 2 ||
+      !bridge::is_built(nv2)) {
+    return MatrixPlan{khr->kernel(device, 4), 32, 4 * khr->shape.m};
   }
-  const std::string_view khr = half ? "attention_khr_float16" : "attention_khr_bfloat16";
-  if (!bridge::is_built(khr) || shape.m > device.subgroup_size) return std::nullopt;
-  MatrixPlan plan{{khr, 4 * device.subgroup_size}, 32, 4 * shape.m};
-  plan.kernel.set_from(10, {shape.m, shape.n, shape.k, !device.is_software()});
+  MatrixPlan plan{{nv2, 128}, 32, 64};
+  // The compiler overlaps loads and products only within an unrolled stretch.
+  plan.kernel.set_from(10, {u32(tuned("attention.unroll", 4))});
   return plan;
 }
 
@@ -139,6 +162,8 @@ class Attender {
       if (matrices && whole_query && token_bytes >= k_dim_ * box.item_size &&
           token_bytes < 8 * kMiB) {
         dispatch_matrices(*matrices, p);
+      } else if (const auto decoding = whole_query ? decoding_matrices() : std::nullopt) {
+        dispatch_decoding(*decoding, p);
       } else {
         dispatch_teams(p, whole_query && whole_vectors_);
       }
@@ -190,6 +215,8 @@ class Attender {
       constants.caches.at(i) = bind_cache(cache);
       if (problem_.scales.at(i).defined())
         constants.scales.at(i) = bind_cache(problem_.scales.at(i));
+      short_strides_ &=
+          (constants.caches.at(i).strides[1] | constants.scales.at(i).strides[1]) <= UINT32_MAX;
       whole_vectors_ &=
           constants.caches.at(i).has_whole_vectors(cache.size(3), cache.element_size());
     }
@@ -205,7 +232,7 @@ class Attender {
 
   // Makes room to gather as many sequences as the budget allows, and limits the chunks to those.
   std::optional<MatrixPlan> prepare_matrices(Parameters& p, int64_t& max_rows) {
-    const std::optional<MatrixPlan> plan = plan_matrices(device_, problem_);
+    const std::optional<MatrixPlan> plan = plan_prompt(device_, problem_);
     if (!plan) return plan;
     const int64_t gathered = round_up<int64_t>(reach_.longest, plan->tile_keys);
     const int64_t k_bytes = gathered * p.heads * round_up<int64_t>(k_dim_, 32) * 2;
@@ -236,49 +263,81 @@ class Attender {
         kernel, p, int64_t{p.sequences} * p.heads * p.group * ceil_div(p.tokens, plan.tile_tokens));
   }
 
-  void dispatch_teams(Parameters p, bool whole_vectors) {
+  std::optional<Matrices> decoding_matrices() const {
+    // Larger heads would not stay in registers. The kernel's strides between tokens have 32 bits.
+    const int64_t dim = round_up<int64_t>(std::max(k_dim_, v_dim_), 32);
+    if (!whole_vectors_ || !short_strides_ || dim > 128 ||
+        (device_.subgroup_size + 16) * (2 * dim + 128) > device_.max_shared_bytes)
+      return std::nullopt;
+    const bool half = problem_.caches[0].scalar_type() != at::kBFloat16;
+    return find_matrices(device_, problem_,
+                         half ? Matrices{"attention_decode_khr_float16", device_.float16_shape}
+                              : Matrices{"attention_decode_khr_bfloat16", device_.bfloat16_shape});
+  }
+
+  void dispatch_decoding(const Matrices& matrices, const Parameters& p) {
+    const uint32_t token_units = ceil_div(p.group, matrices.shape.m);
+    Kernel kernel = specialized(matrices.kernel(device_, 1), true);
+    kernel.set_from(8, {ceil_div(p.group, token_units)});
+    kernel.set_from(14, {problem_.scales[0].defined() || k_dim_ + v_dim_ <= 128});
+    dispatch_splits(kernel, p, int64_t{p.sequences} * p.tokens * p.heads * token_units,
+                    kernel.threads, 2, 1024);
+  }
+
+  void dispatch_teams(const Parameters& p, bool whole_vectors) {
     const bool software = device_.is_software();
     const int64_t dim = std::max(k_dim_, v_dim_);
     const int64_t item_size = problem_.caches[0].element_size();
     // A thread's share of the heads, and of their results, must stay in registers.
     const uint32_t lanes = std::min(
-        std::bit_ceil(u32(ceil_div(dim, tuned("attention.items", software ? 16 / item_size : 16)))),
+        std::bit_ceil(u32(ceil_div(dim, tuned("attention.items", item_size == 1 ? 16 : 8)))),
         device_.features.full_subgroups ? device_.subgroup_size : 1);
-    const uint32_t most_rows =
-        u32(std::clamp<int64_t>(64 / ceil_div<int64_t>(dim, lanes), 1, tuned("attention.rows", 4)));
+    const uint32_t most_rows = u32(std::clamp<int64_t>(64 / ceil_div<int64_t>(dim, lanes), 1, 4));
     const uint32_t token_units = ceil_div(p.group, most_rows);
     const uint32_t rows = ceil_div(p.group, token_units);
-    const uint32_t keys =
-        u32(tuned("attention.keys", software || lanes == 1 || !whole_vectors ? 1 : 4 / item_size));
+    const uint32_t keys = u32(tuned("attention.keys", software || lanes == 1 || !whole_vectors ? 1
+                                                      : item_size == 1 ? 4
+                                                                       : 2));
     const uint32_t room = std::bit_floor(u32(12 * kKiB / (round_up<int64_t>(v_dim_, 4) * 4 + 32)));
-    const uint32_t teams = std::min(
-        workgroup_size(device_, 1024, tuned("attention.threads", software ? 32 : 128)) / lanes,
-        room);
+    const uint32_t teams =
+        std::min(workgroup_size(device_, 128, software ? 32 : 128) / lanes, room);
     const uint32_t units = std::min(std::bit_ceil(p.tokens * token_units), teams);
     const uint32_t ways = teams / units;
-
-    const int64_t groups = int64_t{p.sequences} * p.heads * ceil_div(p.tokens * token_units, units);
-    const int64_t steps = ceil_div<int64_t>(reach_.longest, int64_t{ways} * keys);
-    // Enough workgroups to fill a GPU, if each gets a few steps. Lavapipe 22 ends long loops early.
-    const int64_t to_fill = software ? 1
-                                     : std::min(tuned("attention.groups", 1024) / groups,
-                                                steps / tuned("attention.steps", 4));
-    p.splits =
-        u32(tuned("attention.splits",
-                  std::max({int64_t{1}, to_fill, software ? ceil_div<int64_t>(steps, 16384) : 1})));
-    const int64_t result_rows = int64_t{p.sequences} * p.tokens * p.heads * p.group;
-    if (p.splits > 1) {
-      p.k_gathered = launch_.scratch(result_rows * p.splits * 8);
-      p.v_gathered = launch_.scratch(result_rows * p.splits * round_up<int64_t>(v_dim_, 4) * 4);
-    }
     Kernel kernel = specialized({"attention", teams * lanes}, whole_vectors);
-    kernel.set_from(8, {lanes, rows, keys, ways, p.splits > 1, u32(tuned("attention.unpack", 3))});
+    kernel.set_from(8, {rows, 0, lanes, keys, ways});
+    dispatch_splits(kernel, p,
+                    int64_t{p.sequences} * p.heads * ceil_div(p.tokens * token_units, units),
+                    int64_t{ways} * keys, 8, 512);
+  }
+
+  // Splits the keys until `filling` workgroups fill a GPU, if each split gets `least_steps`.
+  void dispatch_splits(Kernel kernel, Parameters p, int64_t groups, int64_t step_keys,
+                       int64_t least_steps, int64_t filling) {
+    const bool software = device_.is_software();
+    const int64_t steps = ceil_div(reach_.longest, step_keys);
+    // Lavapipe 22 ends long loops early.
+    const int64_t wanted = software ? ceil_div<int64_t>(steps, 1024)
+                                    : std::min(tuned("attention.groups", filling) / groups,
+                                               steps / tuned("attention.steps", least_steps));
+    p.splits = u32(tuned("attention.splits", std::max<int64_t>(wanted, 1)));
+    kernel.set_from(9, {p.splits > 1});
+    if (p.splits == 1) {
+      launch_.dispatch(kernel, p, groups);
+      return;
+    }
+    const int64_t rows = int64_t{p.sequences} * p.tokens * p.heads * p.group;
+    const int64_t quads = ceil_div<int64_t>(v_dim_, 4);
+    p.k_gathered = launch_.scratch(rows * p.splits * 8);
+    p.v_gathered = launch_.scratch(rows * p.splits * quads * 16);
     launch_.dispatch(kernel, p, groups * p.splits);
-    if (p.splits == 1) return;
-    Kernel merge{"attention_merge", workgroup_size(device_, 256, software ? 64 : 256)};
+    const int64_t most_threads = software ? 64
+                                 : p.splits * quads > 1024 && device_.max_shared_bytes >= 32 * kKiB
+                                     ? 1024
+                                     : 256;
+    Kernel merge{"attention_merge", workgroup_size(device_, 1024, most_threads)};
     merge.set_from(1,
                    {float_type(problem_.query), device_.features.native_half, 0, 1, u32(v_dim_)});
-    launch_.dispatch(merge, p, result_rows);
+    launch_.dispatch(merge, p, rows);
   }
 
   bridge::Launch& launch_;
@@ -287,7 +346,9 @@ class Attender {
   Reach reach_;
   int64_t k_dim_;
   int64_t v_dim_;
-  bool whole_vectors_ = true;  // of both caches
+  // Of both caches.
+  bool whole_vectors_ = true;
+  bool short_strides_ = true;
 };
 
 }  // namespace

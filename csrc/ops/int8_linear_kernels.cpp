@@ -46,80 +46,71 @@ struct Plan {
   uint32_t tile_n;
   bool own_sums = false;
   bool quantizes = false;
-  bool row_major = false;
 };
-
-// What the kernels may use, each step including those before it.
-enum class Level : uint8_t { Plain, Dot, Khr, Nv2 };
-
-bool allows(const bridge::DeviceInfo& device, Level level) {
-  // Lavapipe's matrices are slower than its dot products.
-  return tuned("int8.extensions", device.is_software() ? 1 : 3) >= static_cast<int64_t>(level);
-}
 
 Plan plan_rows(const bridge::DeviceInfo& device, const Parameters& p, bool floating, bool dot,
                int64_t item_size) {
+  const bool software = device.is_software();
   const uint32_t rows = std::min(std::bit_ceil(p.m), 8U);
-  const uint32_t threads =
-      workgroup_size(device, 1024, tuned("int8.threads", device.is_software() ? 32 : 256));
-  // Fewer columns a workgroup make enough workgroups of a narrow weight.
-  const uint32_t columns = u32(tuned("int8.n", p.n >= 4096 || device.is_software() ? 16 : 8));
+  // Each workgroup quantizes x for itself, so there are no more of them than fill a GPU.
+  const uint32_t wanted = software ? 16 : std::clamp(std::bit_floor(p.n / 128), 8U, 64U);
+  const uint32_t threads = workgroup_size(device, 1024,
+                                          tuned("int8.threads", software      ? 32
+                                                                : wanted < 64 ? 256
+                                                                              : 512));
+  const uint32_t columns = std::min(u32(tuned("int8.n", wanted)), threads / 2);
   const uint32_t staged_vectors = round_up(ceil_div(p.k, 16), 64);
-  const bool quantizes = floating && p.k > 0 &&
-                         p.m <= tuned("int8.fused_rows", device.is_software() ? 0 : 2) &&
-                         rows * staged_vectors * 16 + 2 * kKiB <= device.max_shared_bytes;
+  const bool quantizes = floating && p.k > 0 && p.m <= tuned("int8.fused_rows", software ? 0 : 4) &&
+                         rows * staged_vectors * 16 + 4 * kKiB <= device.max_shared_bytes;
   Plan plan{
       {dot ? "int8_linear_rows_dot" : "int8_linear_rows", threads}, rows, columns, true, quantizes};
-  plan.kernel.set_from(
-      7, {u32(tuned("int8.held", device.is_software() ? 1 : 4)), quantizes ? staged_vectors : 0,
-          quantizes && has_whole_vectors(p.floats, p.k * item_size)});
+  plan.kernel.set_from(7,
+                       {u32(tuned("int8.held", software ? 1 : 4)), quantizes ? staged_vectors : 0,
+                        quantizes && has_whole_vectors(p.floats, p.k * item_size)});
   return plan;
 }
 
 Plan plan_khr(const bridge::DeviceInfo& device, const Parameters& p) {
   const vulkan::MatrixShape shape = device.int8_shape;
   // Lavapipe takes many seconds to compile more matrices.
-  const uint32_t span = device.is_software() ? 2 : 4;
-  KhrProduct product{shape, u32(tuned("int8.grid_m", 2)), u32(tuned("int8.grid_n", 2)), 1,
-                     u32(tuned("int8.stages", 1))};
-  Plan plan{{"int8_linear_khr"},
-            product.grid_m * span * shape.m,
-            product.grid_n * u32(tuned("int8.span", span)) * shape.n};
-  uint32_t tile_k = 64;
+  const bool roomy = !device.is_software() && device.max_shared_bytes >= 32 * kKiB;
+  const uint32_t span = roomy ? 4 : 2;
+  KhrProduct product{shape};
+  Plan plan{{"int8_linear_khr"}, 2 * span * shape.m, 2 * span * shape.n};
+  const auto is_whole = [&](uint32_t step) {
+    // The padding makes a narrow tile whole.
+    return p.k > 0 && p.k % step == 0 && (plan.own_sums || p.m % plan.tile_m == 0) &&
+           p.n % plan.tile_n == 0 && p.result_stride % 4 == 0;
+  };
+  const bool spacious = roomy && device.max_shared_bytes >= 48 * kKiB;
+  // The longer step fits the registers only without the checks.
+  uint32_t tile_k = spacious && is_whole(128) ? 128 : 64;
   if (p.m <= span * shape.m) {
     // A narrow tile and long steps keep much of the weight in flight.
-    product.grid_m = 1;
-    product.ways = u32(tuned("int8.ways", 2));
+    const bool wide = spacious && p.n >= 8192 && device.max_threads >= 8 * device.subgroup_size;
+    product = {shape, 1, wide ? 4U : 2U, 2};
     plan = {plan.kernel, std::max(shape.m, std::bit_ceil(p.m)), product.grid_n * shape.n, true};
-    tile_k = device.is_software() ? 64 : 256;
+    tile_k = wide && p.m <= 16 ? 512 : roomy ? 256 : 64;
   }
-  plan.kernel.set_from(7, {u32(tuned("int8.k", tile_k))});
+  plan.kernel.set_from(7, {tile_k});
+  plan.kernel.set_from(KhrProduct::kWholeTilesId, {is_whole(tile_k)});
   product.configure(plan.kernel, device);
   return plan;
 }
 
 Plan plan_linear(const bridge::DeviceInfo& device, const Parameters& p, bool floating,
-                 const Tensor& result) {
-  const vulkan::Features& features = device.features;
-  const bool dot = features.integer_dot && allows(device, Level::Dot);
-  const bool khr = features.cooperative_matrix && device.int8_shape.m != 0 &&
-                   allows(device, Level::Khr) && bridge::is_built("int8_linear_khr");
+                 int64_t item_size) {
+  // 1 allows dot products, and 2 matrices too. Lavapipe's matrices are the slower.
+  const int64_t allowed = tuned("int8.extensions", device.is_software() ? 1 : 2);
+  const bool dot = device.features.integer_dot && allowed > 0;
+  const bool khr = device.features.cooperative_matrix && device.int8_shape.m != 0 && allowed > 1 &&
+                   4 * device.subgroup_size <= device.max_threads &&
+                   bridge::is_built("int8_linear_khr");
   if (p.m <= tuned("int8.few_rows", khr ? 4 : 16))
-    return plan_rows(device, p, floating, dot, result.element_size());
-
-  const bool bfloat16 = result.scalar_type() == at::kBFloat16;
-  const std::string_view nv2 = bfloat16 ? "int8_linear_nv2_bfloat16" : "int8_linear_nv2_float16";
-  if (khr && p.m > kPackRows && p.k > 0 && features.cooperative_matrix2 &&
-      allows(device, Level::Nv2) && bridge::is_built(nv2) &&
-      (!bfloat16 || device.bfloat16_shape.m != 0) && p.result % 16 == 0) {
-    Plan plan{{nv2, 256}, u32(tuned("int8.m", 128)), u32(tuned("int8.n", 256)), false, false, true};
-    plan.kernel.set_from(
-        7, {u32(tuned("int8.k", 128)), u32(tuned("int8.unroll", 8)), p.result_stride % 8 == 0,
-            u32(tuned("int8.mode", 4)) | 4, u32(tuned("int8.fixed", 0))});
-    return plan;
-  }
+    return plan_rows(device, p, floating, dot, item_size);
   if (khr) return plan_khr(device, p);
-  const uint32_t span = u32(tuned("int8.span", device.is_software() ? 4 : 8));
+  const uint32_t span =
+      u32(tuned("int8.span", device.is_software() && device.max_threads >= 256 ? 4 : 8));
   Plan plan{{dot ? "int8_linear_tiles_dot" : "int8_linear_tiles",
              u32(kPackRows * kPackRows) / (span * span)},
             kPackRows,
@@ -163,23 +154,13 @@ class Multiplier {
                    .m = u32(chunk.count),
                    .n = u32(features.count),
                    .k = u32(linear_.columns)};
-      Plan plan = plan_linear(launch_.device(), p, floating, result);
+      Plan plan = plan_linear(launch_.device(), p, floating, y.item_size);
       if (!plan.own_sums) p.w.sums = row_sums(linear_.weight, features);
       if (!floating) {
         p.x = bind(linear_.packed_x, chunk);
         if (!plan.own_sums) p.x.sums = row_sums(linear_.packed_x, chunk);
       } else if (!plan.quantizes) {
         p.x = quantize(p, !plan.own_sums);
-      }
-      if (plan.row_major) {
-        for (auto [operand, rows] : {std::pair{&p.x, p.m}, std::pair{&p.w, p.n}}) {
-          const int64_t tiles = ceil_div<int64_t>(rows, 64);
-          const Address flat = launch_.scratch(tiles * column_tiles_ * 2048);
-          launch_.copy({flat, {column_tiles_ * 2048, 32, column_tiles_ * 32, 1}},
-                       {operand->codes, {column_tiles_ * 2048, 2048, 32, 1}},
-                       {tiles, column_tiles_, 64, 32}, 1);
-          operand->codes = flat;
-        }
       }
       plan.kernel.set_from(1, {float_type(result), launch_.device().features.native_half,
                                float_type(linear_.bias), plan.tile_m, plan.tile_n, plan.own_sums});

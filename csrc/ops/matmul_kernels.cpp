@@ -45,34 +45,20 @@ struct Plan {
   vulkan::MatrixShape tile;
 };
 
-Plan plan_product(const bridge::DeviceInfo& device, at::ScalarType type, bool small_offsets) {
+Plan plan_product(const bridge::DeviceInfo& device, at::ScalarType type) {
   const bool half = type == at::kHalf;
   const vulkan::MatrixShape shape = half ? device.float16_shape : device.bfloat16_shape;
-  const std::string_view nv2 = half ? "matmul_nv2_float16" : "matmul_nv2_bfloat16";
   const std::string_view khr = half ? "matmul_khr_float16" : "matmul_khr_bfloat16";
-  const int64_t allowed = tuned("matmul.extensions", 2);
-  if (type != at::kFloat && device.features.cooperative_matrix && shape.m != 0 && allowed > 0) {
-    if (device.features.cooperative_matrix2 && small_offsets && allowed > 1 &&
-        bridge::is_built(nv2)) {
-      Plan plan{
-          {nv2, u32(tuned("matmul.threads", 256))},
-          {u32(tuned("matmul.m", 128)), u32(tuned("matmul.n", 256)), u32(tuned("matmul.k", 64))}};
-      plan.kernel.set_from(10, {u32(tuned("matmul.unroll", 8)), u32(tuned("matmul.fixed", 0)),
-                                u32(tuned("matmul.mode", 0))});
-      return plan;
-    }
-    if (bridge::is_built(khr)) {
-      const KhrProduct product{shape, u32(tuned("matmul.grid_m", 2)),
-                               u32(tuned("matmul.grid_n", 2)), 1, u32(tuned("matmul.stages", 1))};
-      // Lavapipe takes many seconds to compile more matrices.
-      const uint32_t span = device.is_software() ? 2 : 4;
-      Plan plan{
-          {khr},
-          {product.grid_m * span * shape.m,
-           product.grid_n * u32(tuned("matmul.span", span)) * shape.n, u32(tuned("matmul.k", 32))}};
-      product.configure(plan.kernel, device);
-      return plan;
-    }
+  if (type != at::kFloat && device.features.cooperative_matrix && shape.m != 0 &&
+      4 * device.subgroup_size <= device.max_threads && tuned("matmul.extensions", 1) > 0 &&
+      bridge::is_built(khr)) {
+    // Lavapipe takes many seconds to compile more matrices.
+    const uint32_t across = device.is_software() || device.max_shared_bytes < 24 * kKiB ? 4 : 8;
+    // Steps of a whole cache line are a quarter faster.
+    const uint32_t tile_k = u32(tuned("matmul.k", device.max_shared_bytes >= 40 * kKiB ? 64 : 32));
+    Plan plan{{khr}, {across * shape.m, across * shape.n, tile_k}};
+    KhrProduct{shape}.configure(plan.kernel, device);
+    return plan;
   }
   const bool roomy = device.max_threads >= 256 && device.max_shared_bytes >= 32 * kKiB;
   const uint32_t side = u32(tuned("matmul.side", roomy && !device.is_software() ? 128 : 64));
@@ -113,12 +99,10 @@ void launch_product(const Tensor& result, const Tensor& a, const Tensor& b, cons
   const int64_t n = b.size(1);
   const std::array views{bridge::write(result, Layout::Strided), bridge::read(a, Layout::Strided),
                          bridge::read(b, Layout::Strided), bridge::read(addend, Layout::Strided)};
-  const bool small_offsets =
-      std::ranges::all_of(views, [](const bridge::View& view) { return view.extent() < 2 * kGiB; });
 
   bridge::Launch launch(result.device());
   const bridge::DeviceInfo& device = launch.device();
-  const Plan plan = plan_product(device, a.scalar_type(), small_offsets && k > 0);
+  const Plan plan = plan_product(device, a.scalar_type());
   const Bound out = bind(launch, views[0]);
   const Bound left = bind(launch, views[1]);
   const Bound right = bind(launch, views[2]);
@@ -152,6 +136,8 @@ void launch_product(const Tensor& result, const Tensor& a, const Tensor& b, cons
     kernel.set_from(1, {float_type(a), native_half, split || result.scalar_type() == at::kFloat,
                         !split && addend.defined(), left.contiguous_rows, !right.contiguous_rows,
                         plan.tile.m, plan.tile.n, plan.tile.k});
+    kernel.set_from(KhrProduct::kWholeTilesId, {k > 0 && p.m % plan.tile.m == 0 &&
+                                                n % plan.tile.n == 0 && k % plan.tile.k == 0});
     launch.dispatch(kernel, p, tiles * layers);
     if (!split) return;
     const uint32_t threads = workgroup_size(device, 256, 256);

@@ -30,13 +30,16 @@ struct Plan {
   bool sums;
 };
 
-Plan plan_rows(const bridge::DeviceInfo& device, const Tensor& x, int64_t coop_k) {
+Plan plan_rows(const bridge::DeviceInfo& device, const Tensor& x, int64_t rows, int64_t coop_k) {
   const int64_t vectors = ceil_div(x.size(-1) * x.element_size(), 16);
   const uint32_t tile_bytes = u32(coop_k * x.element_size());
   const bool sums = device.features.full_subgroups && std::has_single_bit(tile_bytes) &&
                     tile_bytes >= 16 && tile_bytes / 16 <= device.subgroup_size;
   const uint32_t lanes = sums ? tile_bytes / 16 : 4;
-  const int64_t held = tuned("quantize.held", device.is_software() ? 2 : vectors <= 1024 ? 4 : 8);
+  // A few rows wait mostly for the kernel's code, which grows with what a thread holds.
+  const int64_t held = tuned("quantize.held", device.is_software() || rows <= 64 ? 2
+                                              : vectors <= 1024                  ? 4
+                                                                                 : 8);
   // Enough threads to hold a row in registers. Two rows or more make the writes to a tile adjoin.
   const int64_t row_threads = std::max<int64_t>(lanes, std::bit_ceil(u32(ceil_div(vectors, held))));
   const int64_t wanted = tuned(
@@ -101,7 +104,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize(const Tensor& x, const Optio
 void dispatch_quantize(bridge::Launch& launch, const Tensor& x, Scales mode,
                        const QuantizeParameters& p) {
   const Tiles& tiles = p.tiles;
-  const Plan plan = plan_rows(launch.device(), x, tiles.tile_columns);
+  const Plan plan = plan_rows(launch.device(), x, p.rows, tiles.tile_columns);
   launch.dispatch(
       {kOp,
        plan.threads,

@@ -44,13 +44,13 @@ MatrixShape subgroup_shape(const std::vector<VkCooperativeMatrixPropertiesKHR>& 
   return best;
 }
 
-// Whether the tiles that the NV2 kernels use are allowed.
+// Whether the tiles of attention's NV2 kernel are allowed.
 bool has_workgroup_shape(const std::vector<VkCooperativeMatrixFlexibleDimensionsPropertiesNV>& all,
                          VkComponentTypeKHR element) {
   return std::ranges::any_of(all, [&](const auto& entry) {
-    return entry.scope == VK_SCOPE_WORKGROUP_KHR && entry.workgroupInvocations == 256 &&
-           sums_in_32_bits(entry, element) && 128 % entry.MGranularity == 0 &&
-           128 % entry.NGranularity == 0 && 32 % entry.KGranularity == 0;
+    return entry.scope == VK_SCOPE_WORKGROUP_KHR && entry.workgroupInvocations == 128 &&
+           sums_in_32_bits(entry, element) && 64 % entry.MGranularity == 0 &&
+           32 % entry.NGranularity == 0 && 32 % entry.KGranularity == 0;
   });
 }
 
@@ -101,7 +101,6 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
           VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_FLEXIBLE_DIMENSIONS_PROPERTIES_NV);
   info.features.cooperative_matrix2 =
       has_workgroup_shape(flexible, VK_COMPONENT_TYPE_FLOAT16_KHR) &&
-      has_workgroup_shape(flexible, VK_COMPONENT_TYPE_SINT8_KHR) &&
       (info.bfloat16_shape.m == 0 || has_workgroup_shape(flexible, VK_COMPONENT_TYPE_BFLOAT16_KHR));
 }
 

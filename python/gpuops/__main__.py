@@ -34,8 +34,8 @@ def check_cache(device: str) -> None:
 
 def check_attention(device: str) -> None:
     query, key, value = (torch.randn(1, 70, 2, 64).half() for _ in range(3))
-    heads_first = (t.transpose(1, 2).float() for t in (query, key, value))
-    expected = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True)
+    q, k, v = (t.transpose(1, 2).float() for t in (query, key, value))
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     k_cache, v_cache = (gpuops.resident(t.to(device)) for t in (key, value))
     for start in (0, 69):
         result = gpuops.cached_attention(query[:, start:].to(device), k_cache, v_cache, start)

@@ -68,7 +68,8 @@ def cached_attention(
 ) -> Tensor:
     """Causal attention of `query` `[batch, seq, q_heads, dim]` over the caches. Inference only.
 
-    The caches are `[max_batch, max_seq, heads, dim]`, and the result `[batch, seq, q_heads, v_dim]`.
+    The caches are `[max_batch, max_seq, heads, dim]`.
+    The result is `[batch, seq, q_heads, v_dim]`.
 
     Args:
         input_pos: The first token's position: an int, `[]` or `[batch]`. In a tensor, -1 skips the

@@ -1,7 +1,8 @@
 // What cached_attention's kernels share. Mirrors csrc/ops/cached_attention_kernels.cpp.
 //
-// A dispatch covers some consecutive tokens of some sequences. Its keys are numbered from the
-// earliest that its first token sees. Scores are kept in base 2.
+// Splits take turns over the keys, a step each, so that neighbouring workgroups read neighbouring
+// memory. A dispatch covers some consecutive tokens of some sequences. Its keys are numbered from
+// the earliest that its first token sees. Scores are kept in base 2.
 #include "fault.glsl"
 #include "floats.glsl"
 
@@ -16,6 +17,9 @@ layout(constant_id = 7) const bool CAPPED = false;
 const uint CACHE_BYTES = CACHE_TYPE == INT8 ? 1 : CACHE_TYPE == FLOAT32 ? 4 : 2;
 const uint CACHE_ITEMS = 16 / CACHE_BYTES;
 const uint CACHE_QUADS = CACHE_ITEMS / 4;
+const uint HEAD_QUADS = (V_DIM + 3) / 4;
+// A softmax's reference maximum may lag this far behind, which makes rescaling rare.
+const float SLACK = 6;
 // Head sizes in the matrix kernels' copy of the caches.
 const uint K_PADDED = (K_DIM + 31) / 32 * 32;
 const uint V_PADDED = (V_DIM + 31) / 32 * 32;
@@ -78,23 +82,27 @@ struct Band {
 };
 
 int64_t index_of(Indices indices, uint sequence) {
+  if (indices.address == 0) return indices.otherwise;
   // See load_optional.
   Address address =
       indices.address != 0 ? at(indices.address, sequence, indices.stride) : Address(p.problem);
   uint low = Word(address).value;
   uint high = Word(address + (indices.item_bytes - 4)).value;
-  if (indices.address == 0) return indices.otherwise;
   return indices.item_bytes == 4 ? int64_t(int(low)) : int64_t(packUint2x32(uvec2(low, high)));
 }
 
 Band band_of(uint sequence) {
   const int NOTHING = -(1 << 30);
-  int64_t start = index_of(p.problem.starts, p.first_sequence + sequence);
-  int64_t first = index_of(p.problem.firsts, p.first_sequence + sequence);
+  // Loads that wait for each other are most of a short call.
+  Indices starts = p.problem.starts;
+  Indices firsts = p.problem.firsts;
+  int64_t last_start = p.problem.last_start;
   uint capacity = p.problem.capacity;
   Band band = Band(0, NOTHING, p.problem.window, false);
+  int64_t start = index_of(starts, p.first_sequence + sequence);
+  int64_t first = index_of(firsts, p.first_sequence + sequence);
   if (start == -1) return band;
-  bool bad_start = start < 0 || start > p.problem.last_start;
+  bool bad_start = start < 0 || start > last_start;
   band.faulty = bad_start || first < 0;
   if (band.faulty) {
     raise_fault(bad_start ? p.problem.start_fault : p.problem.first_fault,
@@ -165,4 +173,16 @@ float capped(float score) {
 // A token with nothing to see gives zeros.
 float normalizer(float sum) {
   return sum == 0 ? 0 : 1 / sum;
+}
+
+// A quad of a row's result, or with `splits`, of one split's part for attention_merge.comp.
+void store_part(uint64_t row, bool splits, uint split, uint quad, vec4 total, float top,
+                float sum) {
+  if (!splits) {
+    store_quad(result_of(row), quad, V_DIM, total * normalizer(sum));
+    return;
+  }
+  uint64_t part = row * p.splits + split;
+  Vector(p.v_gathered + (part * HEAD_QUADS + quad) * 16).value = floatBitsToUint(total);
+  if (quad == 0) Pair(p.k_gathered + part * 8).value = floatBitsToUint(vec2(top, sum));
 }

@@ -12,10 +12,7 @@ layout(constant_id = 10) const uint SHAPE_M = 16;
 layout(constant_id = 11) const uint SHAPE_N = 16;
 layout(constant_id = 12) const uint SHAPE_K = 16;
 layout(constant_id = 13) const bool UNROLLED = true;
-
-#define MatrixA coopmat<Element, gl_ScopeSubgroup, SHAPE_M, SHAPE_K, gl_MatrixUseA>
-#define MatrixB coopmat<Element, gl_ScopeSubgroup, SHAPE_K, SHAPE_N, gl_MatrixUseB>
-#define Sums coopmat<float, gl_ScopeSubgroup, SHAPE_M, SHAPE_N, gl_MatrixUseAccumulator>
+#include "attention_matrices.glsl"
 
 layout(buffer_reference, buffer_reference_align = 16) buffer Vectors {
   uvec4 values[];
@@ -40,11 +37,6 @@ float sum;
 #define OWN_ELEMENTS(column)                                                     \
   elements, gl_SubgroupID * SHAPE_M * ELEMENT_LINE + (column) / 8, ELEMENT_LINE, \
       gl_CooperativeMatrixLayoutRowMajor
-
-// Lavapipe takes minutes to compile the unrolled loops, so it gets a bound that it cannot foresee.
-uint bound(uint dim) {
-  return UNROLLED ? dim : dim * p.splits;  // there is one split
-}
 
 void load_query(uint token) {
   Address head = query_of(tile.sequence, tile.token + min(token, tile.tokens - 1), tile.query_head);

@@ -29,6 +29,11 @@ uint round_to_bfloat16(float x) {
   return isnan(x) ? 0x7FC00000u : bits + 0x7FFFu + (bits >> 16 & 1u);
 }
 
+// A conversion to a bfloat16 type need not round to nearest, so this comes first.
+float rounded_for(uint type, float x) {
+  return type == BFLOAT16 ? uintBitsToFloat(round_to_bfloat16(x) & 0xFFFF0000u) : x;
+}
+
 // packHalf2x16 may truncate or flush. Adding a power of two whose float32 ULP is x's float16 ULP
 // does the rounding instead, denormals included, and leaves the mantissa in the low bits.
 uint round_to_float16(float x) {

@@ -62,11 +62,9 @@ bool find_tile(out uvec2 corner) {
   return true;
 }
 
-// Fills `terms` from index `first` on, and clears `own_sums`. A barrier must follow.
+// Fills `terms` from index `first` on. A barrier must follow.
 void load_terms(uvec2 corner, uint first) {
-  for (uint i = gl_LocalInvocationIndex; i < TILE_M + TILE_N; i += THREADS) {
-    if (OWN_SUMS) own_sums[i] = 0;
-    if (i < first) continue;
+  for (uint i = first + gl_LocalInvocationIndex; i < TILE_M + TILE_N; i += THREADS) {
     bool of_x = i < TILE_M;
     uint row = of_x ? min(corner.x + i, p.m - 1) : min(corner.y + i - TILE_M, p.n - 1);
     vec4 term = vec4(Float(at(of_x ? p.x.scale : p.w.scale, row, 4)).value,
@@ -77,18 +75,18 @@ void load_terms(uvec2 corner, uint first) {
   }
 }
 
-// `row` and `column` count from the tile's corner.
-float corrected(const in uint row, const in uint column, const in float product) {
-  vec4 x = terms[row];
-  vec4 w = terms[TILE_M + column];
-  if (OWN_SUMS) {
-    x.z = float(own_sums[row]);
-    w.z = float(own_sums[TILE_M + column]);
-  }
+// `index` counts the tile's rows, then its columns.
+vec4 terms_of(uint index) {
+  vec4 term = terms[index];
+  if (OWN_SUMS) term.z = float(own_sums[index]);
+  return term;
+}
+
+float corrected(vec4 x, vec4 w, int product) {
   precise float y = fma(x.y * w.y, float(p.k), w.w);
   y = fma(x.y * w.x, w.z, y);
   y = fma(x.x * w.y, x.z, y);
-  y = fma(x.x * w.x, product, y);
+  y = fma(x.x * w.x, float(product), y);
   return y;
 }
 
@@ -99,5 +97,5 @@ Address result_row(uint row) {
 void store_result(uvec2 corner, uint row, uint column, int product) {
   if (corner.x + row >= p.m || corner.y + column >= p.n) return;
   store_float(result_row(corner.x + row), corner.y + column,
-              corrected(row, column, float(product)));
+              corrected(terms_of(row), terms_of(TILE_M + column), product));
 }

@@ -94,6 +94,7 @@ void prepare_x(uvec2 corner) {
     }
     add_own_sum(row, sum);
   }
+  load_terms(corner, QUANTIZES ? TILE_M : 0);
   if (!QUANTIZES) return;
   barrier();
   for (uint row = 0; row < TILE_M; ++row)
@@ -113,7 +114,7 @@ void main() {
 
   for (uint i = thread; i < TILE_M * TILE_N; i += THREADS) products[i] = 0;
   if (QUANTIZES && thread < TILE_M) ranges[thread] = NO_RANGE;
-  load_terms(corner, QUANTIZES ? TILE_M : 0);
+  if (thread < TILE_M + TILE_N) own_sums[thread] = 0;
   barrier();
   prepare_x(corner);
 

@@ -15,15 +15,16 @@ layout(constant_id = 12) const uint SHAPE_K = 16;
 layout(constant_id = 13) const uint GRID_M = 2;
 layout(constant_id = 14) const uint GRID_N = 2;
 layout(constant_id = 15) const uint WAYS = 1;
-layout(constant_id = 16) const uint STAGES = 1;
+layout(constant_id = 16) const bool WHOLE_TILES = false;  // along all three dimensions
 
-// The line of an operand's `index`th vector in a step, and its place in that line.
+// The line of an operand's `index`th vector in a step, and its place in that line. It only moves
+// the index's bits about, so a place is the sum of a thread's own and a constant one.
 uvec2 place_of(bool of_b, uint index);
 // Leaves `vector` as it is where there is nothing to read. It must not look at what it has read,
 // or the products would wait for it.
-void fetch(bool of_b, uint index, uint k, inout uvec4 vector);
+void fetch(bool of_b, uvec2 own, uvec2 step, uint k, inout uvec4 vector);
 // The vector with zeros for whatever lies past the end of k.
-uvec4 trimmed(bool of_b, uint index, uint k, uvec4 vector);
+uvec4 trimmed(bool of_b, uvec2 place, uint k, uvec4 vector);
 // Takes the bits of four sums of one row.
 void finish(uint row, uint column, uvec4 bits);
 
@@ -44,11 +45,13 @@ const uint SPREAD = SHAPE_K < ITEMS ? 2 : 1;
 const uint A_LINE = (A_ALONG_K ? TILE_K : TILE_M) / ITEMS * SPREAD + 1;
 const uint B_LINE = (B_ALONG_K ? TILE_K : TILE_N) / ITEMS * SPREAD + 1;
 const uint B_START = (A_ALONG_K ? TILE_M : TILE_K) * A_LINE;
-const uint STAGE = B_START + (B_ALONG_K ? TILE_N : TILE_K) * B_LINE;
-const uint SHAPE_QUADS = SHAPE_M * SHAPE_N / 4;
-const uint ALL_QUADS = GRID_M * GRID_N * WAYS * SHAPE_QUADS;
+const uint STAGED = B_START + (B_ALONG_K ? TILE_N : TILE_K) * B_LINE;
+// Sums leave through the same memory, a row of matrices from each subgroup at a time.
+const uint SUM_LINE = TILE_N / 4 + 2;
+const uint SUM_ROWS = GRID_M * SHAPE_M;
+const uint PUBLISHED = WAYS * SUM_ROWS * SUM_LINE;
 
-shared uvec4 staged[STAGES * STAGE > ALL_QUADS ? STAGES * STAGE : ALL_QUADS];
+shared uvec4 staged[STAGED > PUBLISHED ? STAGED : PUBLISHED];
 
 uvec4 fetched[A_FETCHES + B_FETCHES];
 Sums sums[SPAN_M * SPAN_N];
@@ -56,17 +59,17 @@ Sums sums[SPAN_M * SPAN_N];
 Sums row_sums[SPAN_M];
 Sums column_sums[SPAN_N];
 
-#define FOR_OWN_VECTORS(statement)                                               \
-  [[unroll]] for (uint i = 0; i < A_FETCHES + B_FETCHES; ++i) {                  \
-    bool of_b = i >= A_FETCHES;                                                  \
-    uint index = (of_b ? i - A_FETCHES : i) * THREADS + gl_LocalInvocationIndex; \
-    uint vectors = of_b ? B_VECTORS : A_VECTORS;                                 \
-    if (vectors % THREADS == 0 || index < vectors) statement;                    \
+#define FOR_OWN_VECTORS(statement)                                          \
+  [[unroll]] for (uint i = 0; i < A_FETCHES + B_FETCHES; ++i) {             \
+    bool of_b = i >= A_FETCHES;                                             \
+    uvec2 own = place_of(of_b, gl_LocalInvocationIndex);                    \
+    uvec2 step = place_of(of_b, (of_b ? i - A_FETCHES : i) * THREADS);      \
+    uint vectors = of_b ? B_VECTORS : A_VECTORS;                            \
+    if (vectors >= THREADS || gl_LocalInvocationIndex < vectors) statement; \
   }
 
-void stage_vector(uint stage, bool of_b, uint index, uvec4 vector) {
-  uvec2 place = place_of(of_b, index);
-  uint to = stage + (of_b ? B_START + place.x * B_LINE : place.x * A_LINE) + place.y * SPREAD;
+void stage_vector(bool of_b, uvec2 place, uvec4 vector) {
+  uint to = (of_b ? B_START + place.x * B_LINE : place.x * A_LINE) + place.y * SPREAD;
   staged[to] = vector;
   if (SPREAD == 2) staged[to + 1] = vector.zwzw;
 }
@@ -82,25 +85,30 @@ uvec2 corner_of_square(uint square) {
   return uvec2(square / GRID_N * (TILE_M / GRID_M), square % GRID_N * (TILE_N / GRID_N));
 }
 
-void multiply_stage(uint stage) {
+void multiply_staged() {
   uvec2 own = corner_of_square(gl_SubgroupID / WAYS);
   [[unroll]] for (uint step = 0; step < TILE_K / SHAPE_K / WAYS; ++step) {
     uint k = (step * WAYS + gl_SubgroupID % WAYS) * SHAPE_K;
     MatrixB b[SPAN_N];
     [[unroll]] for (uint j = 0; j < SPAN_N; ++j) {
-      LOAD(b[j], stage + B_START, B_LINE, B_ALONG_K, own.y + j * SHAPE_N, k,
+      LOAD(b[j], B_START, B_LINE, B_ALONG_K, own.y + j * SHAPE_N, k,
            gl_CooperativeMatrixLayoutColumnMajor, gl_CooperativeMatrixLayoutRowMajor);
       if (OWN_SUMS) column_sums[j] = coopMatMulAdd(MatrixA(1), b[j], column_sums[j]);
     }
     [[unroll]] for (uint i = 0; i < SPAN_M; ++i) {
       MatrixA a;
-      LOAD(a, stage, A_LINE, A_ALONG_K, own.x + i * SHAPE_M, k, gl_CooperativeMatrixLayoutRowMajor,
+      LOAD(a, 0, A_LINE, A_ALONG_K, own.x + i * SHAPE_M, k, gl_CooperativeMatrixLayoutRowMajor,
            gl_CooperativeMatrixLayoutColumnMajor);
       if (OWN_SUMS) row_sums[i] = coopMatMulAdd(a, MatrixB(1), row_sums[i]);
       [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
         sums[SPAN_N * i + j] = coopMatMulAdd(a, b[j], sums[SPAN_N * i + j]);
     }
   }
+}
+
+// Comes before `multiply`, and before any other loads that it need not wait for.
+void fetch_first(uint k_begin) {
+  FOR_OWN_VECTORS(fetch(of_b, own, step, k_begin, fetched[i]));
 }
 
 void multiply(uint k_begin, uint k_end) {
@@ -110,46 +118,55 @@ void multiply(uint k_begin, uint k_end) {
     row_sums[i] = Sums(0);
   [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
     column_sums[j] = Sums(0);
-  FOR_OWN_VECTORS(fetch(of_b, index, k_begin, fetched[i]));
-  uint stage = 0;
   for (uint k = k_begin; k < k_end; k += TILE_K) {
-    if (STAGES == 1) barrier();
-    [[dont_flatten]] if (k + TILE_K > k_end) {
-      FOR_OWN_VECTORS(fetched[i] = trimmed(of_b, index, k, fetched[i]));
-    }
-    FOR_OWN_VECTORS(stage_vector(stage, of_b, index, fetched[i]));
     barrier();
-    FOR_OWN_VECTORS(fetch(of_b, index, k + TILE_K, fetched[i]));
-    multiply_stage(stage);
-    if (STAGES == 2) stage = STAGE - stage;
+    [[dont_flatten]] if (!WHOLE_TILES && k + TILE_K > k_end) {
+      FOR_OWN_VECTORS(fetched[i] = trimmed(of_b, own + step, k, fetched[i]));
+    }
+    FOR_OWN_VECTORS(stage_vector(of_b, own + step, fetched[i]));
+    barrier();
+    uint next = WHOLE_TILES ? min(k + TILE_K, k_end - TILE_K) : k + TILE_K;
+    FOR_OWN_VECTORS(fetch(of_b, own, step, next, fetched[i]));
+    multiply_staged();
   }
 }
 
 // Which lane holds which element is the driver's secret, so sums leave through shared memory.
-void publish(Sums matrix) {
-  barrier();
-  coopMatStore(matrix, staged, gl_SubgroupID * SHAPE_QUADS, SHAPE_N / 4,
-               gl_CooperativeMatrixLayoutRowMajor);
-  barrier();
+void publish(Sums matrix, uint j) {
+  uint square = gl_SubgroupID / WAYS;
+  uint row = gl_SubgroupID % WAYS * SUM_ROWS + square / GRID_N * SHAPE_M;
+  coopMatStore(matrix, staged, row * SUM_LINE + (corner_of_square(square).y + j * SHAPE_N) / 4,
+               SUM_LINE, gl_CooperativeMatrixLayoutRowMajor);
 }
 
 // Only integers are summed in several ways.
-uvec4 published(uint square, uint quad) {
+uvec4 published(uint row, uint quad) {
   uvec4 bits = uvec4(0);
   [[unroll]] for (uint way = 0; way < WAYS; ++way)
-    bits += staged[(square * WAYS + way) * SHAPE_QUADS + quad];
+    bits += staged[(way * SUM_ROWS + row) * SUM_LINE + quad];
   return bits;
 }
 
+// A thread finishes the same four columns of every row.
+uint own_column() {
+  return gl_LocalInvocationIndex % (TILE_N / 4) * 4;
+}
+
 void finish_tile() {
-  [[unroll]] for (uint i = 0; i < SPAN_M * SPAN_N; ++i) {
-    publish(sums[i]);
-    for (uint index = gl_LocalInvocationIndex; index < ALL_QUADS / WAYS; index += THREADS) {
-      uint quad = index % SHAPE_QUADS;
-      uvec2 corner = corner_of_square(index / SHAPE_QUADS);
-      finish(corner.x + i / SPAN_N * SHAPE_M + quad * 4 / SHAPE_N,
-             corner.y + i % SPAN_N * SHAPE_N + quad * 4 % SHAPE_N,
-             published(index / SHAPE_QUADS, quad));
+  const uint QUADS = TILE_N / 4;
+  [[unroll]] for (uint i = 0; i < SPAN_M; ++i) {
+    barrier();
+    [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
+      publish(sums[i * SPAN_N + j], j);
+    barrier();
+    // With its checks, the unrolled loop would be too long to fetch quickly.
+    [[unroll]] for (uint first = 0;
+                    first < (WHOLE_TILES ? SUM_ROWS : min(SUM_ROWS, SUM_ROWS * p.m));
+                    first += THREADS / QUADS) {
+      uint row = first + gl_LocalInvocationIndex / QUADS;
+      if (row < SUM_ROWS)
+        finish((row / SHAPE_M * SPAN_M + i) * SHAPE_M + row % SHAPE_M, own_column(),
+               published(row, own_column() / 4));
     }
   }
 }

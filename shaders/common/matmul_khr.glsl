@@ -15,21 +15,20 @@ uvec2 place_of(bool of_b, uint index) {
   return uvec2(index / line_vectors, index % line_vectors);
 }
 
-void fetch(bool of_b, uint index, uint k, inout uvec4 vector) {
+void fetch(bool of_b, uvec2 own, uvec2 step, uint k, inout uvec4 vector) {
   bool along_k = of_b ? B_ALONG_K : A_ALONG_K;
   uint stride = of_b ? p.b_stride : p.a_stride;
-  uvec2 place = place_of(of_b, index) * uvec2(1, ITEMS);
-  uint side = (of_b ? tile.n : tile.m) + (along_k ? place.x : place.y);
-  uint ahead = along_k ? place.y : place.x;
-  Address first =
-      element(of_b ? p.b : p.a, along_k ? side : ahead, stride, along_k ? ahead : side, 2);
-  if (side < (of_b ? p.n : p.m) && k + ahead < tile.k_end) {
-    vector = Vector(at(first, k, along_k ? 2 : 2 * stride)).value;
+  uvec2 corner = uvec2(of_b ? tile.n : tile.m, k);
+  uvec2 end = uvec2(of_b ? p.n : p.m, tile.k_end);
+  uvec2 first = own * uvec2(1, ITEMS) + (along_k ? corner : corner.yx);
+  step.y *= ITEMS;
+  Address address = element(of_b ? p.b : p.a, first.x, stride, first.y, 2);
+  if (WHOLE_TILES || all(lessThan(first + step, along_k ? end : end.yx))) {
+    vector = Vector(at(address, stride, 2 * step.x) + 2 * step.y).value;
   }
 }
 
-uvec4 trimmed(bool of_b, uint index, uint k, uvec4 vector) {
-  uvec2 place = place_of(of_b, index);
+uvec4 trimmed(bool of_b, uvec2 place, uint k, uvec4 vector) {
   if (!(of_b ? B_ALONG_K : A_ALONG_K)) return k + place.x < tile.k_end ? vector : uvec4(0);
   uvec4 low_halves = k + place.y * ITEMS + uvec4(0, 2, 4, 6);
   return vector & (uvec4(lessThan(low_halves, uvec4(tile.k_end))) * 0xFFFFu |
@@ -43,6 +42,7 @@ void finish(uint row, uint column, uvec4 bits) {
 void main() {
   tile = own_tile();
   if (tile.surplus) return;
+  fetch_first(tile.k_begin);
   multiply(tile.k_begin, tile.k_end);
   finish_tile();
 }

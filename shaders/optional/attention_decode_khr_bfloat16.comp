@@ -1,4 +1,4 @@
 #version 460
 #extension GL_EXT_bfloat16 : require
 #define Element bfloat16_t
-#include "../common/matmul_nv2.glsl"
+#include "../common/attention_decode.glsl"
