@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import gpuops
-from benchmarks.harness import Measurement, measure
+from benchmarks.harness import Case, Measurement, measure
 from benchmarks.suite import select, show
 
 
@@ -27,10 +27,41 @@ def describe_machine() -> dict[str, Any]:
             versions[package] = metadata.version(package)
     return {
         "device": asdict(gpuops.current_device()),
+        "system": f"{platform.system()} {platform.machine()}",
+        "disabled_features": os.environ.get("GPUOPS_DISABLE", ""),
         "cpu_threads": torch.get_num_threads(),
         "cuda_allocator": os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "default"),
         "versions": versions,
     }
+
+
+def run(case: Case, report: dict[str, Any]) -> None:
+    """Adds the case to the report. A wrong or broken contender must not cost the rest."""
+    rows: list[Measurement] = []
+
+    def fail(name: str, error: Exception) -> None:
+        report["failures"].append(f"{case.title}: {name}: {error!r}")
+        print(f"  {name} FAILED: {error}")
+
+    try:
+        if not case.fits():
+            raise torch.OutOfMemoryError
+        for entry in case.contenders():
+            try:
+                rows.append(
+                    entry if isinstance(entry, Measurement) else measure(entry, case.cold_cache)
+                )
+                show(rows[-1], rows[:-1])
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                fail(entry.name, error)
+    except torch.OutOfMemoryError:
+        report["out_of_memory"].append(case.title)
+        print("  the rest of this case does not fit in this device's memory")
+    except Exception as error:
+        fail("building the inputs", error)
+    report["cases"][case.title] = [asdict(row) for row in rows]
 
 
 def main() -> None:
@@ -40,23 +71,10 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "gpuops is copying")
 
-    report: dict[str, Any] = describe_machine() | {"cases": {}, "failures": []}
+    report: dict[str, Any] = describe_machine() | {"cases": {}, "out_of_memory": [], "failures": []}
     print(f"{report['device']['name']}, {report['device']['driver']}, {report['versions']}")
     for case in select(arguments.only):
-        rows: list[Measurement] = []
-        try:
-            for contender in case.contenders():
-                try:
-                    rows.append(measure(contender, case.cold_cache))
-                    show(rows[-1], rows[:-1])
-                except torch.OutOfMemoryError:
-                    raise
-                except Exception as error:  # one wrong or broken contender must not cost the rest
-                    report["failures"].append(f"{case.title}: {contender.name}: {error}")
-                    print(f"  {contender.name} FAILED: {error}")
-        except torch.OutOfMemoryError:
-            print("  the rest of this case does not fit in this device's memory")
-        report["cases"][case.title] = [asdict(row) for row in rows]
+        run(case, report)
         arguments.json.write_text(json.dumps(report, indent=1) + "\n")
     print(f"\nWrote {arguments.json}" if report["cases"] else "No case matches --only")
     sys.exit(1 if report["failures"] else 0)

@@ -18,7 +18,9 @@ CHECKED_TOKENS = 4
 def checker(query: Tensor, k: Tensor, v: Tensor, tolerance: float) -> Callable[[Tensor], None]:
     q, k, v = (t.double().transpose(1, 2) for t in (query[:, -CHECKED_TOKENS:], k, v))
     seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
-    expected = F.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True).transpose(1, 2)
+    # Query heads that share a cache head become its tokens, which spares copies of the caches.
+    grouped, seen = q.reshape(1, HEADS, -1, DIM), seen.repeat(QUERY_HEADS // HEADS, 1)
+    expected = F.scaled_dot_product_attention(grouped, k, v, seen).reshape(q.shape).transpose(1, 2)
     return lambda out: assert_near(gpuops.to_host(out[-1:, -CHECKED_TOKENS:]), expected, tolerance)
 
 
@@ -33,22 +35,40 @@ def sdpa(backend: SDPBackend, query: Tensor, k: Tensor, v: Tensor, _: None) -> T
     return result.transpose(1, 2)
 
 
-def contenders(batch: int, tokens: int, positions: int) -> Iterator[Contender]:
-    """Every sequence repeats one, in memory of its own. Caches are heads first, as SDPA's are."""
-    one = [torch.randn(1, tokens, QUERY_HEADS, DIM).bfloat16()]
-    one += [torch.randn(1, positions, HEADS, DIM).bfloat16() for _ in "kv"]
-    check = checker(one[0], one[1], one[2], 0.01)
-    query, k, v = (repeated(t, batch, torch.clone) for t in one)
-    attend = functools.partial(
-        gpuops.cached_attention, gpuops.resident(query), input_pos=positions - tokens
-    )
-    for name, layout in [("", heads_first), (", positions first", Tensor.contiguous)]:
-        caches = [gpuops.resident(layout(t)) for t in (k, v)]
-        run = functools.partial(lambda c, _: attend(*c), caches)
-        yield Contender(f"cached_attention{name}", "vulkan", run, check)
+def one_sequence(tokens: int, positions: int) -> list[Tensor]:
+    """A query and its two caches. Every sequence of a batch repeats them, in memory of its own."""
+    query = torch.randn(1, tokens, QUERY_HEADS, DIM).bfloat16()
+    return [query, *(torch.randn(1, positions, HEADS, DIM).bfloat16() for _ in "kv")]
 
-    codes = [gpuops.resident(heads_first(torch.empty(k.shape, dtype=torch.int8))) for _ in "kv"]
-    scales = [gpuops.resident(heads_first(torch.empty(k.shape[:3]))) for _ in "kv"]
+
+def on_resident(batch: int, tokens: int, positions: int) -> Contender:
+    """The caches are heads first, as SDPA's are."""
+    one = one_sequence(tokens, positions)
+    query = repeated(one[0], batch, gpuops.resident)
+    k, v = (
+        repeated(t.transpose(1, 2).contiguous(), batch, gpuops.resident).transpose(1, 2)
+        for t in one[1:]
+    )
+    return Contender(
+        "cached_attention",
+        "vulkan",
+        lambda _: gpuops.cached_attention(query, k, v, positions - tokens),
+        checker(one[0], one[1], one[2], 0.01),
+    )
+
+
+def contenders(batch: int, tokens: int, positions: int) -> Iterator[Contender]:
+    yield on_resident(batch, tokens, positions)
+
+    one = one_sequence(tokens, positions)
+    check = checker(one[0], one[1], one[2], 0.01)
+    query, *caches = (repeated(t, batch, gpuops.resident) for t in one)
+    attend = functools.partial(gpuops.cached_attention, query, input_pos=positions - tokens)
+    yield Contender("cached_attention, positions first", "vulkan", lambda _: attend(*caches), check)
+
+    shape = caches[0].shape
+    codes = [gpuops.resident(heads_first(torch.empty(shape, dtype=torch.int8))) for _ in "kv"]
+    scales = [gpuops.resident(heads_first(torch.empty(shape[:3]))) for _ in "kv"]
     gpuops.kv_cache_update(codes, caches, 0, scales=scales)
     yield Contender(
         "cached_attention, int8",
@@ -67,4 +87,8 @@ def cases() -> Iterator[Case]:
     for batch, tokens, positions in [(1, 1, 1024)] if on_software() else shapes:
         kind = "decode" if tokens == 1 else "prefill"
         title = f"attention {kind} batch {batch}, {positions} positions"
-        yield Case(title, functools.partial(contenders, batch, tokens, positions))
+        yield Case(
+            title,
+            functools.partial(contenders, batch, tokens, positions),
+            device_bytes=8 * batch * positions * HEADS * DIM,
+        )

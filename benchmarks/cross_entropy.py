@@ -44,13 +44,15 @@ class Problem:
         self, rows: int, classes: int, dtype: torch.dtype, smoothing: float = 0, z_loss: float = 0
     ) -> None:
         self.rows, self.dtype = rows, dtype
-        self.block = torch.randn(BLOCK_ROWS, classes).mul(2).to(dtype)
-        self.target = torch.randint(classes, (BLOCK_ROWS,))
+        # Whole repeats, so that the mean over all rows is the block's.
+        block_rows = max(n for n in range(1, BLOCK_ROWS + 1) if rows % n == 0)
+        self.block = torch.randn(block_rows, classes).mul(2).to(dtype)
+        self.target = torch.randint(classes, (block_rows,))
         self.options = {"label_smoothing": smoothing, "z_loss": z_loss} if smoothing else {}
         exact = self.block.double().requires_grad_()
         self.loss = F.cross_entropy(exact, self.target, label_smoothing=smoothing)
         self.loss = self.loss + z_loss * exact.logsumexp(1).square().mean()
-        self.gradient = torch.autograd.grad(self.loss, exact)[0] * BLOCK_ROWS / rows
+        self.gradient = torch.autograd.grad(self.loss, exact)[0] * block_rows / rows
         smallest = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
         self.floor = 1e-5 * smoothing / classes / rows + smallest
 
@@ -59,7 +61,7 @@ class Problem:
         # Some peers return a 16-bit loss, or round the gradient twice.
         tolerance = 1e-4 if self.dtype == torch.float32 else 2e-2
         torch.testing.assert_close(loss.double().cpu(), self.loss, rtol=tolerance, atol=0)
-        for rows in (gradient[:BLOCK_ROWS], gradient[-BLOCK_ROWS:]):
+        for rows in (gradient[: len(self.block)], gradient[-len(self.block) :]):
             actual = gpuops.to_host(rows).double()
             torch.testing.assert_close(actual, self.gradient, rtol=tolerance, atol=self.floor)
 
@@ -78,6 +80,11 @@ class Problem:
         repeats = 5 if device == "cpu" and place is torch.clone else 15
         on_cuda = device == "cuda"
         return Contender(name, engine, run, self.check, lambda: [place(source)], repeats, on_cuda)
+
+
+def on_resident(rows: int, classes: int, form: Loss = gpuops.fused_cross_entropy_) -> Contender:
+    problem = Problem(rows, classes, torch.bfloat16)
+    return problem.contender(form.__name__, "vulkan", form, "cpu", gpuops.resident)
 
 
 def resident_kernels(*shape: int, dtype: torch.dtype, **options: float) -> Iterator[Contender]:
@@ -117,7 +124,8 @@ def cases() -> Iterator[Case]:
     ) -> Case:
         title = f"loss {kind} {rows}x{classes} {str(dtype).removeprefix('torch.')}"
         title += "".join(f" {name}" for name in options)
-        return Case(title, functools.partial(contenders, rows, classes, dtype=dtype, **options))
+        build = functools.partial(contenders, rows, classes, dtype=dtype, **options)
+        return Case(title, build, device_bytes=3 * rows * classes * dtype.itemsize)
 
     if on_software():
         for dtype in (torch.float32, torch.bfloat16):

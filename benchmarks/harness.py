@@ -39,17 +39,25 @@ class Measurement:
     name: str
     kernel_us: float | None
     call_us: float
-    extra_bytes: int
+    extra_bytes: int | None
     kernels: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
 class Case:
-    """Contenders for the same work. They are built one at a time, so that memory is freed."""
+    """Contenders that are compared. They are built one at a time, so that memory is freed.
+
+    A case that must do its own timing yields measurements instead.
+    """
 
     title: str
-    contenders: Callable[[], Iterator[Contender]]
+    contenders: Callable[[], Iterator[Contender | Measurement]]
     cold_cache: bool = True
+    device_bytes: int = 0  # about what it holds at once, if that is much
+
+    def fits(self) -> bool:
+        """Some drivers spill into system memory rather than fail, which would time the bus."""
+        return self.device_bytes + CACHE_SWEEP_BYTES <= 0.75 * gpuops.current_device().memory_bytes
 
 
 def on_software() -> bool:
@@ -69,14 +77,19 @@ def assert_near(actual: Tensor, expected: Tensor, tolerance: float) -> None:
 
 def repeated(block: Tensor, rows: int, place: Callable[[Tensor], Tensor]) -> Tensor:
     """`rows` rows that repeat a random block, which is quicker to draw and to check."""
-    return place(block.expand(rows // len(block), *block.shape)).flatten(0, 1)
+    return place(block.expand(-(-rows // len(block)), *block.shape)).flatten(0, 1)[:rows]
+
+
+def last_rows(block: Tensor, rows: int, count: int) -> Tensor:
+    """The last `count` rows of `repeated(block, rows, ...)`."""
+    return block[torch.arange(max(0, rows - count), rows) % len(block)]
 
 
 @functools.cache
 def cache_sweeper(engine: Engine) -> Callable[[], object]:
     """Reads enough memory to replace all that the GPU has cached.
 
-    It runs through the same API as what is timed next, which would else start with a context switch.
+    It uses the same API as what is timed next, which would else start with a context switch.
     """
     if engine == "cuda":
         return torch.zeros(CACHE_SWEEP_BYTES // 4, device="cuda").sum

@@ -8,7 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gpuops
-from benchmarks.harness import HAS_CUDA, Case, Contender, assert_near, on_software
+from benchmarks.harness import (
+    HAS_CUDA,
+    Case,
+    Contender,
+    assert_near,
+    last_rows,
+    on_software,
+    repeated,
+)
 
 
 def w8a8(x: Tensor, codes: Tensor, scale: Tensor) -> Tensor:
@@ -26,6 +34,14 @@ def random_weight(features: int, columns: int) -> Tensor:
 def checker(x: Tensor, weight: Tensor) -> Callable[[Tensor], None]:
     expected = x[-8:].double() @ weight[-1024:].double().t()
     return lambda result: assert_near(gpuops.to_host(result[-8:, -1024:]), expected, 0.02)
+
+
+def on_resident(rows: int, columns: int, features: int) -> Contender:
+    x_block, weight_block = torch.randn(64, columns).bfloat16(), random_weight(1024, columns)
+    x = repeated(x_block, rows, gpuops.resident)
+    weight = gpuops.quantize_pack_int8(repeated(weight_block, features, gpuops.resident))
+    check = checker(last_rows(x_block, rows, 8), last_rows(weight_block, features, 1024))
+    return Contender("int8_linear", "vulkan", lambda _: gpuops.int8_linear(x, weight), check)
 
 
 def kernels(rows: int, columns: int, features: int) -> Iterator[Contender]:

@@ -1,45 +1,77 @@
 """Cache writes: a whole prompt for bandwidth, and one token for overhead."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 import gpuops
-from benchmarks.harness import HAS_CUDA, Case, Contender, device_copies, on_software
+from benchmarks.harness import (
+    HAS_CUDA,
+    Case,
+    Contender,
+    device_copies,
+    last_rows,
+    on_software,
+    repeated,
+)
+
+BATCH, HEADS, DIM = 8, 8, 128
+START = 16
+BLOCK_TOKENS = 251  # a prime, so that every sequence differs
 
 
-def prompt(length: int, heads_first: bool) -> Iterator[Contender]:
-    value = torch.randn(8, length, 8, 128, dtype=torch.bfloat16)
-    blank = torch.zeros(8, 2 * length, 8, 128, dtype=torch.bfloat16)
-    if heads_first:
-        blank = blank.transpose(1, 2).contiguous().transpose(1, 2)
+class Prompt:
+    """`length` tokens for each sequence, written into a cache of twice as many."""
 
-    def check(cache: Tensor) -> None:
-        assert torch.equal(gpuops.to_host(cache[:, 16 : 16 + length]), value)
+    def __init__(self, length: int, heads_first: bool = False) -> None:
+        self.length, self.heads_first = length, heads_first
+        self.block = torch.randn(BLOCK_TOKENS, HEADS, DIM, dtype=torch.bfloat16)
 
-    def ours(name: str, position: int | Tensor) -> Contender:
-        cache, source = gpuops.resident(blank), gpuops.resident(value)
+    def value(self, place: Callable[[Tensor], Tensor]) -> Tensor:
+        return repeated(self.block, BATCH * self.length, place).unflatten(0, (BATCH, -1))
+
+    def blank_cache(self, place: Callable[[Tensor], Tensor]) -> Tensor:
+        slots = repeated(torch.zeros_like(self.block), 2 * BATCH * self.length, place)
+        if self.heads_first:
+            return slots.view(BATCH, HEADS, -1, DIM).transpose(1, 2)
+        return slots.view(BATCH, -1, HEADS, DIM)
+
+    def check(self, cache: Tensor) -> None:
+        for sequence, written in enumerate(cache[:, START : START + self.length]):
+            expected = last_rows(self.block, (sequence + 1) * self.length, self.length)
+            assert torch.equal(gpuops.to_host(written), expected)
+
+    def contender(self, name: str, position: int | Tensor) -> Contender:
+        cache, value = self.blank_cache(gpuops.resident), self.value(gpuops.resident)
 
         def run(_: None) -> Tensor:
-            gpuops.kv_cache_update(cache, source, position)
+            gpuops.kv_cache_update(cache, value, position)
             return cache
 
-        return Contender(name, "vulkan", run, check)
+        return Contender(name, "vulkan", run, self.check)
 
-    yield from device_copies(2 * value.nbytes)
-    yield ours("kv_cache_update", 16)
-    yield ours("kv_cache_update, a position a token", torch.arange(16, 16 + length).repeat(8, 1))
 
-    device = "cuda" if HAS_CUDA else "cpu"
-    cache, source = blank.to(device), value.to(device)
+def on_resident(length: int, heads_first: bool = False) -> Contender:
+    return Prompt(length, heads_first).contender("kv_cache_update", START)
+
+
+def whole_prompt(length: int, heads_first: bool) -> Iterator[Contender]:
+    prompt = Prompt(length, heads_first)
+    yield from device_copies(2 * BATCH * length * prompt.block[0].nbytes)
+    yield on_resident(length, heads_first)
+    positions = torch.arange(START, START + length).repeat(BATCH, 1)
+    yield prompt.contender("kv_cache_update, a position a token", positions)
+
+    place = Tensor.cuda if HAS_CUDA else torch.clone
+    cache, value = prompt.blank_cache(place), prompt.value(place)
 
     def slice_copy(_: None) -> Tensor:
-        cache[:, 16 : 16 + length] = source
+        cache[:, START : START + length] = value
         return cache
 
-    yield Contender("slice copy", "cuda" if HAS_CUDA else "cpu", slice_copy, check)
+    yield Contender("slice copy", "cuda" if HAS_CUDA else "cpu", slice_copy, prompt.check)
 
 
 def one_token(device: str) -> Iterator[Contender]:
@@ -64,7 +96,7 @@ def one_token(device: str) -> Iterator[Contender]:
 def cases() -> Iterator[Case]:
     length = 256 if on_software() else 4096
     for layout in ("positions first", "heads first"):
-        contenders = functools.partial(prompt, length, layout == "heads first")
+        contenders = functools.partial(whole_prompt, length, layout == "heads first")
         yield Case(f"cache kernel 8x{length}x8x128 bfloat16, {layout}", contenders)
     for device in ["cpu", "cuda"] if HAS_CUDA else ["cpu"]:
         yield Case(f"cache {device} one token", functools.partial(one_token, device), False)

@@ -1,13 +1,21 @@
 """Quantizing with computed scales."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 import gpuops
-from benchmarks.harness import HAS_CUDA, Case, Contender, device_copies, on_software, repeated
+from benchmarks.harness import (
+    HAS_CUDA,
+    Case,
+    Contender,
+    device_copies,
+    last_rows,
+    on_software,
+    repeated,
+)
 
 TILE_ROWS, TILE_COLUMNS = 64, 32
 
@@ -23,20 +31,33 @@ def with_torch(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return tiles.transpose(1, 2).contiguous(), sums, scale[:, 0], offset[:, 0]
 
 
-def contenders(rows: int, columns: int) -> Iterator[Contender]:
-    block = torch.randn(TILE_ROWS, columns, dtype=torch.bfloat16)
+def checker(block: Tensor, rows: int) -> Callable[[Sequence[Tensor]], None]:
+    """Checks the last row of tiles, which may be partly padding."""
+    expected = last_rows(block, rows, (rows - 1) % TILE_ROWS + 1)
+    count, columns = expected.shape
 
     def check(packed: Sequence[Tensor]) -> None:
         tiles, sums = gpuops.to_host(packed[0][-1]), gpuops.to_host(packed[1][:, -TILE_ROWS:])
-        scale, offset = (gpuops.to_host(t[-TILE_ROWS:, None]).double() for t in packed[2:4])
+        scale, offset = (gpuops.to_host(t[-count:, None]).double() for t in packed[2:4])
         assert torch.equal(tiles.sum(2, dtype=torch.int32), sums)
-        restored = tiles.transpose(0, 1).flatten(1) * scale + offset
-        assert ((restored - block).abs() <= 0.5001 * scale).all()
+        restored = tiles.transpose(0, 1).flatten(1)[:count, :columns] * scale + offset
+        assert ((restored - expected).abs() <= 0.5001 * scale).all()
         assert (scale <= block.abs().max().double() / 127).all()
 
+    return check
+
+
+def on_resident(rows: int, columns: int) -> Contender:
+    block = torch.randn(TILE_ROWS, columns, dtype=torch.bfloat16)
+    x, check = repeated(block, rows, gpuops.resident), checker(block, rows)
+    return Contender("quantize_pack_int8", "vulkan", lambda _: gpuops.quantize_pack_int8(x), check)
+
+
+def contenders(rows: int, columns: int) -> Iterator[Contender]:
     yield from device_copies(rows * columns * 3 + rows * (columns // TILE_COLUMNS * 4 + 8))
-    x = repeated(block, rows, gpuops.resident)
-    yield Contender("quantize_pack_int8", "vulkan", lambda _: gpuops.quantize_pack_int8(x), check)
+    yield on_resident(rows, columns)
+    block = torch.randn(TILE_ROWS, columns, dtype=torch.bfloat16)
+    check = checker(block, rows)
     x = repeated(block.to("cuda" if HAS_CUDA else "cpu"), rows, torch.clone)
     yield Contender("eager", "cuda" if HAS_CUDA else "cpu", lambda _: with_torch(x), check)
     if HAS_CUDA:
@@ -47,4 +68,6 @@ def contenders(rows: int, columns: int) -> Iterator[Contender]:
 def cases() -> Iterator[Case]:
     for rows, columns in [(1024, 4096)] if on_software() else [(16384, 4096), (16384, 14336)]:
         title = f"quantize kernel {rows}x{columns} bfloat16"
-        yield Case(title, functools.partial(contenders, rows, columns))
+        yield Case(
+            title, functools.partial(contenders, rows, columns), device_bytes=6 * rows * columns
+        )

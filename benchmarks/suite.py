@@ -9,10 +9,12 @@ import gpuops
 from benchmarks import (
     cached_attention,
     cross_entropy,
+    first_call,
     int8_linear,
     kv_cache_update,
     linear_cross_entropy,
     quantize_pack_int8,
+    scaling,
 )
 from benchmarks.harness import HAS_CUDA, Case, Measurement
 
@@ -23,6 +25,8 @@ MODULES = (
     linear_cross_entropy,
     int8_linear,
     cached_attention,
+    scaling,
+    first_call,
 )
 HEADER = f"  {'':<44}{'kernel µs':>11}{'x copy':>8}{'call µs':>11}{'extra MiB':>11}"
 
@@ -45,5 +49,5 @@ def show(row: Measurement, earlier: list[Measurement]) -> None:
     copies = [m.kernel_us or m.call_us for m in earlier if m.name.startswith("device copy")]
     kernel = f"{row.kernel_us:.1f}" if row.kernel_us else ""
     ratio = f"{row.kernel_us / min(copies):.2f}" if row.kernel_us and copies else ""
-    memory = row.extra_bytes / 2**20
-    print(f"  {row.name:<44}{kernel:>11}{ratio:>8}{row.call_us:>11.1f}{memory:>11.1f}", flush=True)
+    memory = "" if row.extra_bytes is None else f"{row.extra_bytes / 2**20:.1f}"
+    print(f"  {row.name:<44}{kernel:>11}{ratio:>8}{row.call_us:>11.1f}{memory:>11}", flush=True)

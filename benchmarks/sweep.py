@@ -18,6 +18,8 @@ def sweep(cases: str, contenders: str, axes: list[str]) -> None:
     for case in select(cases):
         copies: list[Measurement] = []
         for contender in case.contenders():
+            if isinstance(contender, Measurement):
+                continue
             if contender.name.startswith("device copy"):
                 copies.append(measure(replace(contender, repeats=5)))
                 show(copies[-1], [])
