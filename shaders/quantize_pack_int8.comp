@@ -23,6 +23,10 @@ layout(constant_id = 7) const uint HELD = 4;
 // Subgroups are full, and LANES vectors are one row of a tile. Else int8_tile_sums.comp follows.
 layout(constant_id = 8) const bool SUMS = false;
 layout(constant_id = 9) const bool WHOLE_VECTORS = true;  // rows are aligned and end with a vector
+layout(constant_id = 10) const uint TILE_ROWS = 64;
+// A row is one whole batch of whole tiles. Instructions bound this kernel, and checks are many of
+// them.
+layout(constant_id = 11) const bool EXACT = false;
 
 struct Parameters {
   Rows x;
@@ -48,11 +52,17 @@ shared uint unsigned_max[GROUP_ROWS];
 shared uint unsigned_min[GROUP_ROWS];
 
 uvec4 held[HELD];
+uvec2 words[HELD];
+int sums[HELD];
 
-void load_batch(Address row, uint first, uint vectors) {
+bool has_vector(uint vector) {
+  return EXACT || vector < ceil_div(p.columns, VECTOR_ITEMS);
+}
+
+void load_batch(Address row, uint first) {
   [[unroll]] for (uint i = 0; i < HELD; ++i) {
     uint vector = first + i * ROW_THREADS;
-    if (vector < vectors) held[i] = load_vector(row, vector, p.columns, WHOLE_VECTORS);
+    if (has_vector(vector)) held[i] = load_vector(row, vector, p.columns, WHOLE_VECTORS);
   }
 }
 
@@ -71,40 +81,69 @@ Range range_of_row(Range range, uint local_row, uint lane) {
   return Range(signed_max[local_row], unsigned_max[local_row], unsigned_min[local_row]);
 }
 
-// A vector may straddle tiles.
-void store_quads(Address row, uint column, uvec2 words) {
-  [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q, column += 4) {
-    uint tile = column / TILE_COLUMNS;
-    if (tile >= p.tiles.column_tiles) return;
-    Word(at(row, tile, tile_bytes(p.tiles)) + column % TILE_COLUMNS).value = words[q];
+void encode(uint i, uint vector, Quantizer quantizer, bool plain) {
+  uint items = WHOLE_VECTORS ? VECTOR_ITEMS : p.columns - vector * VECTOR_ITEMS;
+  if (has_vector(vector)) words[i] = codes_of(held[i], items, quantizer, plain, sums[i]);
+}
+
+// Rare rows take much code, which would stop the unrolling that keeps the arrays in registers. So
+// they go through one copy of it, and the arrays rotate.
+void encode_batch(uint first, Quantizer quantizer, bool plain) {
+  if (SCALES == GIVEN ? quantizer.shift == 1 : plain) {
+    quantizer.shift = 1;
+    [[unroll]] for (uint i = 0; i < HELD; ++i)
+      encode(i, first + i * ROW_THREADS, quantizer, SCALES != GIVEN);
+    return;
+  }
+  [[dont_unroll]] for (uint turn = 0; turn < HELD; ++turn) {
+    encode(0, first + turn * ROW_THREADS, quantizer, false);
+    uvec2 done = words[0];
+    int sum = sums[0];
+    [[unroll]] for (uint i = 1; i < HELD; ++i) {
+      held[i - 1] = held[i];
+      words[i - 1] = words[i];
+      sums[i - 1] = sums[i];
+    }
+    words[HELD - 1] = done;
+    sums[HELD - 1] = sum;
   }
 }
 
-// `codes` and `sums` are the row's, in the first column tile.
-void store_batch(Address codes, Address sums, uint first, uint vectors, Quantizer quantizer,
-                 bool plain) {
+// A vector may straddle tiles.
+void store_quads(Address row, uint column, uvec2 quads) {
+  [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q, column += 4) {
+    uint tile = column / TILE_COLUMNS;
+    if (tile >= p.tiles.column_tiles) return;
+    Word(at(row, tile, TILE_ROWS * TILE_COLUMNS) + column % TILE_COLUMNS).value = quads[q];
+  }
+}
+
+// A tile's sum has 16 bits, so two share each shuffle.
+void sum_across_lanes() {
+  [[unroll]] for (uint i = 0; i < HELD; i += 2) {
+    uint other = min(i + 1, HELD - 1);
+    int both = sums[i] + (sums[other] << 16);
+    [[unroll]] for (uint step = 1; step < LANES; step *= 2)
+      both += subgroupShuffleXor(both, step);
+    sums[i] = both << 16 >> 16;
+    sums[other] = both - sums[i] >> 16;
+  }
+}
+
+// `codes` and `row_sums` are the row's, in the first column tile.
+void store_batch(Address codes, Address row_sums, uint first) {
   const uint TILE_STEP = ROW_THREADS / LANES;
   uint tile = first / LANES;
-  Address to = at(codes, tile, tile_bytes(p.tiles)) + first % LANES * VECTOR_ITEMS;
-  sums += tile * p.sums_stride;
+  Address to = at(codes, tile, TILE_ROWS * TILE_COLUMNS) + first % LANES * VECTOR_ITEMS;
+  row_sums += tile * p.sums_stride;
   [[unroll]] for (uint i = 0; i < HELD; ++i) {
-    uint vector = first + i * ROW_THREADS;
-    int sum = 0;
-    uvec2 words = uvec2(0);
-    uint items = WHOLE_VECTORS ? VECTOR_ITEMS : p.columns - vector * VECTOR_ITEMS;
-    if (vector < vectors) words = codes_of(held[i], items, quantizer, plain, sum);
     if (!SUMS) {
-      store_quads(codes, vector * VECTOR_ITEMS, words);
-      continue;
+      store_quads(codes, (first + i * ROW_THREADS) * VECTOR_ITEMS, words[i]);
+    } else if (EXACT || tile + i * TILE_STEP < p.tiles.column_tiles) {
+      store_unit(to + i * TILE_STEP * TILE_ROWS * TILE_COLUMNS, VECTOR_ITEMS,
+                 uvec4(words[i], 0, 0));
+      if (first % LANES == 0) Word(row_sums + i * TILE_STEP * p.sums_stride).value = uint(sums[i]);
     }
-    [[unroll]] for (uint step = 1; step < LANES; step *= 2)
-      sum += subgroupShuffleXor(sum, step);
-    if (tile + i * TILE_STEP < p.tiles.column_tiles) {
-      store_unit(to, VECTOR_ITEMS, uvec4(words, 0, 0));
-      if (first % LANES == 0) Word(sums).value = uint(sum);
-    }
-    to += TILE_STEP * tile_bytes(p.tiles);
-    sums += TILE_STEP * p.sums_stride;
   }
 }
 
@@ -115,11 +154,12 @@ void main() {
   uint local_row = thread / LANES % GROUP_ROWS;
   uint own_vector = thread / (LANES * GROUP_ROWS) * LANES + lane;
   uint row = group_index() * GROUP_ROWS + local_row;
+  bool real = row < p.rows;
 
   Address x = row_address(p.x, row);
-  uint vectors = row < p.rows ? ceil_div(p.columns, VECTOR_ITEMS) : 0;
   uint batches =
-      ceil_div(ceil_div(p.tiles.column_tiles * TILE_COLUMNS, VECTOR_ITEMS), BATCH_VECTORS);
+      EXACT ? 1
+            : ceil_div(ceil_div(p.tiles.column_tiles * TILE_COLUMNS, VECTOR_ITEMS), BATCH_VECTORS);
 
   vec2 scale_offset = vec2(0);
   vec2 ends = vec2(0);
@@ -129,42 +169,44 @@ void main() {
       unsigned_max[thread] = NO_RANGE.unsigned_max;
       unsigned_min[thread] = NO_RANGE.unsigned_min;
     }
-    barrier();
     Range range = NO_RANGE;
-    for (uint batch = 0; batch < batches; ++batch) {
+    for (uint batch = 0; real && batch < batches; ++batch) {
       uint first = batch * BATCH_VECTORS + own_vector;
-      load_batch(x, first, vectors);
+      load_batch(x, first);
       [[unroll]] for (uint i = 0; i < HELD; ++i) {
-        if (first + i * ROW_THREADS < vectors) widen(range, held[i]);
+        if (has_vector(first + i * ROW_THREADS)) widen(range, held[i]);
       }
     }
+    barrier();
     ends = ends_of(range_of_row(range, local_row, lane));
-    if (vectors > 0) scale_offset = scale_for(ends, SCALES == SYMMETRIC);
+    if (real && p.columns > 0) scale_offset = scale_for(ends, SCALES == SYMMETRIC);
   } else {
     uint given_row = min(row, p.rows - 1);
     scale_offset.x = Float(at(p.given_scale, given_row, p.given_scale_stride)).value;
     scale_offset.y =
         load_optional(at(p.given_offset, given_row, p.given_offset_stride), p.given_scale, 0);
   }
-  if (row >= p.tiles.padded_rows) return;
-  if (row < p.rows && own_vector == 0) {
+  if (real && own_vector == 0) {
     Float(at(p.scale, row, 4)).value = scale_offset.x;
     Float(at(p.offset, row, 4)).value = scale_offset.y;
   }
 
   Quantizer quantizer = quantizer_for(scale_offset.x, scale_offset.y);
-  if (quantizer.blank) vectors = 0;
-  Address codes = tile_row_address(p.tiles, row);
-  Address sums = at(p.sums, row, 4);
+  Tiles tiles =
+      Tiles(p.tiles.data, TILE_ROWS, TILE_COLUMNS, p.tiles.column_tiles, p.tiles.padded_rows);
   bool plain = SCALES != GIVEN && is_plain(quantizer, ends);
   for (uint left = batches; left > 0; --left) {
     uint first = (left - 1) * BATCH_VECTORS + own_vector;
-    if (SCALES == GIVEN || left != batches) load_batch(x, first, vectors);
-    // Two copies, or the compiler would compute both forms of every code and select one.
-    if (plain) {
-      store_batch(codes, sums, first, vectors, quantizer, true);
-    } else {
-      store_batch(codes, sums, first, vectors, quantizer, false);
+    [[unroll]] for (uint i = 0; i < HELD; ++i) {
+      words[i] = uvec2(0);
+      sums[i] = 0;
     }
+    if (real && !quantizer.blank) {
+      if (SCALES == GIVEN || left != batches) load_batch(x, first);
+      encode_batch(first, quantizer, plain);
+    }
+    if (SUMS) sum_across_lanes();
+    if (row < tiles.padded_rows)
+      store_batch(tile_row_address(tiles, row), at(p.sums, row, 4), first);
   }
 }

@@ -13,7 +13,8 @@ PACKED = ["weight", "partial_sums", "scale", "offset"]
 
 
 def quantized(device="cpu", dtype=None, bias=True, **options):
-    return Int8Linear.from_float(torch.nn.Linear(COLUMNS, ROWS, bias, device, dtype), **options)
+    linear = torch.nn.Linear(COLUMNS, ROWS, bias, dtype=dtype)  # the same weights on every device
+    return Int8Linear.from_float(linear.to(device), **options)
 
 
 def rotation_matrix(columns, block):

@@ -176,7 +176,7 @@ def test_bad_arguments():
 def test_a_lora_adapter_trains_over_frozen_layers(device, rotate):
     """The adapter is on the first layer, so its whole gradient comes through the second."""
     first = quantized(device, rotate=rotate).requires_grad_(False)
-    second = torch.nn.Linear(ROWS - 6, 40, device=device)
+    second = torch.nn.Linear(ROWS - 6, 40).to(device)
     second = Int8Linear.from_float(second, rotate=rotate).requires_grad_(False)
     frozen = torch.nn.ModuleList([first, second])
     before = snapshot(frozen)

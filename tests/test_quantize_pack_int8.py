@@ -13,6 +13,7 @@ all_floats = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 either_symmetry = pytest.mark.parametrize("symmetric", [False, True])
 
 SHAPES = {
+    "one whole batch": (70, 2048),
     "whole tiles": (128, 64),
     "one padded row": (1, 40),
     "rows at every alignment": (67, 37),

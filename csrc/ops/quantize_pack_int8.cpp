@@ -37,13 +37,13 @@ Plan plan_rows(const bridge::DeviceInfo& device, const Tensor& x, int64_t rows, 
                     tile_bytes >= 16 && tile_bytes / 16 <= device.subgroup_size;
   const uint32_t lanes = sums ? tile_bytes / 16 : 4;
   // A few rows wait mostly for the kernel's code, which grows with what a thread holds.
-  const int64_t held = tuned("quantize.held", device.is_software() || rows <= 64 ? 2
-                                              : vectors <= 1024                  ? 4
-                                                                                 : 8);
+  const int64_t most_held = device.is_software() || rows <= 64 ? 2 : vectors <= 1024 ? 4 : 8;
   // Enough threads to hold a row in registers. Two rows or more make the writes to a tile adjoin.
-  const int64_t row_threads = std::max<int64_t>(lanes, std::bit_ceil(u32(ceil_div(vectors, held))));
-  const int64_t wanted = tuned(
-      "quantize.threads", std::max(row_threads, std::clamp<int64_t>(2 * row_threads, 256, 512)));
+  const int64_t row_threads =
+      std::max<int64_t>(lanes, std::bit_ceil(u32(ceil_div(vectors, most_held))));
+  const int64_t held =
+      tuned("quantize.held", std::clamp<int64_t>(ceil_div(vectors, row_threads), 2, most_held));
+  const int64_t wanted = tuned("quantize.threads", std::max<int64_t>(2 * row_threads, 256));
   const uint32_t threads = workgroup_size(device, wanted, device.is_software() ? 64 : 1024);
   return {threads, u32(std::max<int64_t>(1, threads / row_threads)), lanes, u32(held), sums};
 }
@@ -105,12 +105,15 @@ void dispatch_quantize(bridge::Launch& launch, const Tensor& x, Scales mode,
                        const QuantizeParameters& p) {
   const Tiles& tiles = p.tiles;
   const Plan plan = plan_rows(launch.device(), x, p.rows, tiles.tile_columns);
-  launch.dispatch(
-      {kOp,
-       plan.threads,
-       {float_type(x), 0, static_cast<uint32_t>(mode), tiles.tile_columns, plan.group_rows,
-        plan.lanes, plan.held, plan.sums, has_whole_vectors(p.x, x.size(-1) * x.element_size())}},
-      p, ceil_div(tiles.padded_rows, plan.group_rows));
+  const int64_t row_bytes = x.size(-1) * x.element_size();
+  const bool exact = row_bytes == int64_t{16} * plan.held * (plan.threads / plan.group_rows) &&
+                     p.columns % tiles.tile_columns == 0;
+  launch.dispatch({kOp,
+                   plan.threads,
+                   {float_type(x), 0, static_cast<uint32_t>(mode), tiles.tile_columns,
+                    plan.group_rows, plan.lanes, plan.held, plan.sums,
+                    has_whole_vectors(p.x, row_bytes), tiles.tile_rows, exact}},
+                  p, ceil_div(tiles.padded_rows, plan.group_rows));
   if (plan.sums) return;
   const uint32_t threads = workgroup_size(launch.device(), 64, 64);
   launch.dispatch({"int8_tile_sums", threads}, SumParameters{tiles, p.sums, p.sums_stride},

@@ -94,7 +94,6 @@ void prepare_x(uvec2 corner) {
     }
     add_own_sum(row, sum);
   }
-  load_terms(corner, QUANTIZES ? TILE_M : 0);
   if (!QUANTIZES) return;
   barrier();
   for (uint row = 0; row < TILE_M; ++row)
@@ -117,6 +116,7 @@ void main() {
   if (thread < TILE_M + TILE_N) own_sums[thread] = 0;
   barrier();
   prepare_x(corner);
+  load_terms(corner, QUANTIZES ? TILE_M : 0);
 
   int w_sum = 0;
   int sums[TILE_M];
