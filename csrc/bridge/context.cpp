@@ -36,14 +36,23 @@ std::shared_ptr<vulkan::Buffer> Context::allocate(uint64_t bytes, Placement plac
   for (bool retried = false;; retried = true) {
     try {
       return vulkan::Buffer::allocate(device, bytes, placement);
-    } catch (const vulkan::OutOfMemory& error) {
-      TORCH_CHECK_WITH(OutOfMemoryError, !retried, error.what(), ": tried to allocate ", bytes,
+    } catch (const c10::OutOfMemoryError& error) {
+      TORCH_CHECK_WITH(OutOfMemoryError, !retried, error.msg(), ": tried to allocate ", bytes,
                        " bytes on ", info().name);
     }
     // Only try: torch's CUDA allocator calls here under its own lock, which an op may be awaiting.
     const std::unique_lock lock(mutex, std::try_to_lock);
-    if (lock) empty_cache();
+    lock ? reclaim(placement != Placement::Exported) : trim_pools();
   }
+}
+
+void Context::reclaim(bool from_torch) {
+  empty_cache();
+  if (from_torch && cuda_link_) cuda_link_->trim_torch();
+}
+
+void Context::trim_pools() {
+  for (vulkan::Pool* pool : {&video_pool, &resident_pool, &host_pool}) pool->trim();
 }
 
 Link& Context::link(c10::Device torch_device) {
@@ -56,8 +65,9 @@ Link& Context::link(c10::Device torch_device) {
 
 void Context::empty_cache() {
   queue.wait_idle();
+  if (host_link_) host_link_->trim();
   if (cuda_link_) cuda_link_->trim();
-  for (vulkan::Pool* pool : {&video_pool, &resident_pool, &host_pool}) pool->trim();
+  trim_pools();
 }
 
 vulkan::Span Context::fault_slot(const char* message) {

@@ -1,6 +1,8 @@
 // One open Vulkan device: its queue, its pools and its links to torch's devices.
 #pragma once
 
+#include <c10/util/Exception.h>
+
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -25,6 +27,16 @@ class Context {
 
   Link& link(c10::Device torch_device);
   void empty_cache();
+  // Runs `step`, and if memory runs out, once more after freeing the caches.
+  template <class Step>
+  void retrying(const Step& step) {
+    try {
+      step();
+    } catch (const c10::OutOfMemoryError&) {
+      reclaim(true);
+      step();
+    }
+  }
 
   // Where a kernel records an index that is out of range. `message` is a string literal in which
   // each {} stands for the index and then the limit.
@@ -40,6 +52,9 @@ class Context {
   vulkan::Pool host_pool;
 
  private:
+  void reclaim(bool from_torch);
+  void trim_pools();
+
   std::unique_ptr<Link> host_link_;
   std::unique_ptr<Link> cuda_link_;
   std::shared_ptr<vulkan::Buffer> faults_;

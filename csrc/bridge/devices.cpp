@@ -13,6 +13,7 @@
 #include "bridge/cuda/interop.h"
 #include "bridge/resident_ranges.h"
 #include "vulkan/instance.h"
+#include "vulkan/provocation.h"
 
 namespace gpuops::bridge {
 namespace {
@@ -113,8 +114,12 @@ void for_open_contexts(const Action& action) {
 }  // namespace
 
 std::vector<DeviceInfo> devices() {
-  static std::once_flag watching;
-  std::call_once(watching, [] { pthread_atfork(nullptr, nullptr, [] { forked = true; }); });
+  static std::once_flag first_use;
+  std::call_once(first_use, [] {
+    pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    vulkan::on_out_of_memory(
+        [](const std::string& message) { TORCH_CHECK_WITH(OutOfMemoryError, false, message); });
+  });
   std::vector<DeviceInfo> all;
   for (const auto& physical : vulkan::Instance::get().devices()) all.push_back(physical.info);
   return all;
@@ -174,7 +179,9 @@ bool in_forked_child() {
 }
 
 void provoke_validation() {
-  context_for(c10::kCPU).device.provoke_validation();
+  Context& context = context_for(c10::kCPU);
+  const std::scoped_lock lock(context.mutex);
+  vulkan::provoke_validation(context.device, context.queue);
 }
 
 }  // namespace gpuops::bridge

@@ -56,8 +56,9 @@ class HostLink final : public Link {
       return;
     }
     try {
-      context_.queue.wait_idle();     // imported memory must outlive the kernels that use it
-    } catch (const vulkan::Error&) {  // NOLINT(bugprone-empty-catch): a lost device runs nothing
+      context_.queue.wait_idle();  // imported memory must outlive the kernels that use it
+    } catch (const std::exception&) {
+      if (context_.device.is_lost()) context_.queue.abandon();
     }
     in_flight_.clear();
   }
@@ -112,6 +113,8 @@ class HostLink final : public Link {
     drain(kChunksInFlight);
   }
 
+  void trim() override { drain(0); }
+
  private:
   void drain(size_t left) {
     for (; in_flight_.size() > left; in_flight_.pop_front()) {
@@ -136,8 +139,11 @@ class HostLink final : public Link {
   std::optional<Span> import(const View& view) const {
     const uint64_t alignment = context_.info().host_import_alignment;
     const uint64_t offset = reinterpret_cast<uintptr_t>(view.data) % alignment;
-    auto buffer = vulkan::Buffer::import_host(context_.device, view.data - offset,
-                                              round_up(offset + view.extent(), alignment));
+    std::shared_ptr<vulkan::Buffer> buffer;
+    context_.retrying([&] {
+      buffer = vulkan::Buffer::import_host(context_.device, view.data - offset,
+                                           round_up(offset + view.extent(), alignment));
+    });
     if (!buffer) return std::nullopt;
     return Span{.buffer = std::move(buffer), .offset = offset};
   }

@@ -6,6 +6,7 @@
 
 #include "bridge/context.h"
 #include "bridge/devices.h"
+#include "bridge/interrupt.h"
 
 namespace gpuops::bridge {
 namespace {
@@ -13,11 +14,14 @@ namespace {
 constexpr int64_t kImportWindow = 256 * kMiB;
 
 // Desktop drivers reset the GPU after about 2 s; a slow device of each kind moves this in 0.5 s.
+// A software driver has no watchdog, but Ctrl-C waits for its submissions too.
 int64_t submission_budget(const DeviceInfo& info) {
+  if (info.is_software()) return 256 * kMiB;
   return info.kind == vulkan::DeviceKind::Discrete ? 32 * kGiB : 4 * kGiB;
 }
 
 double flops_budget(const DeviceInfo& info) {
+  if (info.is_software()) return 4e9;
   return info.kind == vulkan::DeviceKind::Discrete ? 2e12 : 1e11;
 }
 
@@ -190,9 +194,12 @@ double Launch::load_of(c10::ArrayRef<View> views) {
     if (reach == Reach::Imported) imported = std::max(imported, view.extent());
     traffic += view.access == Access::Update ? 2 * view.bytes() : view.bytes();
   }
-  return std::max({share(staged, tuned("staging_bytes", link_.staging_budget())),
-                   share(imported, kImportWindow),
-                   share(traffic, tuned("submission_bytes", submission_budget(device())))});
+  // Half, since chunks are rounded up to whole rows and tiles.
+  const auto in_one_buffer = static_cast<int64_t>(device().max_allocation_bytes / 2);
+  return std::max(
+      {share(staged, tuned("staging_bytes", std::min(link_.staging_budget(), in_one_buffer))),
+       share(imported, std::min(kImportWindow, in_one_buffer)),
+       share(traffic, tuned("submission_bytes", submission_budget(device())))});
 }
 
 void Launch::for_chunks(int64_t rows, c10::ArrayRef<View> views,
@@ -205,7 +212,10 @@ void Launch::for_chunks(int64_t rows, c10::ArrayRef<View> views,
   for (int64_t first = 0; first < rows; first += step) {
     const int64_t count = std::min(step, rows - first);
     const double chunk_load = load * share(count, rows);
-    if (pending_load_ > 0 && pending_load_ + chunk_load > 1) submit();
+    if (pending_load_ > 0 && pending_load_ + chunk_load > 1) {
+      submit();
+      check_interrupt();
+    }
     pending_load_ += chunk_load;
     in_chunk_ = true;
     body({.first = first, .count = count});
@@ -229,11 +239,14 @@ void Launch::for_token_boxes(const View& tokens, c10::ArrayRef<View> views,
 
 void Launch::record(const Kernel& kernel, std::span<const std::byte> push, int64_t groups,
                     Order order) {
-  for (const Scope* bound : {&scopes_->whole, &scopes_->pending}) {
-    for (const auto& buffer : bound->buffers) context_.queue.use(buffer);
-  }
   const bool after_repack = std::exchange(just_repacked_, false);
-  context_.queue.dispatch(kernel, push, groups, order == Order::Independent && !after_repack);
+  // A new pipeline or command buffer takes device memory too.
+  context_.retrying([&] {
+    for (const Scope* bound : {&scopes_->whole, &scopes_->pending}) {
+      for (const auto& buffer : bound->buffers) context_.queue.use(buffer);
+    }
+    context_.queue.dispatch(kernel, push, groups, order == Order::Independent && !after_repack);
+  });
   recorded_ = true;
 }
 

@@ -50,6 +50,8 @@ class Link {
 
   // Releases cached memory. The queue is idle.
   virtual void trim() {}
+  // Releases what torch itself has cached on the device, when memory has run out.
+  virtual void trim_torch() {}
 };
 
 // Helpers for implementing `stage`.

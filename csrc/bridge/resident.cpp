@@ -8,6 +8,7 @@
 
 #include "bridge/context.h"
 #include "bridge/devices.h"
+#include "bridge/launch.h"
 #include "bridge/resident_ranges.h"
 #include "vulkan/arithmetic.h"
 #include "vulkan/counters.h"
@@ -146,9 +147,17 @@ at::Tensor empty_for_kernels(at::IntArrayRef sizes, const at::TensorOptions& opt
 
 bool is_reached_in_place(const at::Tensor& tensor) {
   const vulkan::Features& features = device_info(c10::kCPU).features;
+  if (is_resident(tensor)) return true;
   // Drivers may refuse to import memory that a file or another process backs.
-  return is_resident(tensor) ||
-         (features.unified_memory && features.host_import && owns_its_memory(tensor));
+  if (!features.unified_memory || !features.host_import || !owns_its_memory(tensor)) return false;
+  // Or any memory, if they may pin no more. One element stands for the rest.
+  View first = read(tensor, Layout::Strided);
+  if (first.numel() == 0) return true;
+  first.sizes.assign(first.sizes.size(), 1);
+  Launch launch(c10::kCPU);
+  const bool imported = launch.in_place(first).has_value();
+  launch.finish();
+  return imported;
 }
 
 at::Tensor empty_beside(const at::Tensor& like, at::IntArrayRef sizes, at::ScalarType dtype) {

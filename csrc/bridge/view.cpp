@@ -5,11 +5,17 @@
 
 #include <algorithm>
 
+#include "bridge/storage.h"
+
 namespace gpuops::bridge {
 namespace {
 
 View view_of(const at::TensorBase& tensor, Access access, Layout layout) {
   if (!tensor.defined()) return {};
+  // Ops check their arguments, but a tensor saved for backward can lose its memory later.
+  TORCH_CHECK(lies_within_storage(tensor), "gpuops: a tensor of shape ", tensor.sizes(),
+              " reaches past its storage of ", tensor.storage().nbytes(),
+              " bytes; was the storage freed or resized after the forward pass?");
   // Asking for the mutable pointer gives a copy-on-write tensor memory of its own.
   const void* data = access == Access::Read ? tensor.const_data_ptr() : tensor.mutable_data_ptr();
   return {.data = static_cast<std::byte*>(const_cast<void*>(data)),

@@ -8,6 +8,7 @@
 
 #include <cmath>
 
+#include "bridge/interrupt.h"
 #include "ops/linear_cross_entropy.h"
 #include "ops/matmul.h"
 #include "ops/resident.h"
@@ -144,6 +145,7 @@ class ChunkRunner {
 
   void run(const Rows& rows) {
     for (int64_t first = 0; first < active_.count(); first += step_) {
+      if (first > 0) bridge::check_interrupt();
       run_chunk({.first = first, .count = std::min(step_, active_.count() - first)}, rows);
     }
   }

@@ -2,25 +2,40 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <string>
 
 namespace gpuops::vulkan {
+namespace {
+
+std::atomic<void (*)(const std::string&)> out_of_memory_thrower{nullptr};
+
+}  // namespace
 
 const char* const kInstallAdvice =
     "Install the Vulkan loader and your GPU's Vulkan 1.2 driver (Debian and Ubuntu: `apt install "
     "libvulkan1 mesa-vulkan-drivers`, which includes the software driver lavapipe; NVIDIA's comes "
     "with its display driver), then check with `python -m gpuops`.";
 
+void on_out_of_memory(void (*thrower)(const std::string& message)) {
+  out_of_memory_thrower = thrower;
+}
+
+void throw_out_of_memory(const std::string& message) {
+  if (const auto thrower = out_of_memory_thrower.load()) thrower(message);
+  throw Error(message);
+}
+
 void check(VkResult result, const char* call) {
   if (result >= VK_SUCCESS) return;
   const std::string prefix = std::string("gpuops: ") + call;
   switch (result) {
     case VK_ERROR_OUT_OF_HOST_MEMORY:
-      throw OutOfMemory(prefix + " ran out of host memory");
+      throw_out_of_memory(prefix + " ran out of host memory");
     case VK_ERROR_OUT_OF_DEVICE_MEMORY:
     case VK_ERROR_TOO_MANY_OBJECTS:
-      throw OutOfMemory(prefix + " ran out of device memory");
+      throw_out_of_memory(prefix + " ran out of device memory");
     case VK_ERROR_DEVICE_LOST:
       throw Error(prefix + " found the Vulkan device lost (a GPU reset?); restart the process");
     default:

@@ -5,6 +5,7 @@
 #include <vulkan/vulkan.h>
 
 #include <stdexcept>
+#include <string>
 #include <vector>
 
 namespace gpuops::vulkan {
@@ -13,46 +14,75 @@ struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-struct OutOfMemory : Error {
-  using Error::Error;
-};
+// Any call may run out of memory. `thrower` then throws what the runtime's user wants to catch; the
+// default is an Error.
+void on_out_of_memory(void (*thrower)(const std::string& message));
+[[noreturn]] void throw_out_of_memory(const std::string& message);
 
-// Throws OutOfMemory or Error if `result` is a failure.
+// Throws if `result` is a failure.
 void check(VkResult result, const char* call);
 
-#define GPUOPS_INSTANCE_FUNCTIONS(X)    \
-  X(CreateDebugUtilsMessengerEXT)       \
-  X(CreateDevice)                       \
+// clang-format off
+#define GPUOPS_INSTANCE_FUNCTIONS(X) \
+  X(CreateDebugUtilsMessengerEXT) \
+  X(CreateDevice) \
   X(EnumerateDeviceExtensionProperties) \
-  X(EnumeratePhysicalDevices)           \
-  X(GetDeviceProcAddr)                  \
-  X(GetPhysicalDeviceFeatures2)         \
-  X(GetPhysicalDeviceMemoryProperties)  \
-  X(GetPhysicalDeviceProperties)        \
-  X(GetPhysicalDeviceProperties2)       \
+  X(EnumeratePhysicalDevices) \
+  X(GetDeviceProcAddr) \
+  X(GetPhysicalDeviceExternalBufferProperties) \
+  X(GetPhysicalDeviceExternalSemaphoreProperties) \
+  X(GetPhysicalDeviceFeatures2) \
+  X(GetPhysicalDeviceMemoryProperties) \
+  X(GetPhysicalDeviceProperties) \
+  X(GetPhysicalDeviceProperties2) \
   X(GetPhysicalDeviceQueueFamilyProperties)
 
-#define GPUOPS_DEVICE_FUNCTIONS(X)                                                            \
-  X(AllocateCommandBuffers)                                                                   \
-  X(AllocateMemory)                                                                           \
-  X(BeginCommandBuffer)                                                                       \
-  X(BindBufferMemory)                                                                         \
-  X(CmdBindPipeline)                                                                          \
-  X(CmdCopyBuffer)                                                                            \
-  X(CmdDispatch)                                                                              \
-  X(CmdFillBuffer)                                                                            \
-  X(CmdUpdateBuffer) X(CmdPipelineBarrier) X(CmdPushConstants) X(CmdResetQueryPool)           \
-      X(CmdWriteTimestamp) X(CreateBuffer) X(CreateCommandPool) X(CreateComputePipelines)     \
-          X(CreatePipelineLayout) X(CreateQueryPool) X(CreateSemaphore) X(CreateShaderModule) \
-              X(DestroyBuffer) X(DestroyCommandPool) X(DestroyDevice) X(DestroyPipeline)      \
-                  X(DestroyPipelineLayout) X(DestroyQueryPool) X(DestroySemaphore)            \
-                      X(DestroyShaderModule) X(EndCommandBuffer) X(FreeMemory)                \
-                          X(GetBufferDeviceAddress) X(GetBufferMemoryRequirements)            \
-                              X(GetDeviceQueue) X(GetMemoryFdKHR)                             \
-                                  X(GetMemoryHostPointerPropertiesEXT) X(GetQueryPoolResults) \
-                                      X(GetSemaphoreCounterValue) X(GetSemaphoreFdKHR)        \
-                                          X(MapMemory) X(QueueBindSparse) X(QueueSubmit)      \
-                                              X(ResetCommandPool) X(WaitSemaphores)
+#define GPUOPS_DEVICE_FUNCTIONS(X) \
+  X(AllocateCommandBuffers) \
+  X(AllocateMemory) \
+  X(BeginCommandBuffer) \
+  X(BindBufferMemory) \
+  X(CmdBindPipeline) \
+  X(CmdCopyBuffer) \
+  X(CmdDispatch) \
+  X(CmdFillBuffer) \
+  X(CmdPipelineBarrier) \
+  X(CmdPushConstants) \
+  X(CmdResetQueryPool) \
+  X(CmdUpdateBuffer) \
+  X(CmdWriteTimestamp) \
+  X(CreateBuffer) \
+  X(CreateCommandPool) \
+  X(CreateComputePipelines) \
+  X(CreatePipelineLayout) \
+  X(CreateQueryPool) \
+  X(CreateSemaphore) \
+  X(CreateShaderModule) \
+  X(DestroyBuffer) \
+  X(DestroyCommandPool) \
+  X(DestroyDevice) \
+  X(DestroyPipeline) \
+  X(DestroyPipelineLayout) \
+  X(DestroyQueryPool) \
+  X(DestroySemaphore) \
+  X(DestroyShaderModule) \
+  X(EndCommandBuffer) \
+  X(FreeMemory) \
+  X(GetBufferDeviceAddress) \
+  X(GetBufferMemoryRequirements) \
+  X(GetDeviceQueue) \
+  X(GetMemoryFdKHR) \
+  X(GetMemoryHostPointerPropertiesEXT) \
+  X(GetQueryPoolResults) \
+  X(GetSemaphoreCounterValue) \
+  X(GetSemaphoreFdKHR) \
+  X(MapMemory) \
+  X(QueueBindSparse) \
+  X(QueueSubmit) \
+  X(ResetCommandPool) \
+  X(SignalSemaphore) \
+  X(WaitSemaphores)
+// clang-format on
 
 #define GPUOPS_DECLARE_FUNCTION(name) PFN_vk##name name = nullptr;
 

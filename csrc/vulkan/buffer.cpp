@@ -1,8 +1,10 @@
 #include "vulkan/buffer.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <string>
 
 #include "vulkan/queue.h"
@@ -29,25 +31,20 @@ std::optional<uint32_t> memory_type(const Device& device, uint32_t allowed, Plac
   }
 }
 
-Memory allocate_memory(const Device& device, uint64_t size, uint32_t type, const void* next) {
-  const VkMemoryAllocateFlagsInfo flags{.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO,
-                                        .pNext = next,
-                                        .flags = VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT};
-  const VkMemoryAllocateInfo info{.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO,
-                                  .pNext = &flags,
-                                  .allocationSize = size,
-                                  .memoryTypeIndex = type};
-  return {device, device.api().AllocateMemory, info, "vkAllocateMemory"};
+std::shared_ptr<Memory> try_import(const Device& device, uint64_t size,
+                                   std::optional<uint32_t> type, const void* import) {
+  if (!type) return nullptr;
+  try {
+    return std::make_shared<Memory>(device, size, *type, import);
+  } catch (const std::exception&) {
+    return nullptr;  // drivers refuse with any error code; the caller stages instead
+  }
 }
 
-std::optional<Memory> try_import(const Device& device, uint64_t size, std::optional<uint32_t> type,
-                                 const void* import) {
-  if (!type) return std::nullopt;
-  try {
-    return allocate_memory(device, size, *type, import);
-  } catch (const Error&) {
-    return std::nullopt;  // drivers refuse with any error code; the caller stages instead
-  }
+// A range rounded out to more than a page may reach into a hole, which must not be imported.
+bool is_all_mapped(const Device& device, std::byte* data, uint64_t size) {
+  static const auto page_bytes = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  return device.info().host_import_alignment <= page_bytes || msync(data, size, MS_ASYNC) == 0;
 }
 
 }  // namespace
@@ -57,22 +54,22 @@ Buffer::Buffer(const Device& device, uint64_t size, VkExternalMemoryHandleTypeFl
     : device_(device), size_(size), shared_(external == kDescriptor) {
   const VkExternalMemoryBufferCreateInfo handles{
       .sType = VK_STRUCTURE_TYPE_EXTERNAL_MEMORY_BUFFER_CREATE_INFO, .handleTypes = external};
-  const VkBufferCreateInfo create{
-      .sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
-      .pNext = external != 0 ? &handles : nullptr,
-      .flags = flags,
-      .size = size,
-      .usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT |
-               VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT};
+  const VkBufferCreateInfo create{.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
+                                  .pNext = external != 0 ? &handles : nullptr,
+                                  .flags = flags,
+                                  .size = size,
+                                  .usage = kBufferUsage};
   buffer_ = {device, device.api().CreateBuffer, create, "vkCreateBuffer"};
 }
 
 std::shared_ptr<Buffer> Buffer::allocate(const Device& device, uint64_t size, Placement placement) {
   const DeviceInfo& info = device.info();
   // A discrete GPU's driver may grant more than it advertises; lavapipe would crash.
-  const uint64_t largest = info.is_software() ? info.max_allocation_bytes : info.memory_bytes;
+  const uint64_t largest =
+      std::min(info.is_software() ? info.max_allocation_bytes : info.memory_bytes,
+               device.physical().max_buffer_bytes);
   if (size > largest) {
-    throw OutOfMemory("gpuops: one allocation can hold " + std::to_string(largest) + " bytes");
+    throw_out_of_memory("gpuops: one allocation can hold " + std::to_string(largest) + " bytes");
   }
   const bool exported = placement == Placement::Exported;
   auto buffer = std::make_shared<Buffer>(device, size, exported ? kDescriptor : 0);
@@ -82,23 +79,24 @@ std::shared_ptr<Buffer> Buffer::allocate(const Device& device, uint64_t size, Pl
 
   const VkExportMemoryAllocateInfo export_info{
       .sType = VK_STRUCTURE_TYPE_EXPORT_MEMORY_ALLOCATE_INFO, .handleTypes = kDescriptor};
-  Memory memory = allocate_memory(device, needs.size, *type, exported ? &export_info : nullptr);
+  auto memory =
+      std::make_shared<Memory>(device, needs.size, *type, exported ? &export_info : nullptr);
   if (placement == Placement::MappedVideo || placement == Placement::Host) {
     void* mapped = nullptr;
     const VkResult result =
-        device.api().MapMemory(device.handle(), memory.get(), 0, VK_WHOLE_SIZE, 0, &mapped);
+        device.api().MapMemory(device.handle(), memory->handle(), 0, VK_WHOLE_SIZE, 0, &mapped);
     check(result == VK_ERROR_MEMORY_MAP_FAILED ? VK_ERROR_OUT_OF_DEVICE_MEMORY : result,
           "vkMapMemory");
     buffer->mapped_ = static_cast<std::byte*>(mapped);
   }
-  buffer->bind(std::move(memory), needs.size);
+  buffer->bind(std::move(memory));
   return buffer;
 }
 
 std::shared_ptr<Buffer> Buffer::import_host(const Device& device, std::byte* data, uint64_t size) {
   VkMemoryHostPointerPropertiesEXT pointer{
       .sType = VK_STRUCTURE_TYPE_MEMORY_HOST_POINTER_PROPERTIES_EXT};
-  if (size > device.info().max_allocation_bytes ||
+  if (size > device.info().max_allocation_bytes || !is_all_mapped(device, data, size) ||
       device.api().GetMemoryHostPointerPropertiesEXT(device.handle(), kHostPointer, data,
                                                      &pointer) != VK_SUCCESS) {
     return nullptr;
@@ -114,7 +112,7 @@ std::shared_ptr<Buffer> Buffer::import_host(const Device& device, std::byte* dat
   auto memory = try_import(device, size, memory_type(device, allowed, Placement::Host), &import);
   if (!memory) return nullptr;
   buffer->mapped_ = data;
-  buffer->bind(std::move(*memory), size);
+  buffer->bind(std::move(memory));
   return buffer;
 }
 
@@ -127,22 +125,27 @@ std::shared_ptr<Memory> Buffer::import_fd(const Device& device, int fd, uint64_t
   const VkImportMemoryFdInfoKHR import{
       .sType = VK_STRUCTURE_TYPE_IMPORT_MEMORY_FD_INFO_KHR, .handleType = kDescriptor, .fd = fd};
   auto memory = try_import(device, size, memory_type(device, ~0U, Placement::Exported), &import);
-  if (memory) return std::make_shared<Memory>(std::move(*memory));
-  close(fd);  // only a successful import takes the descriptor
-  return nullptr;
+  if (!memory) close(fd);  // only a successful import takes the descriptor
+  return memory;
 }
 
 std::shared_ptr<Buffer> Buffer::join(const Device& device, Queue& queue,
-                                     std::vector<Piece> pieces) {
+                                     std::vector<std::shared_ptr<Memory>> pieces) {
   std::vector<VkSparseMemoryBind> binds;
   uint64_t size = 0;
-  for (const Piece& piece : pieces) {
-    binds.push_back({.resourceOffset = size, .size = piece.size, .memory = piece.memory->get()});
-    size += piece.size;
+  for (const auto& piece : pieces) {
+    binds.push_back({.resourceOffset = size, .size = piece->size(), .memory = piece->handle()});
+    size += piece->size();
   }
+  if (size > device.physical().max_buffer_bytes) return nullptr;
   auto buffer =
       std::make_shared<Buffer>(device, size, kDescriptor, VK_BUFFER_CREATE_SPARSE_BINDING_BIT);
-  buffer->requirements();  // the validation layer expects the query before a sparse bind
+  const VkMemoryRequirements needs = buffer->requirements();
+  for (const auto& piece : pieces) {
+    if ((needs.memoryTypeBits >> piece->type() & 1) == 0 || piece->size() % needs.alignment != 0) {
+      return nullptr;
+    }
+  }
   buffer->pieces_ = std::move(pieces);
   queue.bind_sparse({.buffer = buffer->handle(),
                      .bindCount = static_cast<uint32_t>(binds.size()),
@@ -153,7 +156,7 @@ std::shared_ptr<Buffer> Buffer::join(const Device& device, Queue& queue,
 
 int Buffer::export_fd() const {
   const VkMemoryGetFdInfoKHR info{.sType = VK_STRUCTURE_TYPE_MEMORY_GET_FD_INFO_KHR,
-                                  .memory = pieces_.front().memory->get(),
+                                  .memory = pieces_.front()->handle(),
                                   .handleType = kDescriptor};
   int fd = -1;
   check(device_.api().GetMemoryFdKHR(device_.handle(), &info, &fd), "vkGetMemoryFdKHR");
@@ -166,10 +169,10 @@ VkMemoryRequirements Buffer::requirements() const {
   return needs;
 }
 
-void Buffer::bind(Memory memory, uint64_t size) {
-  check(device_.api().BindBufferMemory(device_.handle(), handle(), memory.get(), 0),
+void Buffer::bind(std::shared_ptr<Memory> memory) {
+  check(device_.api().BindBufferMemory(device_.handle(), handle(), memory->handle(), 0),
         "vkBindBufferMemory");
-  pieces_.push_back({.memory = std::make_shared<Memory>(std::move(memory)), .size = size});
+  pieces_.push_back(std::move(memory));
   query_address();
 }
 

@@ -5,13 +5,11 @@
 #include <memory>
 #include <vector>
 
-#include "vulkan/device.h"
+#include "vulkan/memory.h"
 
 namespace gpuops::vulkan {
 
 class Queue;
-
-using Memory = Owned<VkDeviceMemory, &DeviceApi::FreeMemory>;
 
 enum class Placement : uint8_t {
   Video,        // the device's own memory
@@ -30,13 +28,9 @@ class Buffer {
   // Memory that another API exported. Takes ownership of `fd`. Null if the driver refuses.
   static std::shared_ptr<Memory> import_fd(const Device& device, int fd, uint64_t size);
 
-  struct Piece {
-    std::shared_ptr<Memory> memory;
-    uint64_t size;
-  };
-  // One sparse buffer over imported pieces laid end to end.
+  // One sparse buffer over imported pieces laid end to end. Null if the device cannot bind them.
   static std::shared_ptr<Buffer> join(const Device& device, Queue& queue,
-                                      std::vector<Piece> pieces);
+                                      std::vector<std::shared_ptr<Memory>> pieces);
 
   Buffer(const Device& device, uint64_t size, VkExternalMemoryHandleTypeFlags external,
          VkBufferCreateFlags flags = 0);
@@ -49,17 +43,17 @@ class Buffer {
 
   // For Placement::Exported. The caller owns the descriptor.
   int export_fd() const;
-  uint64_t allocation_size() const { return pieces_.front().size; }
+  uint64_t allocation_size() const { return pieces_.front()->size(); }
 
  private:
   VkMemoryRequirements requirements() const;
-  void bind(Memory memory, uint64_t size);
+  void bind(std::shared_ptr<Memory> memory);
   void query_address();
 
   const Device& device_;
   uint64_t size_;
   bool shared_;
-  std::vector<Piece> pieces_;
+  std::vector<std::shared_ptr<Memory>> pieces_;
   Owned<VkBuffer, &DeviceApi::DestroyBuffer> buffer_;
   uint64_t address_ = 0;
   std::byte* mapped_ = nullptr;

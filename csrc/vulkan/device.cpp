@@ -16,6 +16,11 @@ Device::~Device() {
   api_.DestroyDevice(handle_, nullptr);
 }
 
+void Device::check(VkResult result, const char* call) const {
+  if (result == VK_ERROR_DEVICE_LOST) lost_ = true;
+  vulkan::check(lost_ ? VK_ERROR_DEVICE_LOST : result, call);
+}
+
 std::optional<uint32_t> Device::memory_type(uint32_t allowed, VkMemoryPropertyFlags required,
                                             VkMemoryPropertyFlags preferred,
                                             VkMemoryPropertyFlags avoided) const {
@@ -37,14 +42,6 @@ std::optional<uint32_t> Device::memory_type(uint32_t allowed, VkMemoryPropertyFl
     }
   }
   return best;
-}
-
-void Device::provoke_validation() const {
-  const VkBufferCreateInfo without_usage{.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, .size = 4};
-  VkBuffer buffer = VK_NULL_HANDLE;
-  if (api_.CreateBuffer(handle_, &without_usage, nullptr, &buffer) == VK_SUCCESS) {
-    api_.DestroyBuffer(handle_, buffer, nullptr);
-  }
 }
 
 }  // namespace gpuops::vulkan

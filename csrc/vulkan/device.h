@@ -1,6 +1,7 @@
 // A logical device, and ownership of the objects made from it.
 #pragma once
 
+#include <atomic>
 #include <optional>
 #include <utility>
 
@@ -19,7 +20,13 @@ class Device {
   VkDevice handle() const { return handle_; }
   const DeviceApi& api() const { return api_; }
   const DeviceInfo& info() const { return physical_.info; }
+  const PhysicalDevice& physical() const { return physical_; }
   uint32_t queue_family() const { return physical_.queue_family; }
+
+  // Like vulkan::check, but once the device is lost every call fails. A lost device may go on
+  // reporting success for work that it never ran.
+  void check(VkResult result, const char* call) const;
+  bool is_lost() const { return lost_; }
 
   // Among the `allowed` types that have the `required` flags, the first that has the most of
   // `preferred` and the fewest of `avoided`.
@@ -27,13 +34,14 @@ class Device {
                                       VkMemoryPropertyFlags preferred = 0,
                                       VkMemoryPropertyFlags avoided = 0) const;
 
-  // Makes an invalid but harmless call, to prove that the validation layer is listening.
-  void provoke_validation() const;
-
  private:
+  friend class Memory;
+
   const PhysicalDevice& physical_;
   VkDevice handle_;
   DeviceApi api_;
+  mutable std::atomic<bool> lost_{false};
+  mutable std::atomic<uint32_t> allocations_{0};
 };
 
 // Owns one Vulkan object; `Destroy` is the member of DeviceApi that ends it.

@@ -44,7 +44,7 @@ bool has_extension(std::string_view name) {
       [&](const auto& extension) { return name == extension.extensionName; });
 }
 
-VkInstance create_instance(bool validate) {
+VkInstance create_instance() {
   const VkApplicationInfo application{.sType = VK_STRUCTURE_TYPE_APPLICATION_INFO,
                                       .pApplicationName = "gpuops",
                                       .apiVersion = VK_API_VERSION_1_3};
@@ -56,8 +56,20 @@ VkInstance create_instance(bool validate) {
     extensions.push_back(VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME);
     create.flags = VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR;
   }
-  if (validate) {
+  // Instrumentation is slow, and the layer advises against the other checks beside it.
+  const bool addresses = validation() == Validation::Addresses;
+  const auto enabled = addresses ? VK_VALIDATION_FEATURE_ENABLE_GPU_ASSISTED_EXT
+                                 : VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT;
+  const auto disabled = VK_VALIDATION_FEATURE_DISABLE_CORE_CHECKS_EXT;
+  VkValidationFeaturesEXT checks{.sType = VK_STRUCTURE_TYPE_VALIDATION_FEATURES_EXT,
+                                 .enabledValidationFeatureCount = 1,
+                                 .pEnabledValidationFeatures = &enabled,
+                                 .disabledValidationFeatureCount = addresses ? 1U : 0U,
+                                 .pDisabledValidationFeatures = &disabled};
+  if (validation() != Validation::Off) {
     extensions.push_back(VK_EXT_DEBUG_UTILS_EXTENSION_NAME);
+    extensions.push_back(VK_EXT_VALIDATION_FEATURES_EXTENSION_NAME);
+    chain(create, checks);
     create.enabledLayerCount = 1;
     create.ppEnabledLayerNames = &kValidationLayer;
   }
@@ -79,10 +91,12 @@ VkInstance create_instance(bool validate) {
 }
 
 void listen_to_validation(const InstanceApi& api, VkInstance instance) {
+  // Instrumentation warns of each feature that it turns on for itself.
+  const VkDebugUtilsMessageSeverityFlagsEXT warnings =
+      validation() == Validation::Calls ? VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT : 0;
   const VkDebugUtilsMessengerCreateInfoEXT create{
       .sType = VK_STRUCTURE_TYPE_DEBUG_UTILS_MESSENGER_CREATE_INFO_EXT,
-      .messageSeverity = VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT |
-                         VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
+      .messageSeverity = warnings | VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
       .messageType = VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT |
                      VK_DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT_EXT,
       .pfnUserCallback = record_message};
@@ -99,15 +113,24 @@ const Instance& Instance::get() {
 }
 
 Instance::Instance() {
-  const bool validate = environment_list("GPUOPS_VALIDATE") == std::vector<std::string>{"1"};
-  handle_ = create_instance(validate);
+  handle_ = create_instance();
   api_ = load_instance_api(handle_);
-  if (validate) listen_to_validation(api_, handle_);
+  if (validation() != Validation::Off) listen_to_validation(api_, handle_);
   for (VkPhysicalDevice handle : enumerate<VkPhysicalDevice>([&](auto* count, auto* items) {
          api_.EnumeratePhysicalDevices(handle_, count, items);
        })) {
     devices_.push_back(inspect(handle_, api_, handle, static_cast<int>(devices_.size())));
   }
+}
+
+Validation validation() {
+  static const Validation asked = [] {
+    using Words = std::vector<std::string>;
+    const Words words = environment_list("GPUOPS_VALIDATE");
+    if (words == Words{"gpu"}) return Validation::Addresses;
+    return words == Words{"1"} ? Validation::Calls : Validation::Off;
+  }();
+  return asked;
 }
 
 std::vector<std::string> take_validation_messages() {

@@ -26,7 +26,16 @@ class Instance {
   std::vector<PhysicalDevice> devices_;
 };
 
-// Removes and returns the warnings and errors reported under GPUOPS_VALIDATE=1.
+// What GPUOPS_VALIDATE asks for.
+enum class Validation : uint8_t {
+  Off,
+  Calls,      // "1": the rules for each call, and synchronization
+  Addresses,  // "gpu": instrumented kernels check every address that they use
+};
+
+Validation validation();
+
+// Removes and returns what the validation layer has reported.
 std::vector<std::string> take_validation_messages();
 
 }  // namespace gpuops::vulkan

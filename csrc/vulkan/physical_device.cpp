@@ -87,6 +87,8 @@ void inspect_properties(const InstanceApi& api, PhysicalDevice& physical) {
       std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]);
   info.max_shared_bytes = limits.maxComputeSharedMemorySize;
   info.timestamp_period_ns = limits.timestampPeriod;
+  physical.max_allocations = limits.maxMemoryAllocationCount;
+  physical.max_grid_width = limits.maxComputeWorkGroupCount[0];
   // Vulkan promises neither and offers no query, so they are on only where they are tested.
   info.features.native_half = all.properties.vendorID == kNvidia;
   info.features.concurrent_groups = all.properties.vendorID == kNvidia;
@@ -101,6 +103,50 @@ void inspect_properties(const InstanceApi& api, PhysicalDevice& physical) {
   if (v12.shaderSignedZeroInfNanPreserveFloat32 == VK_FALSE) {
     info.missing.emplace_back("shaderSignedZeroInfNanPreserveFloat32");
   }
+}
+
+// Follows `inspect_cooperative_matrices`.
+void inspect_vulkan13(const InstanceApi& api, uint32_t version, PhysicalDevice& physical) {
+  VkPhysicalDeviceProperties2 all{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2};
+  VkPhysicalDeviceVulkan13Properties v13{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES};
+  DeviceInfo& info = physical.info;
+  if (version >= VK_API_VERSION_1_3) {
+    chain(all, v13);
+    api.GetPhysicalDeviceProperties2(physical.handle, &all);
+    physical.max_buffer_bytes = v13.maxBufferSize;
+    info.max_allocation_bytes = std::min(info.max_allocation_bytes, physical.max_buffer_bytes);
+  }
+  // Those kernels are SPIR-V 1.6, which needs Vulkan 1.3 and lets the driver vary the subgroup
+  // size.
+  info.features.cooperative_matrix2 &=
+      v13.minSubgroupSize == info.subgroup_size && v13.maxSubgroupSize == info.subgroup_size;
+}
+
+// An extension does not promise any handle type. Pools cannot use dedicated allocations.
+bool shares_buffers(const InstanceApi& api, VkPhysicalDevice handle,
+                    VkExternalMemoryHandleTypeFlagBits type, VkExternalMemoryFeatureFlags wanted) {
+  const VkPhysicalDeviceExternalBufferInfo buffer{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_BUFFER_INFO,
+      .usage = kBufferUsage,
+      .handleType = type};
+  VkExternalBufferProperties properties{.sType = VK_STRUCTURE_TYPE_EXTERNAL_BUFFER_PROPERTIES};
+  api.GetPhysicalDeviceExternalBufferProperties(handle, &buffer, &properties);
+  return (properties.externalMemoryProperties.externalMemoryFeatures &
+          (wanted | VK_EXTERNAL_MEMORY_FEATURE_DEDICATED_ONLY_BIT)) == wanted;
+}
+
+bool exports_timelines(const InstanceApi& api, VkPhysicalDevice handle) {
+  const VkSemaphoreTypeCreateInfo type{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO,
+                                       .semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE};
+  const VkPhysicalDeviceExternalSemaphoreInfo semaphore{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_SEMAPHORE_INFO,
+      .pNext = &type,
+      .handleType = VK_EXTERNAL_SEMAPHORE_HANDLE_TYPE_OPAQUE_FD_BIT};
+  VkExternalSemaphoreProperties properties{.sType =
+                                               VK_STRUCTURE_TYPE_EXTERNAL_SEMAPHORE_PROPERTIES};
+  api.GetPhysicalDeviceExternalSemaphoreProperties(handle, &semaphore, &properties);
+  return (properties.externalSemaphoreFeatures & VK_EXTERNAL_SEMAPHORE_FEATURE_EXPORTABLE_BIT) != 0;
 }
 
 void inspect_features(const InstanceApi& api, const std::set<std::string>& extensions,
@@ -118,9 +164,17 @@ void inspect_features(const InstanceApi& api, const std::set<std::string>& exten
   }
 
   Features& features = physical.info.features;
-  features.host_import = extensions.contains(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME);
-  features.external_memory = extensions.contains(VK_KHR_EXTERNAL_MEMORY_FD_EXTENSION_NAME) &&
-                             extensions.contains(VK_KHR_EXTERNAL_SEMAPHORE_FD_EXTENSION_NAME);
+  features.host_import =
+      extensions.contains(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME) &&
+      shares_buffers(api, physical.handle, VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT,
+                     VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT);
+  features.external_memory =
+      extensions.contains(VK_KHR_EXTERNAL_MEMORY_FD_EXTENSION_NAME) &&
+      extensions.contains(VK_KHR_EXTERNAL_SEMAPHORE_FD_EXTENSION_NAME) &&
+      shares_buffers(
+          api, physical.handle, VK_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD_BIT,
+          VK_EXTERNAL_MEMORY_FEATURE_EXPORTABLE_BIT | VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT) &&
+      exports_timelines(api, physical.handle);
   features.sparse_binding = supported.core.features.sparseBinding != VK_FALSE;
   features.full_subgroups = supported.subgroups.computeFullSubgroups != VK_FALSE;
   features.integer_dot = supported.dot.shaderIntegerDotProduct != VK_FALSE;
@@ -158,6 +212,7 @@ void choose_queue_family(const InstanceApi& api, PhysicalDevice& physical) {
     return;
   }
   physical.queue_family = static_cast<uint32_t>(best - families.begin());
+  physical.timestamp_bits = best->timestampValidBits;
   physical.info.features.timestamps = best->timestampValidBits > 0;
   physical.info.features.sparse_binding &= (best->queueFlags & VK_QUEUE_SPARSE_BINDING_BIT) != 0;
 }
@@ -220,6 +275,7 @@ PhysicalDevice inspect(VkInstance instance, const InstanceApi& api, VkPhysicalDe
   inspect_memory(api, physical);
   choose_queue_family(api, physical);
   inspect_cooperative_matrices(instance, api, handle, extensions, info);
+  inspect_vulkan13(api, basic.apiVersion, physical);
   disable_features(info.features);
   info.features.cooperative_matrix &= info.features.full_subgroups;
   info.features.cooperative_matrix2 &= info.features.cooperative_matrix;

@@ -9,12 +9,21 @@
 
 namespace gpuops::vulkan {
 
+// Of every buffer.
+constexpr VkBufferUsageFlags kBufferUsage =
+    VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT |
+    VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT;
+
 struct PhysicalDevice {
   VkPhysicalDevice handle = VK_NULL_HANDLE;
   DeviceInfo info;
   uint32_t queue_family = 0;
   VkPhysicalDeviceMemoryProperties memory{};
   bool portability_subset = false;
+  uint64_t max_buffer_bytes = UINT64_MAX;
+  uint32_t max_allocations = 0;
+  uint32_t max_grid_width = 0;
+  uint32_t timestamp_bits = 0;
 };
 
 PhysicalDevice inspect(VkInstance instance, const InstanceApi& api, VkPhysicalDevice handle,

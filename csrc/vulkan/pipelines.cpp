@@ -1,11 +1,19 @@
 #include "vulkan/pipelines.h"
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
 #include "vulkan/counters.h"
+#include "vulkan/settings.h"
 
 namespace gpuops::vulkan {
+namespace {
+
+// Head sizes and tile sizes specialize kernels, so there is no natural bound.
+constexpr int64_t kMaxPipelines = 512;
+
+}  // namespace
 
 Pipelines::Pipelines(const Device& device) : device_(device) {
   const VkPushConstantRange range{.stageFlags = VK_SHADER_STAGE_COMPUTE_BIT, .size = kPushBytes};
@@ -15,18 +23,35 @@ Pipelines::Pipelines(const Device& device) : device_(device) {
   layout_ = {device, device.api().CreatePipelineLayout, create, "vkCreatePipelineLayout"};
 }
 
-VkPipeline Pipelines::get(const Kernel& kernel) {
+VkPipeline Pipelines::get(const Kernel& kernel, uint64_t user, uint64_t completed) {
   auto found = cache_.find(kernel);
   if (found == cache_.end()) {
-    found = cache_.emplace(kernel, compile(kernel)).first;
+    make_room(completed);
+    found = cache_.emplace(kernel, Entry{compile(kernel)}).first;
     ++counters.pipelines;
   }
-  return found->second.get();
+  found->second.last_user = user;
+  return found->second.pipeline.get();
+}
+
+void Pipelines::make_room(uint64_t completed) {
+  while (!cache_.empty() && std::ssize(cache_) >= tuned("max_pipelines", kMaxPipelines)) {
+    const auto oldest = std::ranges::min_element(
+        cache_, {}, [](const auto& entry) { return entry.second.last_user; });
+    if (oldest->second.last_user > completed) return;
+    cache_.erase(oldest);
+  }
 }
 
 Pipelines::Pipeline Pipelines::compile(const Kernel& kernel) const {
   const auto spirv = embedded_spirv(kernel.shader);
   if (spirv.empty()) throw Error("gpuops: this build has no shader " + std::string(kernel.shader));
+  const DeviceInfo& info = device_.info();
+  if (kernel.threads > info.max_threads) {
+    throw Error("gpuops: " + std::string(kernel.shader) + " needs workgroups of " +
+                std::to_string(kernel.threads) + " threads, but " + info.name + " allows " +
+                std::to_string(info.max_threads));
+  }
   const VkShaderModuleCreateInfo source{.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
                                         .codeSize = spirv.size_bytes(),
                                         .pCode = spirv.data()};
@@ -45,7 +70,6 @@ Pipelines::Pipeline Pipelines::compile(const Kernel& kernel) const {
                                             .dataSize = values.size() * sizeof(uint32_t),
                                             .pData = values.data()};
 
-  const DeviceInfo& info = device_.info();
   VkComputePipelineCreateInfo create{
       .sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
       .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,

@@ -1,4 +1,5 @@
-// Compute pipelines, compiled on first use. All share one layout: push constants and nothing else.
+// Compute pipelines, compiled on first use and kept while recently used. All share one layout: push
+// constants and nothing else.
 #pragma once
 
 #include <map>
@@ -15,16 +16,23 @@ class Pipelines {
   explicit Pipelines(const Device& device);
 
   VkPipelineLayout layout() const { return layout_.get(); }
-  VkPipeline get(const Kernel& kernel);
+  // For the submission numbered `user`. Those up to `completed` need their pipelines no more.
+  VkPipeline get(const Kernel& kernel, uint64_t user, uint64_t completed);
 
  private:
   using Pipeline = Owned<VkPipeline, &DeviceApi::DestroyPipeline>;
 
+  struct Entry {
+    Pipeline pipeline;
+    uint64_t last_user = 0;
+  };
+
   Pipeline compile(const Kernel& kernel) const;
+  void make_room(uint64_t completed);
 
   const Device& device_;
   Owned<VkPipelineLayout, &DeviceApi::DestroyPipelineLayout> layout_;
-  std::map<Kernel, Pipeline> cache_;
+  std::map<Kernel, Entry> cache_;
 };
 
 }  // namespace gpuops::vulkan

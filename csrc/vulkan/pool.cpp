@@ -4,6 +4,7 @@
 
 #include "vulkan/arithmetic.h"
 #include "vulkan/counters.h"
+#include "vulkan/instance.h"
 
 namespace gpuops::vulkan {
 namespace {
@@ -22,13 +23,15 @@ Block::~Block() {
 
 Block Pool::allocate(uint64_t bytes) {
   const uint64_t size = round_up(std::max<uint64_t>(bytes, 1), kAlignment);
-  const bool small = size <= kSmallBlock;
-  std::optional<Span> span = carve(size, small);
+  // The validation layer knows only where buffers end, so for it each block is a buffer.
+  const bool alone = validation() == Validation::Addresses;
+  const bool small = size <= kSmallBlock && !alone;
+  std::optional<Span> span = alone ? std::nullopt : carve(size, small);
   if (!span) {
     // Idle segments have just proved too small. Dropping them keeps the cache near the peak use.
     if (!small) trim();
-    const uint64_t capacity =
-        small ? kSmallSegment : std::max(kLeastLargeSegment, round_up(size, kSmallSegment));
+    const uint64_t least = small ? kSmallSegment : kLeastLargeSegment;
+    const uint64_t capacity = alone ? size : std::max(least, round_up(size, kSmallSegment));
     Segment segment{.buffer = source_(capacity), .small = small};
     if (capacity > size) segment.gaps[size] = capacity - size;
     span = Span{.buffer = segment.buffer};

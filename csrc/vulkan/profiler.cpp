@@ -70,13 +70,14 @@ void Stopwatch::report() {
   if (kernels_.empty()) return;
   for (uint32_t i = 0; device_.info().features.timestamps && i < kernels_.size(); ++i) {
     std::array<uint64_t, 2> ticks{};
-    check(device_.api().GetQueryPoolResults(device_.handle(), pools_[i / kKernelsPerPool].get(),
-                                            i % kKernelsPerPool * 2, 2, sizeof ticks, ticks.data(),
-                                            sizeof(uint64_t),
-                                            VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
-          "vkGetQueryPoolResults");
-    kernels_[i].gpu_us =
-        static_cast<double>(ticks[1] - ticks[0]) * device_.info().timestamp_period_ns / 1000;
+    device_.check(device_.api().GetQueryPoolResults(
+                      device_.handle(), pools_[i / kKernelsPerPool].get(), i % kKernelsPerPool * 2,
+                      2, sizeof ticks, ticks.data(), sizeof(uint64_t),
+                      VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
+                  "vkGetQueryPoolResults");
+    const uint64_t valid_bits = UINT64_MAX >> (64 - device_.physical().timestamp_bits);
+    kernels_[i].gpu_us = static_cast<double>((ticks[1] - ticks[0]) & valid_bits) *
+                         device_.info().timestamp_period_ns / 1000;
   }
   const std::scoped_lock lock(log_mutex);
   if (profiling()) kernel_log().insert(kernel_log().end(), kernels_.begin(), kernels_.end());

@@ -124,13 +124,15 @@ void Queue::dispatch(const Kernel& kernel, std::span<const std::byte> push, uint
                      bool independent) {
   if (groups == 0) return;
   // Shaders number their workgroups row by row (`group_index`) and ignore the surplus.
-  const auto widest = static_cast<uint64_t>(tuned("max_groups_per_axis", kMaxGroupsPerAxis));
+  const auto widest = static_cast<uint64_t>(
+      tuned("max_groups_per_axis",
+            std::min<int64_t>(kMaxGroupsPerAxis, device_.physical().max_grid_width)));
   const uint64_t height = ceil_div(groups, widest);
   if (height > kMaxGroupsPerAxis) throw Error("gpuops: too many workgroups for one dispatch");
   const uint64_t width = ceil_div(groups, height);
 
   const DeviceApi& api = device_.api();
-  VkPipeline pipeline = pipelines_.get(kernel);
+  VkPipeline pipeline = pipelines_.get(kernel, submitted_ + 1, submitted_ - in_flight_.size());
   const bool timed = profiling();
   VkCommandBuffer commands = enter(Phase::Dispatch, independent && !timed);
   api.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
@@ -173,7 +175,7 @@ Queue::Ticket Queue::submit(const Handshake* handshake) {
                           .pCommandBuffers = &batch.commands,
                           .signalSemaphoreCount = 1 + waits,
                           .pSignalSemaphores = semaphores.data()};
-  check(device_.api().QueueSubmit(handle_, 1, &info, VK_NULL_HANDLE), "vkQueueSubmit");
+  device_.check(device_.api().QueueSubmit(handle_, 1, &info, VK_NULL_HANDLE), "vkQueueSubmit");
   batch.ticket = ++submitted_;
   in_flight_.push_back(std::move(recording_));
   ++counters.submissions;
@@ -184,13 +186,19 @@ void Queue::discard() {
   if (recording_) recycle(std::move(recording_));
 }
 
+void Queue::abandon() {
+  for (; !in_flight_.empty(); in_flight_.pop_front()) recycle(std::move(in_flight_.front()));
+}
+
 void Queue::wait(Ticket ticket) {
+  device_.check(VK_SUCCESS, "a wait");
   if (in_flight_.empty() || in_flight_.front()->ticket > ticket) return;
   progress_.wait(ticket);
   retire(ticket);
 }
 
 void Queue::retire_completed() {
+  device_.check(VK_SUCCESS, "an op");
   if (!in_flight_.empty()) retire(progress_.value());
 }
 
@@ -221,7 +229,8 @@ void Queue::bind_sparse(const VkSparseBufferMemoryBindInfo& binds) {
                               .pBufferBinds = &binds,
                               .signalSemaphoreCount = 1,
                               .pSignalSemaphores = &semaphore};
-  check(device_.api().QueueBindSparse(handle_, 1, &info, VK_NULL_HANDLE), "vkQueueBindSparse");
+  device_.check(device_.api().QueueBindSparse(handle_, 1, &info, VK_NULL_HANDLE),
+                "vkQueueBindSparse");
   bindings_submitted_ = done;
   bindings_.wait(done);
 }

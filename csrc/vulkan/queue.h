@@ -43,6 +43,9 @@ class Queue {
   // Forgets what was recorded since the last submission.
   void discard();
 
+  // After the device is lost, releases what the submissions held: none of them is running.
+  void abandon();
+
   void wait(Ticket ticket);
   void wait_idle() { wait(submitted_); }
   // Releases what the completed submissions held.

@@ -24,8 +24,10 @@ Timeline::Timeline(const Device& device, bool exportable) : device_(device) {
 
 uint64_t Timeline::value() const {
   uint64_t value = 0;
-  check(device_.api().GetSemaphoreCounterValue(device_.handle(), handle(), &value),
-        "vkGetSemaphoreCounterValue");
+  const VkResult result =
+      device_.api().GetSemaphoreCounterValue(device_.handle(), handle(), &value);
+  // A driver may release the waiters of a lost device by moving its timelines to the end.
+  device_.check(value == UINT64_MAX ? VK_ERROR_DEVICE_LOST : result, "vkGetSemaphoreCounterValue");
   return value;
 }
 
@@ -43,7 +45,16 @@ void Timeline::wait(uint64_t target) const {
                                  .semaphoreCount = 1,
                                  .pSemaphores = &semaphore,
                                  .pValues = &target};
-  check(device_.api().WaitSemaphores(device_.handle(), &info, UINT64_MAX), "vkWaitSemaphores");
+  device_.check(device_.api().WaitSemaphores(device_.handle(), &info, UINT64_MAX),
+                "vkWaitSemaphores");
+  // The wait may also succeed because the device is lost.
+  if (value() < target) device_.check(VK_ERROR_DEVICE_LOST, "vkWaitSemaphores");
+}
+
+void Timeline::force(uint64_t target) const {
+  const VkSemaphoreSignalInfo info{
+      .sType = VK_STRUCTURE_TYPE_SEMAPHORE_SIGNAL_INFO, .semaphore = handle(), .value = target};
+  device_.api().SignalSemaphore(device_.handle(), &info);
 }
 
 int Timeline::export_fd() const {

@@ -12,6 +12,8 @@ class Timeline {
   VkSemaphore handle() const { return semaphore_.get(); }
   uint64_t value() const;
   void wait(uint64_t target) const;
+  // Moves it from the host, and never throws: it serves a device that is lost.
+  void force(uint64_t target) const;
   // The caller owns the descriptor.
   int export_fd() const;
 

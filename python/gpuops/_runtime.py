@@ -2,14 +2,18 @@
 
 import atexit
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpuops import _C
 
-# A driver that unloads with work in flight may crash.
-atexit.register(_C.wait_idle)
+
+@atexit.register
+def _finish_work() -> None:
+    """A driver that unloads with work in flight may crash. A lost device has none."""
+    with suppress(RuntimeError):
+        _C.wait_idle()
 
 
 @dataclass(frozen=True)
@@ -96,5 +100,7 @@ def profile() -> Iterator[Profile]:
     try:
         yield result
     finally:
-        _C.wait_idle()
-        result.kernels = [KernelTime(*kernel) for kernel in _C.stop_profile(mark)]
+        try:
+            _C.wait_idle()
+        finally:
+            result.kernels = [KernelTime(*kernel) for kernel in _C.stop_profile(mark)]

@@ -89,7 +89,7 @@ void gpuops_cuda_free(void* pointer, size_t /*bytes*/, int /*index*/, void* /*st
   const std::unique_lock lock(range.context->mutex, std::try_to_lock);
   try {
     if (lock) range.context->queue.wait_idle();
-  } catch (const vulkan::Error&) {  // NOLINT(bugprone-empty-catch): the next op reports it
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next op reports it
   }
 }
 }

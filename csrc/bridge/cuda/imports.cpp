@@ -123,10 +123,11 @@ std::optional<vulkan::Span> Imports::locate(const View& view) {
     }
     address = joined.pieces.back()->start + joined.pieces.back()->size;
   }
-  std::vector<vulkan::Buffer::Piece> memories;
+  std::vector<std::shared_ptr<vulkan::Memory>> memories;
   memories.reserve(joined.pieces.size());
-  for (const auto& piece : joined.pieces) memories.push_back({piece->memory, piece->size});
+  for (const auto& piece : joined.pieces) memories.push_back(piece->memory);
   joined.buffer = vulkan::Buffer::join(context_.device, context_.queue, std::move(memories));
+  if (!joined.buffer) return std::nullopt;
 
   const CUdeviceptr base = joined.pieces.front()->start;
   windows_.erase(first, next);

@@ -10,6 +10,7 @@
 #include "bridge/cuda/interop.h"
 #include "bridge/resident_ranges.h"
 #include "vulkan/arithmetic.h"
+#include "vulkan/loss_watch.h"
 
 namespace gpuops::bridge::cuda {
 namespace {
@@ -19,6 +20,10 @@ using vulkan::Span;
 // Every submission costs a round trip between the two drivers, so chunks are large.
 constexpr int64_t kChunkBytes = 504 * kMiB;
 constexpr int64_t kAdviseFromBytes = 64 * kMiB;
+constexpr const char* kLossWarning =
+    "gpuops: the Vulkan device is lost (a GPU reset?). The CUDA tensors that its last ops wrote "
+    "are "
+    "undefined; restart the process.";
 
 CUexternalSemaphore import_semaphore(const vulkan::Timeline& timeline) {
   CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC handle{
@@ -42,6 +47,7 @@ class CudaLink final : public Link {
     const CurrentContext current(device_);
     semaphore_ = import_semaphore(timeline_);
     GPUOPS_CUDA(cuEventCreate, &last_op_, CU_EVENT_DISABLE_TIMING);
+    loss_watch_ = std::make_unique<vulkan::LossWatch>(context.device, timeline_, kLossWarning);
   }
 
   void begin() override {
@@ -100,6 +106,7 @@ class CudaLink final : public Link {
     signal.params.fence.value = handshake.start;
     GPUOPS_CUDA(cuSignalExternalSemaphoresAsync, &semaphore_, &signal, 1, stream_);
     context_.queue.submit(&handshake);
+    loss_watch_->expect(handshake.start + 1);
     CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS wait{};
     wait.params.fence.value = handshake.start + 1;
     GPUOPS_CUDA(cuWaitExternalSemaphoresAsync, &semaphore_, &wait, 1, stream_);
@@ -112,6 +119,8 @@ class CudaLink final : public Link {
     staging_.trim();
   }
 
+  void trim_torch() override { at::getDeviceAllocator(c10::kCUDA)->emptyCache(); }
+
  private:
   std::shared_ptr<const vulkan::Buffer> allocate_staging(uint64_t bytes) {
     // Frees the large buffer that this one replaces, which submissions may still hold.
@@ -119,7 +128,7 @@ class CudaLink final : public Link {
     try {
       return allocate_exported(context_, device_, bytes);
     } catch (const c10::OutOfMemoryError&) {
-      at::getDeviceAllocator(c10::kCUDA)->emptyCache();
+      trim_torch();
       return allocate_exported(context_, device_, bytes);
     }
   }
@@ -136,6 +145,7 @@ class CudaLink final : public Link {
   Context& context_;
   c10::Device device_;
   vulkan::Timeline timeline_;
+  std::unique_ptr<vulkan::LossWatch> loss_watch_;
   uint64_t value_ = 0;
   CUexternalSemaphore semaphore_ = nullptr;
   CUevent last_op_ = nullptr;
