@@ -43,6 +43,10 @@ class Checker {
 std::string dtype_name(at::ScalarType type);
 bool is_float_type(at::ScalarType type);
 
+// The tensor with its values in memory: negated, conjugated and zero tensors keep them in a flag.
+// It may be undefined.
+Tensor materialized(const Tensor& tensor);
+
 // The TYPE constant of shaders/common/floats.glsl; ABSENT for an undefined tensor.
 uint32_t float_type(const Tensor& tensor);
 
@@ -72,6 +76,10 @@ torch::CppFunction bump_versions();
 // The Autograd kernel of an op that has no derivative and must not drop one silently.
 torch::CppFunction refuse_grad();
 
+// Makes an op refuse by name the tensors that are not dense, or that it cannot write, and
+// materialize the flagged ones that it reads.
+void screen_arguments(torch::Library& library, const char* name);
+
 // Registers an op that has no derivative of its own, for both torch devices and for tracing.
 template <class Function>
 void implement(torch::Library& library, const char* name, Function* kernel, Function* meta,
@@ -80,6 +88,7 @@ void implement(torch::Library& library, const char* name, Function* kernel, Func
   library.impl(name, c10::kCUDA, kernel);
   library.impl(name, c10::kMeta, meta);
   library.impl(name, c10::DispatchKey::Autograd, std::move(autograd));
+  screen_arguments(library, name);
 }
 
 }  // namespace gpuops::ops

@@ -36,13 +36,13 @@ void check_options(const char* op, const Options& options) {
 template <bool kMeta>
 OutputTuple forward(Inputs in, const std::optional<SinglePass>& single_pass) {
   check_inputs(in, single_pass.has_value());
+  const Checker check(op_name(single_pass.has_value()), "logits", in.logits);
+  if (!kMeta) find_classes(check, in, in.logits.size(-1));
   const Outputs out = empty_outputs(in);
   const at::TensorOptions words = in.logits.options().dtype(at::kInt);
   const Tensor state = at::empty_symint({in.target.sym_numel(), kStateWords}, words);
   if (kMeta) return {out.loss, state, out.lse, out.prediction};
 
-  const Checker check(op_name(single_pass.has_value()), "logits", in.logits);
-  find_classes(check, in, in.logits.size(-1));
   if (single_pass) {
     check.writable("logits", in.logits);
     check.disjoint("logits", in.logits, "weight", in.weight);
@@ -144,7 +144,11 @@ void find_classes(const Checker& check, Inputs& in, int64_t classes) {
   check.dimension("classes", total);
   check.dimension("rows", in.target.numel());
   if (!in.target.is_cpu()) return;  // the kernel checks CUDA targets, to avoid a wait
-  for (const int64_t target : read_indices(in.target)) {
+  Tensor distinct = in.target;      // an expanded target may be too large to copy
+  for (int64_t d = 0; d < distinct.dim(); ++d) {
+    if (distinct.stride(d) == 0 && distinct.size(d) > 1) distinct = distinct.narrow(d, 0, 1);
+  }
+  for (const int64_t target : read_indices(distinct)) {
     TORCH_CHECK_INDEX((target >= 0 && target < total) || target == in.options.ignore_index,
                       check.op(), ": expected each target in [0, ", total, ") or ignore_index (",
                       in.options.ignore_index, "), got ", target);

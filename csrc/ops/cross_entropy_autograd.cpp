@@ -46,8 +46,12 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     Tensor gradient = logits;
     if (context->saved_data["private"].toBool() && !is_traced(upstream) && !is_traced(logits) &&
         !torch::autograd::get_current_graph_task_keep_graph() &&
-        logits.is_non_overlapping_and_dense() && is_sole_owner(logits)) {
-      launch_gradient(upstream.resolve_neg(), logits, saved[1], saved[2], transform, {});
+        logits.is_non_overlapping_and_dense() && !logits.is_neg() && !logits._is_zerotensor() &&
+        is_sole_owner(logits)) {
+      // If the launch is cut short, a second backward must not take what it left for the logits.
+      logits.unsafeGetTensorImpl()->bump_version();
+      launch_gradient(materialized(upstream), logits, saved[1], materialized(saved[2]), transform,
+                      {});
     } else {
       const at::NoGradGuard no_grad;
       gradient = call_backward(upstream, logits, saved[1], saved[2], transform);
@@ -77,7 +81,7 @@ struct SinglePassCrossEntropy : torch::autograd::Function<SinglePassCrossEntropy
     context->saved_data["used"] = true;
     const auto grad_scale = context->saved_data["grad_scale"].toOptional<double>();
     if (!grad_scale || !all_equal(upstream, static_cast<float>(*grad_scale))) {
-      launch_rescale(upstream.resolve_neg(), saved[0], saved[1]);
+      launch_rescale(materialized(upstream), saved[0], saved[1]);
     }
     return {without_second_derivative(saved[0], upstream), Tensor(), Tensor()};
   }
@@ -179,6 +183,12 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   m.def("_fused_cross_entropy_stats_(Tensor(a!) logits, " GPUOPS_LOSS_SCHEMA
         ", float? grad_scale=None" GPUOPS_LOSS_EXTRAS_SCHEMA ") -> (Tensor, Tensor, Tensor)",
         &with_stats_);
+  // Under inference_mode these come before the decomposition, and so would torch's fallback.
+  for (const char* name : {"fused_cross_entropy_", "_fused_cross_entropy_stats_"}) {
+    for (const auto key : {c10::DispatchKey::ZeroTensor, c10::DispatchKey::Negative}) {
+      m.impl(name, key, torch::CppFunction::makeFallthrough());
+    }
+  }
 }
 
 }  // namespace gpuops::ops::cross_entropy

@@ -110,10 +110,11 @@ struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows
 };
 
 // As for F.linear, with the cast of the head shared with the rest of the autocast region.
-Tensor autocast(const Tensor& tensor) {
+Tensor autocast(const char* name, const Tensor& tensor) {
   if (!tensor.defined() || !(tensor.is_cpu() || tensor.is_cuda())) return tensor;
   const c10::DeviceType device = tensor.device().type();
   if (!at::autocast::is_autocast_enabled(device)) return tensor;
+  const Checker check(kOp, name, tensor);  // the cast would read a freed storage
   return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
 }
 
@@ -121,7 +122,8 @@ std::tuple<Tensor, Tensor, Tensor> with_stats(const Tensor& input, const Tensor&
                                               const OptionalTensor& bias,
                                               std::optional<int64_t> chunk_rows,
                                               GPUOPS_LOSS_PARAMETERS, GPUOPS_LOSS_EXTRAS) {
-  const Problem problem{autocast(input), autocast(head), autocast(or_undefined(bias)),
+  const Problem problem{autocast("input", input), autocast("linear_weight", head),
+                        autocast("linear_bias", or_undefined(bias)),
                         cross_entropy::without_gradients(GPUOPS_LOSS_INPUTS(Tensor())), chunk_rows};
   check_problem(problem);
   const Wanted wanted{needs_grad(kOp, problem.input), needs_grad(kOp, problem.head),

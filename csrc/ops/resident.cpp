@@ -106,13 +106,15 @@ struct Moved : torch::autograd::Function<Moved<Move>> {
 
 template <Tensor (*Move)(const Tensor&)>
 Tensor differentiable(const Tensor& tensor) {
+  // Autograd would stumble on a nested tensor before the op could refuse it.
+  const Checker check(Move == call_resident ? "resident" : "to_host", "tensor", tensor);
   return Moved<Move>::apply(tensor);
 }
 
 }  // namespace
 
 Tensor readable(const Tensor& tensor) {
-  return tensor.defined() && reads_slowly(tensor) ? to_host(tensor) : tensor;
+  return tensor.defined() && reads_slowly(tensor) ? to_host(materialized(tensor)) : tensor;
 }
 
 void copy_for_kernels(const Tensor& to, const Tensor& from) {
@@ -135,6 +137,9 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   m.def("resident(Tensor tensor) -> Tensor");
   m.def("to_host(Tensor tensor) -> Tensor");
   m.def("is_resident(Tensor tensor) -> bool", &bridge::is_resident);
+  // torch's fallback would ask about a copy.
+  m.impl("is_resident", c10::DispatchKey::Negative, &bridge::is_resident);
+  m.impl("is_resident", c10::DispatchKey::Conjugate, &bridge::is_resident);
   m.def("_resident_cuda_bytes(int bytes, int device) -> Tensor");
   m.def("_submit_nothing(Tensor like) -> ()",
         [](const Tensor& like) { bridge::Launch(like.device()).submit_nothing(); });
@@ -147,6 +152,8 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   m.impl("to_host", c10::kCPU, &to_host);
   m.impl("to_host", c10::kMeta, &like_input);
   m.impl("to_host", c10::DispatchKey::Autograd, &differentiable<call_to_host>);
+  screen_arguments(m, "resident");
+  screen_arguments(m, "to_host");
 }
 
 }  // namespace gpuops::ops
