@@ -17,17 +17,14 @@ std::timed_mutex& driver_mutex() {
   return *instance;
 }
 
-// Asks only when `expected` has stood still: a caller that is submitting finds a loss by itself.
-void wait_for_loss(const Device& device, const Timeline& timeline,
-                   const std::atomic<uint64_t>& expected) {
-  uint64_t reached = 0;
-  for (uint64_t before = 0; !device.is_lost();) {
+// Vulkan has no query for it, but reading any timeline fails. `probe` is one that nothing else
+// uses.
+void wait_for_loss(const Device& device, const Timeline& probe) {
+  while (!device.is_lost()) {
     std::this_thread::sleep_for(500ms);
-    const uint64_t now = expected;
-    if (std::exchange(before, now) != now || reached >= now) continue;
     const std::scoped_lock lock(driver_mutex());
     try {
-      reached = timeline.value();
+      probe.value();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the device notes a loss
     }
   }
@@ -40,8 +37,8 @@ LossWatch::LossWatch(const Device& device, const Timeline& timeline, const char*
   static std::once_flag registered;
   // Only try: a forked child may inherit the mutex locked.
   std::call_once(registered, [] { std::atexit([] { (void)driver_mutex().try_lock_for(1s); }); });
-  std::thread([&device, &timeline, warning, expected = expected_] {
-    wait_for_loss(device, timeline, *expected);
+  std::thread([&device, &timeline, warning, expected = expected_, probe = Timeline(device, false)] {
+    wait_for_loss(device, probe);
     std::fprintf(stderr, "%s\n", warning);
     // Again and again, since the other API's queued signals move the timeline back.
     for (;; std::this_thread::sleep_for(10ms)) {
