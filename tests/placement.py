@@ -40,7 +40,7 @@ def host(tensor):
 
 
 def bits(tensor):
-    return host(tensor).contiguous().reshape(-1).view(torch.uint8)
+    return host(tensor).clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
 def same_bits(a, b):
@@ -68,3 +68,20 @@ def run_python(code, **environment):
     }
     command = [sys.executable, "-c", textwrap.dedent(code)]
     return subprocess.run(command, env=merged, capture_output=True, text=True, timeout=300)
+
+
+def call_in_new_process(function, *arguments, **environment):
+    """Calls a test module's function in a new process, which must end well. Returns its output."""
+    result = run_python(
+        f"""
+        import sys
+        sys.path.insert(0, {os.path.dirname(__file__)!r})
+        from {function.__module__} import {function.__name__} as function
+        from gpuops import _C
+        function(*{arguments!r})
+        assert _C.take_validation_messages() == []
+        """,
+        **environment,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr

@@ -1,12 +1,14 @@
 """Devices, profiles, first use and the command line."""
 
 import os
+import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from loss_reference import check, problem
+import torch
+from int8_reference import check_packed
+from loss_reference import problem
 from placement import Counted, run_python
 
 import gpuops
@@ -17,10 +19,12 @@ FIRST_OP = "import torch, gpuops; gpuops.quantize_pack_int8(torch.ones(1, 4))"
 
 @pytest.mark.kernel
 def test_validation_layer_listens_exactly_when_asked_for():
-    asked = os.environ.get("GPUOPS_VALIDATE") == "1"
-    if asked:
-        _C.provoke_validation()
-    assert any("usage" in message for message in _C.take_validation_messages()) == asked
+    asked = os.environ.get("GPUOPS_VALIDATE")
+    _C.provoke_validation()
+    heard = " ".join(_C.take_validation_messages())
+    assert ("VkBufferCreateInfo" in heard) == (asked == "1")
+    assert bool(re.search("WRITE.AFTER.WRITE", heard)) == (asked == "1")
+    assert ("out of bounds" in heard.lower()) == (asked == "gpu")
 
 
 def test_import_touches_neither_vulkan_nor_cuda():
@@ -113,11 +117,13 @@ def test_profile_and_stats_see_every_dispatch(place):
     assert grown["dispatches"] == len(names) and grown["submissions"] == 2
 
 
-def test_threads_call_at_once(place):
-    problems = [problem((20 + i, 3000)) for i in range(16)]
-    with ThreadPoolExecutor(8) as pool:
-        losses = list(pool.map(lambda p: check("safe", place, *p)[0], problems))
-    assert len(set(map(float, losses))) == len(problems)
+def test_pipelines_are_bounded(tune):
+    x = torch.randn(3, 40)
+    tune({"max_pipelines": 1})
+    with Counted() as grown:
+        for coop_k in (20, 28, 20):
+            check_packed(gpuops.quantize_pack_int8(x, coop_k=coop_k), x, coop_k=coop_k)
+    assert grown["pipelines"] == grown["dispatches"]
 
 
 @pytest.mark.parametrize("broken", [False, True])

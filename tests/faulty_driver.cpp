@@ -1,0 +1,273 @@
+// A Vulkan layer that makes the driver beneath it fail, lack a feature or have small limits.
+// tests/faulty_driver.py compiles it and sets `gpuops_faults`. It serves one device a process.
+#include <vulkan/vk_layer.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <string_view>
+#include <utility>
+
+// Mirrored by `Faults` in tests/faulty_driver.py. Zero turns each off.
+struct Faults {
+  // Read when the runtime first asks about the device.
+  int64_t hide_int64;
+  int64_t hide_host_pointers;
+  int64_t max_allocation_bytes;
+  int64_t max_allocations;
+  int64_t max_grid_width;
+  int64_t max_shared_bytes;
+  int64_t max_threads;
+
+  int64_t memory_bytes;  // allocations fail beyond this total
+  int64_t refuse_imports;
+  // Of the calls that can run out of memory, `failures` fail once `successes` more have passed.
+  std::atomic<int64_t> successes;
+  std::atomic<int64_t> failures;
+  std::atomic<int64_t> loss;  // a `Loss`, which strikes once `submissions` more have passed
+  std::atomic<int64_t> submissions;
+
+  // For the tests to read.
+  int64_t bytes_allocated;
+  int64_t live_imports;
+};
+
+// The ways in which a driver may behave once the device is lost. It runs nothing in any of them.
+enum Loss : uint8_t {
+  kNoLoss,
+  kSubmitFails,
+  kWaitsFail,
+  kTimelinesJump,  // no call fails, and timelines stand at their last value
+};
+
+extern "C" {
+Faults gpuops_faults;
+}
+
+namespace {
+
+Faults& faults = gpuops_faults;
+PFN_vkGetInstanceProcAddr next_instance_function;
+PFN_vkGetDeviceProcAddr next_device_function;
+VkInstance served_instance;
+VkDevice served_device;
+std::atomic<int64_t> struck{kNoLoss};
+std::mutex memory_mutex;
+
+// The next layer's version of the function that `Hook` stands in for.
+template <auto Hook>
+decltype(Hook) next;
+
+// The size of each allocation, or 0 for an import of host memory.
+std::map<VkDeviceMemory, int64_t>& allocations() {
+  static auto* const instance = new std::map<VkDeviceMemory, int64_t>;
+  return *instance;
+}
+
+template <class Link>
+Link* find_link(const void* chain, VkStructureType type) {
+  const auto* link = static_cast<const VkBaseInStructure*>(chain);
+  while (link != nullptr && link->sType != type) link = link->pNext;
+  return reinterpret_cast<Link*>(const_cast<VkBaseInStructure*>(link));
+}
+
+template <class Limit>
+void lower(Limit& limit, int64_t to) {
+  if (to != 0) limit = std::min(limit, static_cast<Limit>(to));
+}
+
+bool runs_out() {
+  if (faults.failures == 0 || faults.successes-- > 0) return false;
+  --faults.failures;
+  return true;
+}
+
+void get_properties(VkPhysicalDevice device, VkPhysicalDeviceProperties* properties) {
+  next<get_properties>(device, properties);
+  VkPhysicalDeviceLimits& limits = properties->limits;
+  lower(limits.maxMemoryAllocationCount, faults.max_allocations);
+  lower(limits.maxComputeWorkGroupCount[0], faults.max_grid_width);
+  lower(limits.maxComputeSharedMemorySize, faults.max_shared_bytes);
+  lower(limits.maxComputeWorkGroupInvocations, faults.max_threads);
+  lower(limits.maxComputeWorkGroupSize[0], faults.max_threads);
+}
+
+void get_properties2(VkPhysicalDevice device, VkPhysicalDeviceProperties2* all) {
+  next<get_properties2>(device, all);
+  get_properties(device, &all->properties);
+  if (auto* v11 = find_link<VkPhysicalDeviceVulkan11Properties>(
+          all->pNext, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES)) {
+    lower(v11->maxMemoryAllocationSize, faults.max_allocation_bytes);
+  }
+}
+
+void get_features(VkPhysicalDevice device, VkPhysicalDeviceFeatures2* all) {
+  next<get_features>(device, all);
+  if (faults.hide_int64 != 0) all->features.shaderInt64 = VK_FALSE;
+}
+
+void get_buffer_sharing(VkPhysicalDevice device, const VkPhysicalDeviceExternalBufferInfo* info,
+                        VkExternalBufferProperties* properties) {
+  next<get_buffer_sharing>(device, info, properties);
+  if (faults.hide_host_pointers != 0 &&
+      info->handleType == VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT) {
+    properties->externalMemoryProperties = {};
+  }
+}
+
+VkResult allocate_memory(VkDevice device, const VkMemoryAllocateInfo* info,
+                         const VkAllocationCallbacks* callbacks, VkDeviceMemory* memory) {
+  const std::scoped_lock lock(memory_mutex);
+  const auto size = static_cast<int64_t>(info->allocationSize);
+  const bool import =
+      find_link<void>(info->pNext, VK_STRUCTURE_TYPE_IMPORT_MEMORY_HOST_POINTER_INFO_EXT) !=
+      nullptr;
+  const auto exceeds = [](int64_t amount, int64_t limit) { return limit != 0 && amount > limit; };
+  if (import && faults.refuse_imports != 0) return VK_ERROR_INVALID_EXTERNAL_HANDLE;
+  if (exceeds(size, faults.max_allocation_bytes) ||
+      (!import && (exceeds(faults.bytes_allocated + size, faults.memory_bytes) || runs_out()))) {
+    return VK_ERROR_OUT_OF_DEVICE_MEMORY;
+  }
+  const VkResult result = next<allocate_memory>(device, info, callbacks, memory);
+  if (result != VK_SUCCESS) return result;
+  faults.bytes_allocated += allocations()[*memory] = import ? 0 : size;
+  faults.live_imports += import ? 1 : 0;
+  return result;
+}
+
+void free_memory(VkDevice device, VkDeviceMemory memory, const VkAllocationCallbacks* callbacks) {
+  const std::scoped_lock lock(memory_mutex);
+  if (const auto entry = allocations().extract(memory)) {
+    faults.bytes_allocated -= entry.mapped();
+    faults.live_imports -= entry.mapped() == 0 ? 1 : 0;
+  }
+  next<free_memory>(device, memory, callbacks);
+}
+
+// Stands in for any call that needs memory of its own.
+template <class Function>
+struct Fallible;
+
+template <class... Arguments>
+struct Fallible<VkResult (*)(Arguments...)> {
+  static VkResult call(Arguments... arguments) {
+    return runs_out() ? VK_ERROR_OUT_OF_DEVICE_MEMORY : next<call>(arguments...);
+  }
+};
+
+VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo* infos, VkFence fence) {
+  if (struck == kNoLoss && faults.loss != kNoLoss && faults.submissions-- <= 0) {
+    // The runtime will free what earlier submissions use, so they must really have ended.
+    reinterpret_cast<PFN_vkQueueWaitIdle>(next_device_function(served_device, "vkQueueWaitIdle"))(
+        queue);
+    struck = faults.loss.load();
+  }
+  if (struck != kNoLoss) return struck == kSubmitFails ? VK_ERROR_DEVICE_LOST : VK_SUCCESS;
+  return runs_out() ? VK_ERROR_OUT_OF_DEVICE_MEMORY : next<submit>(queue, count, infos, fence);
+}
+
+VkResult wait(VkDevice device, const VkSemaphoreWaitInfo* info, uint64_t timeout) {
+  if (struck == kNoLoss) return next<wait>(device, info, timeout);
+  return struck == kWaitsFail ? VK_ERROR_DEVICE_LOST : VK_SUCCESS;
+}
+
+VkResult read_timeline(VkDevice device, VkSemaphore semaphore, uint64_t* value) {
+  if (struck == kWaitsFail) return VK_ERROR_DEVICE_LOST;
+  const VkResult result = next<read_timeline>(device, semaphore, value);
+  if (struck == kTimelinesJump) *value = UINT64_MAX;
+  return result;
+}
+
+// Takes the loader's link to the next layer, and moves the chain on.
+template <class CreateInfo>
+auto* take_layer_link(const void* chain, VkStructureType type) {
+  auto* info = find_link<CreateInfo>(chain, type);
+  while (info->function != VK_LAYER_LINK_INFO) info = find_link<CreateInfo>(info->pNext, type);
+  return std::exchange(info->u.pLayerInfo, info->u.pLayerInfo->pNext);
+}
+
+// Calls `visit(name, hook, next)` for each function that is intercepted.
+#define HOOK(name, function) visit(name, function, next<function>)
+#define FALLIBLE(name) HOOK(#name, Fallible<PFN_##name>::call)
+
+void for_instance_hooks(const auto& visit) {
+  HOOK("vkGetPhysicalDeviceProperties", get_properties);
+  HOOK("vkGetPhysicalDeviceProperties2", get_properties2);
+  HOOK("vkGetPhysicalDeviceFeatures2", get_features);
+  HOOK("vkGetPhysicalDeviceExternalBufferProperties", get_buffer_sharing);
+}
+
+void for_device_hooks(const auto& visit) {
+  HOOK("vkAllocateMemory", allocate_memory);
+  HOOK("vkFreeMemory", free_memory);
+  HOOK("vkQueueSubmit", submit);
+  HOOK("vkWaitSemaphores", wait);
+  HOOK("vkGetSemaphoreCounterValue", read_timeline);
+  FALLIBLE(vkBeginCommandBuffer);
+  FALLIBLE(vkBindBufferMemory);
+  FALLIBLE(vkCreateBuffer);
+  FALLIBLE(vkCreateCommandPool);
+  FALLIBLE(vkCreateComputePipelines);
+  FALLIBLE(vkMapMemory);
+}
+
+VkResult create_instance(const VkInstanceCreateInfo* info, const VkAllocationCallbacks* callbacks,
+                         VkInstance* instance) {
+  next_instance_function = take_layer_link<VkLayerInstanceCreateInfo>(
+                               info->pNext, VK_STRUCTURE_TYPE_LOADER_INSTANCE_CREATE_INFO)
+                               ->pfnNextGetInstanceProcAddr;
+  const VkResult result = reinterpret_cast<PFN_vkCreateInstance>(
+      next_instance_function(nullptr, "vkCreateInstance"))(info, callbacks, instance);
+  if (result != VK_SUCCESS) return result;
+  served_instance = *instance;
+  for_instance_hooks([](const char* name, auto hook, auto& below) {
+    below = reinterpret_cast<decltype(hook)>(next_instance_function(served_instance, name));
+  });
+  return result;
+}
+
+VkResult create_device(VkPhysicalDevice physical, const VkDeviceCreateInfo* info,
+                       const VkAllocationCallbacks* callbacks, VkDevice* device) {
+  const auto* link = take_layer_link<VkLayerDeviceCreateInfo>(
+      info->pNext, VK_STRUCTURE_TYPE_LOADER_DEVICE_CREATE_INFO);
+  next_device_function = link->pfnNextGetDeviceProcAddr;
+  const VkResult result = reinterpret_cast<PFN_vkCreateDevice>(link->pfnNextGetInstanceProcAddr(
+      served_instance, "vkCreateDevice"))(physical, info, callbacks, device);
+  if (result != VK_SUCCESS) return result;
+  served_device = *device;
+  for_device_hooks([](const char* name, auto hook, auto& below) {
+    below = reinterpret_cast<decltype(hook)>(next_device_function(served_device, name));
+  });
+  return result;
+}
+
+// A visitor that looks for the hook named `wanted`.
+auto finder(std::string_view wanted, PFN_vkVoidFunction& found) {
+  return [wanted, &found](const char* name, auto hook, const auto&... /*below*/) {
+    if (wanted == name) found = reinterpret_cast<PFN_vkVoidFunction>(hook);
+  };
+}
+
+}  // namespace
+
+// The layer's manifest names these two.
+extern "C" PFN_vkVoidFunction gpuops_device_function(VkDevice device, const char* name) {
+  PFN_vkVoidFunction found = nullptr;
+  const auto visit = finder(name, found);
+  visit("vkGetDeviceProcAddr", gpuops_device_function);
+  for_device_hooks(visit);
+  return found != nullptr ? found : next_device_function(device, name);
+}
+
+extern "C" PFN_vkVoidFunction gpuops_instance_function(VkInstance instance, const char* name) {
+  PFN_vkVoidFunction found = nullptr;
+  const auto visit = finder(name, found);
+  visit("vkGetInstanceProcAddr", gpuops_instance_function);
+  visit("vkCreateInstance", create_instance);
+  visit("vkCreateDevice", create_device);
+  for_instance_hooks(visit);
+  if (found != nullptr || next_instance_function == nullptr) return found;
+  return next_instance_function(instance, name);
+}
