@@ -15,6 +15,13 @@ set(TORCH_ROOT "" CACHE PATH "The folder that holds LibTorch's include/ and lib/
 set(TORCH_CXX11_ABI 1 CACHE STRING "The _GLIBCXX_USE_CXX11_ABI that LibTorch was built with")
 add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
 
+# With these settings, objects are shared between build folders and between copies of the source.
+find_program(CCACHE ccache NO_CACHE)
+if(CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+      CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+endif()
+
 include(cmake/Shaders.cmake)
 
 # The runtime knows nothing of torch.
@@ -45,6 +52,9 @@ target_include_directories(gpuops SYSTEM PUBLIC ${TORCH_ROOT}/include)
 if(CUDA_HEADERS)
   target_include_directories(gpuops SYSTEM PRIVATE ${CUDA_HEADERS})
 endif()
+# Parsing these is most of the time that a file takes.
+target_precompile_headers(gpuops PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>
+                          <torch/library.h>)
 target_link_libraries(gpuops PUBLIC gpuops_vulkan ${TORCH_C10} ${TORCH_CPU})
 set_target_properties(gpuops PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
 install(TARGETS gpuops LIBRARY DESTINATION .)

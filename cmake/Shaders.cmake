@@ -1,19 +1,22 @@
 # Finds the Vulkan headers and glslc, compiles shaders/*.comp, and writes a source file that embeds
 # the SPIR-V. Sets GPUOPS_VULKAN_HEADERS and GPUOPS_EMBEDDED_SHADERS.
 
-find_program(GLSLC glslc HINTS $ENV{VULKAN_SDK}/bin $ENV{CONDA_PREFIX}/bin)
-find_path(VULKAN_INCLUDE vulkan/vulkan.h HINTS $ENV{VULKAN_SDK}/include $ENV{CONDA_PREFIX}/include)
+# Not cached, so that a kept build folder follows a change of toolchain.
+find_program(GLSLC glslc HINTS $ENV{VULKAN_SDK}/bin $ENV{CONDA_PREFIX}/bin NO_CACHE)
+find_path(VULKAN_INCLUDE vulkan/vulkan.h HINTS $ENV{VULKAN_SDK}/include $ENV{CONDA_PREFIX}/include
+          NO_CACHE)
 if(NOT GLSLC OR NOT VULKAN_INCLUDE)
   message(FATAL_ERROR
     "gpuops needs glslc and the Vulkan headers to build. Install the Vulkan SDK and set VULKAN_SDK, "
     "or `apt install glslc libvulkan-dev`, or `conda install -c conda-forge shaderc libvulkan-headers`.")
 endif()
 
-# A prefix may hold other libraries' headers too, so only Vulkan's go on the include path.
-set(GPUOPS_VULKAN_HEADERS ${CMAKE_BINARY_DIR}/vulkan-headers)
-file(MAKE_DIRECTORY ${GPUOPS_VULKAN_HEADERS} ${CMAKE_BINARY_DIR}/spirv)
-foreach(folder vulkan vk_video)
-  file(CREATE_LINK ${VULKAN_INCLUDE}/${folder} ${GPUOPS_VULKAN_HEADERS}/${folder} SYMBOLIC)
+# A prefix may hold other libraries' headers too, so only Vulkan's go on the include path. Copies
+# are dated when they change; through a link, another toolchain's older headers would seem built.
+set(GPUOPS_VULKAN_HEADERS ${CMAKE_BINARY_DIR}/vulkan-include)
+file(GLOB headers RELATIVE ${VULKAN_INCLUDE} ${VULKAN_INCLUDE}/vulkan/*.h ${VULKAN_INCLUDE}/vk_video/*.h)
+foreach(header ${headers})
+  configure_file(${VULKAN_INCLUDE}/${header} ${GPUOPS_VULKAN_HEADERS}/${header} COPYONLY)
 endforeach()
 
 file(GLOB shaders CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/shaders/*.comp)
