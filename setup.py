@@ -1,7 +1,9 @@
 """Builds the native libraries with CMake, against the torch that is already installed."""
 
+import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
+OLDEST_TORCH = "2.11"
 
 DESCRIBE_TORCH = """
 import json, os, torch
@@ -23,6 +26,7 @@ print(json.dumps({
 """
 
 
+@functools.cache
 def find_torch() -> dict[str, str]:
     # pip's build isolation hides the user's packages through PYTHONPATH, which -E ignores.
     for flags in ([], ["-E"]):
@@ -30,12 +34,32 @@ def find_torch() -> dict[str, str]:
             [sys.executable, *flags, "-c", DESCRIBE_TORCH], capture_output=True, text=True
         )
         if probe.returncode == 0:
-            return json.loads(probe.stdout.splitlines()[-1])
+            torch = json.loads(probe.stdout.splitlines()[-1])
+            if minor_version(torch["version"]) >= minor_version(OLDEST_TORCH):
+                return torch
+            raise SystemExit(
+                f"gpuops needs torch {OLDEST_TORCH} or later, and found {torch['version']}."
+            )
     raise SystemExit(
-        "gpuops builds against the installed torch, and found none. Install torch 2.11 or later, "
-        "then run:\n  pip install setuptools cmake ninja pybind11\n"
-        "  pip install --no-build-isolation ."
+        f"{probe.stderr}\ngpuops builds against the installed torch, and could not import one. "
+        f"Install torch {OLDEST_TORCH} or later, then run:\n"
+        "  pip install --upgrade setuptools cmake ninja pybind11\n"
+        "  pip install --no-build-isolation <path or git URL of gpuops>"
     )
+
+
+def minor_version(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
+
+
+def version_and_torch_requirement() -> tuple[str, str]:
+    """Source fits any supported torch. A build fits one minor version, and tells pip which."""
+    source = (ROOT / "python/gpuops/__init__.py").read_text()
+    [version] = re.findall(r'^__version__ = "(.+)"$', source, re.MULTILINE)
+    if {"sdist", "egg_info"} & set(sys.argv):
+        return version, f"torch>={OLDEST_TORCH}"
+    major, minor = minor_version(find_torch()["version"])
+    return f"{version}+torch{major}.{minor}", f"torch=={major}.{minor}.*"
 
 
 class CMakeBuild(build_ext):  # type: ignore[misc]
@@ -43,7 +67,8 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
         torch = find_torch()
         package = Path(self.get_ext_fullpath("gpuops._C")).resolve().parent
         # Kept between builds, so that a rebuild compiles only what changed.
-        build = ROOT / "build" / f"{sys.implementation.cache_tag}-torch{torch['version']}"
+        usual = f"build/{sys.implementation.cache_tag}-torch{torch['version']}"
+        build = ROOT / os.environ.get("GPUOPS_BUILD_DIR", usual)
         ninja = shutil.which("ninja")
         configure = [
             *(["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}"] if ninja else []),
@@ -60,4 +85,10 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
         (package / "_torch_version.txt").write_text(torch["version"])
 
 
-setup(ext_modules=[Extension("gpuops._C", sources=[])], cmdclass={"build_ext": CMakeBuild})
+version, torch_requirement = version_and_torch_requirement()
+setup(
+    version=version,
+    install_requires=[torch_requirement],
+    ext_modules=[Extension("gpuops._C", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+)

@@ -23,6 +23,13 @@ if not LIBRARY.exists():
     raise ImportError(f"gpuops has not been built. Run `make setup`, or: {_REBUILD}")
 BUILT_WITH_TORCH = (_PACKAGE / "_torch_version.txt").read_text()
 check_torch_version(BUILT_WITH_TORCH, torch.__version__)
-torch.ops.load_library(str(LIBRARY))
+try:
+    torch.ops.load_library(str(LIBRARY))
+except OSError as error:
+    # A nightly torch, or a wheel from a system with a newer C++ library.
+    raise ImportError(
+        f"gpuops cannot load its library here ({error.__cause__ or error}). "
+        f"Rebuild it with: {_REBUILD}"
+    ) from error
 
 ops = torch.ops.gpuops
