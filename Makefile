@@ -1,7 +1,7 @@
 SHELL := bash
 ACTIVATE := . .venv/bin/activate &&
 
-.PHONY: setup demo test lint format benchmark clean
+.PHONY: setup demo test test-debian test-install lint format benchmark clean
 
 setup:
 	scripts/setup
@@ -11,6 +11,12 @@ demo: setup
 
 test: setup
 	$(ACTIVATE) scripts/test
+
+test-debian: setup
+	$(ACTIVATE) scripts/test-debian
+
+test-install: setup
+	$(ACTIVATE) scripts/check-install
 
 lint: setup
 	$(ACTIVATE) scripts/lint
