@@ -6,7 +6,7 @@ from placement import FLOATS, PLACEMENTS, host
 
 import gpuops
 
-pytestmark = [pytest.mark.kernel, pytest.mark.no_subgroups]
+pytestmark = pytest.mark.kernel
 matmul = torch.ops.gpuops._matmul
 FEATURES = gpuops.current_device().features
 KERNELS = ["matmul", "matmul_khr", "matmul_nv2"][
