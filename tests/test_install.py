@@ -17,13 +17,15 @@ import gpuops
 ROOT = Path(__file__).parents[1]
 FOLDERS = "benchmarks cmake csrc docs examples python/gpuops scripts shaders tests"
 FILES = "CMakeLists.txt MANIFEST.in Makefile README.md pyproject.toml requirements-dev.txt setup.py"
+# Other workers write there during a copy.
+NO_BYTECODE = shutil.ignore_patterns("__pycache__")
 
 
 @pytest.fixture
 def source(tmp_path):
     """A copy of the project, with whatever the in-place build has left in it."""
     for folder in FOLDERS.split():
-        shutil.copytree(ROOT / folder, tmp_path / "source" / folder)
+        shutil.copytree(ROOT / folder, tmp_path / "source" / folder, ignore=NO_BYTECODE)
     for file in FILES.split():
         shutil.copy(ROOT / file, tmp_path / "source")
     return tmp_path / "source"
@@ -51,7 +53,7 @@ def test_sdist_holds_every_source_and_needs_no_torch(source):
     sources = {
         str(path.relative_to(source))
         for path in source.rglob("*")
-        if path.is_file() and not path.name.endswith((".so", ".pyc", "_torch_version.txt"))
+        if path.is_file() and not path.name.endswith((".so", "_torch_version.txt"))
     }
     result = call_backend("build_sdist", source, "raise ImportError")
     assert result.returncode == 0, result.stderr
@@ -95,7 +97,7 @@ def test_import_after_a_torch_upgrade_says_how_to_rebuild():
 
 
 def test_import_of_a_library_that_cannot_load_says_how_to_rebuild(tmp_path):
-    package = shutil.copytree(gpuops.__path__[0], tmp_path / "gpuops")
+    package = shutil.copytree(gpuops.__path__[0], tmp_path / "gpuops", ignore=NO_BYTECODE)
     (package / "libgpuops.so").write_bytes(b"")
     result = run_python("import gpuops", PYTHONPATH=str(tmp_path))
     assert result.returncode == 1 and "ImportError: gpuops cannot load" in result.stderr
