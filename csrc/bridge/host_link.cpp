@@ -24,7 +24,7 @@ constexpr int64_t kChunkBytes = 16 * kMiB;
 constexpr int64_t kLeastImport = 64 * kKiB;
 constexpr int64_t kLeastThreadedCopy = 256 * kKiB;
 constexpr int64_t kLargestDirectUpload = 256 * kKiB;
-constexpr int64_t kLargestDirectDownload = 256;
+constexpr int64_t kLargestDirectDownload = 64 * kKiB;
 
 void copy_on_host(const View& to, const View& from) {
   if (from.bytes() < kLeastThreadedCopy && to.is_contiguous() && from.is_contiguous()) {
@@ -88,7 +88,9 @@ class HostLink final : public Link {
       }
       return mapped;
     };
-    if (features_.unified_memory || (!first.reads() && bytes <= kLargestDirectDownload)) {
+    if (features_.unified_memory ||
+        (!first.reads() &&
+         bytes <= vulkan::tuned("direct_download_bytes", kLargestDirectDownload))) {
       return copied_through(allocate(context_.host_pool));
     }
     if (features_.mapped_video && !first.writes() && bytes <= kLargestDirectUpload) {
