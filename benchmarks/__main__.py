@@ -6,7 +6,8 @@ import os
 import platform
 import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -35,32 +36,29 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
-def run(case: Case, report: dict[str, Any]) -> None:
-    """Adds the case to the report. A wrong or broken contender must not cost the rest."""
-    rows: list[Measurement] = []
-
-    def fail(name: str, error: Exception) -> None:
+@contextmanager
+def noting_faults(report: dict[str, Any], case: Case, name: str) -> Iterator[None]:
+    """A contender that is wrong, broken or too large must not cost the rest."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        report["out_of_memory"].append(f"{case.title}: {name}")
+        print(f"  {name} does not fit in this device's memory")
+    except Exception as error:
         report["failures"].append(f"{case.title}: {name}: {error!r}")
         print(f"  {name} FAILED: {error}")
 
-    try:
+
+def run(case: Case, report: dict[str, Any]) -> None:
+    rows: list[Measurement] = []
+    with noting_faults(report, case, "the rest of the case"):
         if not case.fits():
             raise torch.OutOfMemoryError
         for entry in case.contenders():
-            try:
-                rows.append(
-                    entry if isinstance(entry, Measurement) else measure(entry, case.cold_cache)
-                )
-                show(rows[-1], rows[:-1])
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                fail(entry.name, error)
-    except torch.OutOfMemoryError:
-        report["out_of_memory"].append(case.title)
-        print("  the rest of this case does not fit in this device's memory")
-    except Exception as error:
-        fail("building the inputs", error)
+            with noting_faults(report, case, entry.name):
+                row = entry if isinstance(entry, Measurement) else measure(entry, case.cold_cache)
+                show(row, rows)
+                rows.append(row)
     report["cases"][case.title] = [asdict(row) for row in rows]
 
 
