@@ -1,0 +1,148 @@
+"""Draws gpuops' speed relative to the quickest peer, from the results of `python -m benchmarks`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.figure import Figure
+
+ROOT = Path(__file__).parents[1]
+# Mid tones, which show on white and on black.
+INK, WIN, LOSS = "#78828c", "#2f8fd8", "#dd7a22"
+
+
+class Headline(NamedTuple):
+    label: str
+    case: str
+    contender: str
+
+
+class Bar(NamedTuple):
+    label: str
+    speed: float
+    peer: str
+
+
+LOSS_CUDA = "loss cuda 8192x128256 bfloat16"
+SINGLE_PASS = "fused_cross_entropy_"
+IN_PLACE = f"{SINGLE_PASS}, resident"
+# A heading, the time that is compared, and the cases under it.
+GROUPS = {
+    ("Whole call, CUDA tensors", "call_us"): [
+        Headline("Loss, 8192 x 128256, in place", LOSS_CUDA, IN_PLACE),
+        Headline("Loss, 8192 x 128256, copied", LOSS_CUDA, f"{SINGLE_PASS}, torch's allocator"),
+        Headline("Loss, 16 x 128256, in place", "loss cuda 16x128256 bfloat16", IN_PLACE),
+        Headline(
+            "Head and loss, 8192 rows",
+            "linear cuda 8192x4096x128256 bfloat16",
+            "linear_cross_entropy",
+        ),
+    ],
+    ("Whole call, CPU tensors", "call_us"): [
+        Headline("Loss, 2048 x 50257", "loss cpu 2048x50257 float32", SINGLE_PASS),
+        Headline("Loss, 16 x 50257", "loss cpu 16x50257 float32", SINGLE_PASS),
+        Headline(
+            "Head and loss, 2048 rows", "linear cpu 2048x768x50257 float32", "linear_cross_entropy"
+        ),
+        Headline("Int8 linear, 1 row", "int8 cpu 1x4096x14336 float32", "int8_linear"),
+        Headline("Int8 linear, 512 rows", "int8 cpu 512x4096x14336 float32", "int8_linear"),
+    ],
+    ("Kernel only, against CUDA", "kernel_us"): [
+        Headline(
+            "Quantize, 16384 x 4096", "quantize kernel 16384x4096 bfloat16", "quantize_pack_int8"
+        ),
+        Headline(
+            "Cache write, 8 x 4096 tokens",
+            "cache kernel 8x4096x8x128 bfloat16, positions first",
+            "kv_cache_update",
+        ),
+        Headline("Int8 linear, 1 row", "int8 kernel 1x4096x14336 bfloat16", "int8_linear"),
+        Headline("Int8 linear, 4096 rows", "int8 kernel 4096x4096x14336 bfloat16", "int8_linear"),
+        Headline(
+            "Decode attention, 16 x 8192",
+            "attention decode batch 16, 8192 positions",
+            "cached_attention",
+        ),
+        Headline(
+            "Prefill attention, 4096 tokens",
+            "attention prefill batch 1, 4096 positions",
+            "cached_attention",
+        ),
+    ],
+}
+NOT_PEERS = (
+    "device copy",
+    "fused_cross_entropy",
+    "linear_cross_entropy",
+    "quantize_pack_int8",
+    "kv_cache_update",
+    "int8_linear",
+    "cached_attention",
+)
+
+
+def bar(headline: Headline, time: str, cases: dict[str, Any]) -> Bar | None:
+    """None if the results lack the case, gpuops' time or any peer's."""
+    times = {row["name"]: row[time] for row in cases.get(headline.case, []) if row[time]}
+    peers = [name for name in times if not name.startswith(NOT_PEERS)]
+    if headline.contender not in times or not peers:
+        print(f"Left out: {headline.case}")
+        return None
+    peer = min(peers, key=times.__getitem__)
+    return Bar(headline.label, times[peer] / times[headline.contender], peer)
+
+
+def draw(groups: dict[str, list[Bar]], device: str) -> Figure:
+    lines = sum(1 + len(bars) for bars in groups.values())
+    figure = Figure(figsize=(7.5, 0.6 + 0.23 * lines), layout="constrained")
+    axes = figure.subplots()
+    margin = axes.get_yaxis_transform()
+    y = 0
+    for heading, bars in groups.items():
+        axes.text(-0.02, y, heading, transform=margin, ha="right", va="center", weight="bold")
+        for label, speed, peer in bars:
+            y += 1
+            axes.barh(y, speed - 1, left=1, height=0.65, color=WIN if speed >= 1 else LOSS)
+            axes.text(-0.02, y, label, transform=margin, ha="right", va="center")
+            note = f"{speed:.{1 if speed >= 3 else 2}f}x {peer}"
+            axes.text(1.08 * max(speed, 1), y, note, va="center")
+        y += 1
+    speeds = [each.speed for bars in groups.values() for each in bars]
+    axes.set_xscale("log", base=2)
+    axes.set(xlim=(min(*speeds, 1) / 1.2, max(*speeds, 1) * 4), ylim=(lines - 0.3, -0.5), yticks=[])
+    axes.set_xlabel(f"Speed relative to the quickest peer, {device}")
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.axvline(1, color=INK, linewidth=0.8)
+    axes.spines[["left", "right", "top"]].set_visible(False)
+    return figure
+
+
+def main(command_line: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
+    parser.add_argument("json", type=Path, nargs="?", default=ROOT / "benchmarks/results/h200.json")
+    parser.add_argument("--output", type=Path, default=ROOT / "docs/peers.svg")
+    arguments = parser.parse_args(command_line)
+    report = json.loads(arguments.json.read_text())
+    groups = {
+        heading: bars
+        for (heading, time), headlines in GROUPS.items()
+        if (bars := [found for each in headlines if (found := bar(each, time, report["cases"]))])
+    }
+    if not groups:
+        parser.error(f"{arguments.json} has none of the headline cases")
+
+    style = matplotlib.rcParams
+    style["text.color"] = style["axes.labelcolor"] = INK
+    style["axes.edgecolor"] = style["xtick.color"] = INK
+    style["font.size"] = 9
+    style["svg.fonttype"] = "none"  # text stays text, which keeps the file small
+    style["svg.hashsalt"] = "gpuops"  # with no date, the same results give the same file
+    figure = draw(groups, report["device"]["name"])
+    figure.savefig(arguments.output, transparent=True, metadata={"Date": None})
+    print(f"Wrote {arguments.output}")
+
+
+if __name__ == "__main__":
+    main()
