@@ -1,5 +1,6 @@
 """Threads, worker processes, Ctrl-C and exit."""
 
+import math
 import os
 import signal
 import sys
@@ -18,6 +19,9 @@ from gpuops import _C
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch's own copy|fork|worker processes)")
 PLAIN = PLACEMENTS["plain"]
+# The long calls make a submission for each row.
+ROWS, WIDTH = 2**15, 32
+ROW_BYTES = 4 * WIDTH
 
 
 def test_eight_threads_call_every_op_at_once(place):
@@ -71,8 +75,8 @@ def fork_workers_and_exit_untidily(device):
     sys.kept = [gpuops.resident(logits).requires_grad_()]
     sys.kept += [gpuops.fused_cross_entropy(sys.kept[0] * 1, target), gpuops.profile()]
     sys.kept[-1].__enter__()
-    call = LONG_CALLS["fused_cross_entropy_"](device)
-    _C.set_tuning("submission_bytes", 1024)
+    call = long_single_pass(device, 2000)
+    _C.set_tuning("submission_bytes", ROW_BYTES)
     before = gpuops.stats()["submissions"]
     threading.Thread(target=call, daemon=True).start()
     while gpuops.stats()["submissions"] < before + 2:
@@ -80,19 +84,23 @@ def fork_workers_and_exit_untidily(device):
 
 
 def test_workers_forked_before_first_use_then_exit_with_work_in_flight(device):
-    assert "Traceback" not in call_in_new_process(fork_workers_and_exit_untidily, device)
+    # Otherwise asking for CUDA starts its driver, which does not survive a fork either.
+    output = call_in_new_process(
+        fork_workers_and_exit_untidily, device, PYTORCH_NVML_BASED_CUDA_CHECK="1"
+    )
+    assert "Traceback" not in output
 
 
-ROWS = 4096  # with submissions of 1024 bytes, a long call makes one or more for each
-
-
-def long_single_pass(device):
-    logits, target = torch.zeros(ROWS, 256, device=device), torch.zeros(ROWS, device=device).long()
+def long_single_pass(device, rows=ROWS):
+    logits, target = (
+        torch.zeros(rows, WIDTH, device=device),
+        torch.zeros(rows, device=device).long(),
+    )
     return lambda: gpuops.fused_cross_entropy_(logits, target)
 
 
 def long_backward(device):
-    logits = torch.zeros(ROWS, 256, device=device, requires_grad=True)
+    logits = torch.zeros(ROWS, WIDTH, device=device, requires_grad=True)
     return gpuops.fused_cross_entropy(logits, torch.zeros(ROWS, device=device).long()).backward
 
 
@@ -133,7 +141,7 @@ def ctrl_c_during_a_call(handler):
 @pytest.mark.parametrize("name", LONG_CALLS)
 def test_ctrl_c_stops_a_long_call_between_submissions(name, tune):
     call = LONG_CALLS[name]("cpu")
-    tune({"submission_bytes": 1024})
+    tune({"submission_bytes": ROW_BYTES})
     with (
         Counted() as grown,
         pytest.raises(KeyboardInterrupt),
@@ -145,8 +153,8 @@ def test_ctrl_c_stops_a_long_call_between_submissions(name, tune):
 
 
 def test_a_custom_handler_runs_after_the_call_and_may_call_ops(tune):
-    call, case, seen = long_single_pass("cpu"), OPS["quantize_pack_int8"](), []
-    tune({"submission_bytes": 1024})
+    call, case, seen = long_single_pass("cpu", 4000), OPS["quantize_pack_int8"](), []
+    tune({"submission_bytes": ROW_BYTES})
 
     def handler(*_):
         seen.append(gpuops.stats()["submissions"])
@@ -154,5 +162,5 @@ def test_a_custom_handler_runs_after_the_call_and_may_call_ops(tune):
 
     with Counted() as grown, ctrl_c_during_a_call(handler):
         loss = call()
-    assert len(seen) == 1 and seen[0] >= grown.before["submissions"] + ROWS
-    assert loss.item() == pytest.approx(torch.tensor(256.0).double().log().item())
+    assert len(seen) == 1 and seen[0] >= grown.before["submissions"] + 4000
+    assert loss.item() == pytest.approx(math.log(WIDTH))

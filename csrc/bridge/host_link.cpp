@@ -169,9 +169,11 @@ class HostLink final : public Link {
   double import_cost_in_copies() {
     const auto [entry, fresh] = import_costs_.try_emplace(at::get_num_threads(), HUGE_VAL);
     if (!fresh) return entry->second;
-    std::vector<std::byte> sample(kChunkBytes, std::byte{1});
-    const View plain{.data = sample.data(), .sizes = {kChunkBytes}};
-    const vulkan::Block staging = context_.host_pool.allocate(kChunkBytes);
+    const auto bytes = static_cast<int64_t>(
+        std::min<uint64_t>(kChunkBytes, context_.info().max_allocation_bytes / 2));
+    std::vector<std::byte> sample(bytes, std::byte{1});
+    const View plain{.data = sample.data(), .sizes = {bytes}};
+    const vulkan::Block staging = context_.host_pool.allocate(bytes);
     if (import(plain)) {
       entry->second = best_seconds([&] { import(plain); }) / best_seconds([&] {
                         copy_on_host(plain.packed_at(staging.span().mapped()), plain);
