@@ -67,12 +67,12 @@ uint exchange(uint row, uint part, Summary s) {
     summaries[MAX_SUBGROUPS * SUMMARY_WORDS + index] = earlier == UNSENT ? mine : earlier;
   }
   subgroupBarrier();
+  // One allowance for all the words: old lavapipe ends a shader after 65,535 iterations.
+  uint patience = p.patience;
   for (uint index = THREAD; index < words; index += THREADS) {
     if (index / SUMMARY_WORDS == part) continue;
-    uint word = UNSENT;
-    for (uint poll = 0; poll <= p.patience && word == UNSENT; ++poll) {
-      word = Mailbox(mailboxes + index * 4).word;
-    }
+    uint word = Mailbox(mailboxes + index * 4).word;
+    for (; word == UNSENT && patience > 0; --patience) word = Mailbox(mailboxes + index * 4).word;
     summaries[MAX_SUBGROUPS * SUMMARY_WORDS + index] = word;
     if (word == UNSENT) atomicMin(missing_part, index / SUMMARY_WORDS);
   }
