@@ -22,8 +22,7 @@ constexpr int64_t kChunkBytes = 504 * kMiB;
 constexpr int64_t kAdviseFromBytes = 64 * kMiB;
 constexpr const char* kLossWarning =
     "gpuops: the Vulkan device is lost (a GPU reset?). The CUDA tensors that its last ops wrote "
-    "are "
-    "undefined; restart the process.";
+    "are undefined; restart the process.";
 
 CUexternalSemaphore import_semaphore(const vulkan::Timeline& timeline) {
   CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC handle{
