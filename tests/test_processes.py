@@ -63,8 +63,11 @@ def test_spawned_workers_run_ops():
 
 def test_workers_forked_after_first_use_are_told_to_spawn():
     gpuops.current_device()
-    with pytest.raises(RuntimeError, match="'spawn'"):
-        load_all("fork", 1)
+    # No reference: after a backward on a machine with CUDA, torch refuses the child's own.
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 200}
+    loader = DataLoader([torch.ones(2, 8)], None, collate_fn=gpuops.quantize_pack_int8, **options)
+    with pytest.raises(RuntimeError, match=r"gpuops: Vulkan cannot be used.*'spawn'"):
+        list(loader)
     OPS["fused_cross_entropy"]().run(PLAIN)
 
 

@@ -102,8 +102,11 @@ def test_negated_views_are_read_by_value_and_not_written(op, place, inference):
         views = {name: negated(tensor) for name, tensor in case.placed(place).items()}
         case.run(place, **{n: t for n, t in views.items() if n not in case.written})
         for name in case.written:
+            # The memory itself, since negating twice on CUDA changes a NaN's bits.
+            memory = torch._neg_view(views[name])
+            before = memory.clone()
             assert_refused(op, place, name, views[name], "negated view")
-            assert same_bits(views[name], case.inputs[name])
+            assert same_bits(memory, before)
 
 
 def test_conjugate_views(place):

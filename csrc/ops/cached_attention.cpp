@@ -187,12 +187,13 @@ Tensor attend(const Tensor& query, const Tensor& k_cache, const Tensor& v_cache,
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   const auto define = [&](const std::string& name, const char* position_type, auto* kernel,
                           auto* meta) {
-    m.def(
-        (name + "(Tensor query, Tensor(a!) k_cache, Tensor(b!) v_cache, " + position_type +
-         " input_pos, *, Tensor? key=None, Tensor? value=None, float? scale=None, int? "
-         "window=None, bool ring=False, float? softcap=None, "
-         "Tensor? first_pos=None, Tensor(c!)? k_scales=None, Tensor(d!)? v_scales=None) -> Tensor")
-            .c_str());
+    std::string schema = name;
+    schema.append("(Tensor query, Tensor(a!) k_cache, Tensor(b!) v_cache, ").append(position_type);
+    schema.append(
+        " input_pos, *, Tensor? key=None, Tensor? value=None, float? scale=None, int? window=None, "
+        "bool ring=False, float? softcap=None, Tensor? first_pos=None, Tensor(c!)? k_scales=None, "
+        "Tensor(d!)? v_scales=None) -> Tensor");
+    m.def(schema.c_str());
     implement(m, name.c_str(), kernel, meta);
     m.impl(name.c_str(), c10::DispatchKey::ADInplaceOrView, bump_versions());
   };
