@@ -121,7 +121,7 @@ def draw(groups: dict[str, list[Bar]], device: str) -> Figure:
 
 def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
-    parser.add_argument("json", type=Path, nargs="?", default=ROOT / "benchmarks/results/h200.json")
+    parser.add_argument("json", type=Path, nargs="?", default=ROOT / "benchmarks/results/h100.json")
     parser.add_argument("--output", type=Path, default=ROOT / "docs/peers.svg")
     arguments = parser.parse_args(command_line)
     report = json.loads(arguments.json.read_text())
