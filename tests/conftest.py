@@ -1,3 +1,6 @@
+import random
+from collections import defaultdict
+
 import pytest
 import torch
 from placement import PLACEMENTS
@@ -9,6 +12,8 @@ from gpuops import _C
 def pytest_addoption(parser):
     parser.addoption("--placements", help=f"a comma-separated subset of {', '.join(PLACEMENTS)}")
     parser.addoption("--large", action="store_true", help="also test tensors of many gigabytes")
+    parser.addoption("--cases", type=int, default=0, help="at most so many of each test; 0 for all")
+    parser.addoption("--cases-seed", default="", help="decides which")
 
 
 def pytest_report_header():
@@ -22,6 +27,18 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name == "test_cuda.py" and not torch.cuda.is_available():
         return True
     return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (most := config.getoption("--cases")):
+        return
+    by_test = defaultdict(list)
+    for item in items:
+        by_test[item.path, item.originalname].append(item)
+    chooser = random.Random(config.getoption("--cases-seed"))
+    kept = {i for cases in by_test.values() for i in chooser.sample(cases, min(most, len(cases)))}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_generate_tests(metafunc):
