@@ -45,7 +45,7 @@ struct Plan {
   vulkan::MatrixShape tile;
 };
 
-Plan plan_product(const bridge::DeviceInfo& device, at::ScalarType type) {
+Plan plan_product(const bridge::DeviceInfo& device, at::ScalarType type, int64_t k) {
   const bool half = type == at::kHalf;
   const vulkan::MatrixShape shape = half ? device.float16_shape : device.bfloat16_shape;
   const std::string_view khr = half ? "matmul_khr_float16" : "matmul_khr_bfloat16";
@@ -62,7 +62,9 @@ Plan plan_product(const bridge::DeviceInfo& device, at::ScalarType type) {
   }
   const bool roomy = device.max_threads >= 256 && device.max_shared_bytes >= 32 * kKiB;
   const uint32_t side = u32(tuned("matmul.side", roomy && !device.is_software() ? 128 : 64));
-  return {{"matmul", side * side / 64}, {side, side, 16}};
+  // Lavapipe compiles short steps much sooner, but its version 22 ends long loops early.
+  const uint32_t tile_k = device.is_software() && side == 64 && k <= 65536 ? 8 : 16;
+  return {{"matmul", side * side / 64}, {side, side, tile_k}};
 }
 
 // A small result has too few tiles to fill a GPU, so several workgroups share each one's sum.
@@ -102,7 +104,7 @@ void launch_product(const Tensor& result, const Tensor& a, const Tensor& b, cons
 
   bridge::Launch launch(result.device());
   const bridge::DeviceInfo& device = launch.device();
-  const Plan plan = plan_product(device, a.scalar_type());
+  const Plan plan = plan_product(device, a.scalar_type(), k);
   const Bound out = bind(launch, views[0]);
   const Bound left = bind(launch, views[1]);
   const Bound right = bind(launch, views[2]);
