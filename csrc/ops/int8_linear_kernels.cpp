@@ -167,7 +167,7 @@ class Multiplier {
       launch_.dispatch(plan.kernel, p,
                        int64_t{ceil_div(p.m, plan.tile_m)} * ceil_div(p.n, plan.tile_n));
     };
-    // Keeps the codes' scratch and the result's offsets under 1 GiB.
+    // Keeps a chunk's codes, and its results, under 1 GiB.
     const int64_t max_rows = kGiB / std::max(linear_.columns, result.size(1) * y.item_size);
     launch_.for_chunks(
         result.size(0), {x, y}, multiply_chunk,
@@ -236,7 +236,7 @@ class Multiplier {
 void launch_linear(const Linear& linear, const Tensor& result) {
   const Linear ready{linear.x, aligned(linear.packed_x), aligned(linear.weight), linear.columns,
                      linear.bias};
-  // A huge weight goes in pieces, each of which can be staged and has 32-bit offsets.
+  // A huge weight goes in pieces, each of which can be staged.
   const int64_t step = round_up(
       tuned("int8.weight_bytes", kGiB - 16 * kMiB) / std::max<int64_t>(linear.columns, 256),
       kPackRows);
