@@ -1,7 +1,5 @@
 """Hypothesis strategies for tensors, and guard bytes round those that an op writes."""
 
-import ctypes
-import itertools
 import os
 from dataclasses import dataclass
 
@@ -10,15 +8,10 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from placement import FLOATS, bits, host
 
-import gpuops
-
 # FUZZ_EXAMPLES asks for a longer run, which also draws from all that selects a pipeline.
 LONG = "FUZZ_EXAMPLES" in os.environ
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "25"))
-# Then each block is a buffer of its own, whose bounds the validation layer checks.
-LAYER_GUARDS = os.environ.get("GPUOPS_VALIDATE") == "gpu"
 GUARD = 0xA5
-BLOCK = 256  # the pool's blocks are multiples of this
 
 
 def fuzzed(test):
@@ -88,34 +81,3 @@ def laid_out(draw, place, values):
     storage.as_strided(values.shape, strides, offset).copy_(values)
     storage = place(storage)
     return Laid(storage.as_strided(values.shape, strides, offset), storage)
-
-
-def fenced_hole(size):
-    """Resident blocks full of guard bytes, the last three of them side by side."""
-    blocks = []
-    while len(blocks) < 3 or any(
-        b.data_ptr() != a.data_ptr() + size for a, b in itertools.pairwise(blocks[-3:])
-    ):
-        blocks.append(gpuops.resident(torch.full((size,), GUARD, dtype=torch.uint8)))
-    return blocks
-
-
-def with_guarded_results(call):
-    """Calls `call` again, with guards round the resident CPU tensors that it returns.
-
-    No caller can lay those out. But the pool takes the gap that fits best, so one is made for each.
-    """
-    if LAYER_GUARDS:
-        return call()
-    sizes = [-(-t.nbytes // BLOCK) * BLOCK for t in call() if t.is_cpu and gpuops.is_resident(t)]
-    fences = [fenced_hole(size) for size in sizes if size]
-    holes = {blocks[-2].data_ptr(): blocks[-2].nbytes for blocks in fences}
-    for blocks in fences:
-        del blocks[-2]
-    results = call()
-    assert all((bits(block) == GUARD).all() for blocks in fences for block in blocks)
-    for result in results:
-        if result.numel() and result.data_ptr() in holes:
-            slack = holes[result.data_ptr()] - result.nbytes
-            assert set(ctypes.string_at(result.data_ptr() + result.nbytes, slack)) <= {GUARD}
-    return results

@@ -1,5 +1,6 @@
 """Every op on drawn shapes, layouts, types, options and special values, against float64."""
 
+import ctypes
 import math
 
 import pytest
@@ -12,7 +13,6 @@ from linear_reference import assert_gradients, head, linear_reference
 from loss_reference import EVERYTHING, assert_gradient, assert_loss, problem, reference
 from placement import FLOATS, host, same_bits
 from strategies import (
-    LAYER_GUARDS,
     float_types,
     fuzzed,
     index_types,
@@ -21,11 +21,11 @@ from strategies import (
     sizes,
     specializing,
     sprinkle,
-    with_guarded_results,
 )
 from test_kv_cache_update import random_bits, write_token_by_token
 
 import gpuops
+from gpuops import _C
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch's own copy")
 
@@ -39,13 +39,18 @@ loss_options = specializing(
 )
 
 
-@pytest.mark.skipif(LAYER_GUARDS, reason="the validation layer stands in for the guards")
-def test_the_guards_notice_a_stray_write():
-    def write_past_the_end():
-        return [gpuops.resident(torch.zeros(11, dtype=torch.uint8))[:10]]
+@pytest.fixture(autouse=True)
+def guarded_results(tune):
+    """No caller can lay out a result, so the runtime guards the blocks that kernels write."""
+    tune({"guard_blocks": 1})
 
-    with pytest.raises(AssertionError):
-        with_guarded_results(write_past_the_end)
+
+@pytest.mark.parametrize("offset", [-1, 10, 500])
+def test_the_guards_notice_a_stray_write(offset):
+    result = gpuops.resident(torch.zeros(10, dtype=torch.uint8))
+    ctypes.memset(result.data_ptr() + offset, 0, 1)
+    del result
+    assert _C.take_validation_messages() == ["something wrote outside a block of 10 bytes"]
 
 
 @fuzzed
@@ -69,13 +74,9 @@ def test_cross_entropy(place, data):
     weight = laid_out(draw, place, weight).tensor if weighted else None
     leaf = logits.tensor.detach().requires_grad_()
 
-    def safe():
-        loss = gpuops.fused_cross_entropy(leaf, target, weight, **options)
-        return loss, *torch.autograd.grad(loss.sum(), leaf)
-
-    loss, gradient = with_guarded_results(safe)
+    loss = gpuops.fused_cross_entropy(leaf, target, weight, **options)
     assert_loss(loss, expected)
-    assert_gradient(gradient, expected)
+    assert_gradient(torch.autograd.grad(loss.sum(), leaf)[0], expected)
     assert same_bits(logits.tensor, values)
     assert_loss(gpuops.fused_cross_entropy_(logits.tensor, target, weight, **options), expected)
     assert_gradient(logits.tensor, expected)
@@ -193,9 +194,7 @@ def test_cached_attention(place, data):
         fresh.append(laid_out(draw, place, torch.stack(tokens)).tensor)
     query, starts, firsts = (laid_out(draw, place, t).tensor for t in (query, starts, firsts))
     options |= {"key": fresh[0], "value": fresh[1], "ring": ring, "first_pos": firsts}
-    (result,) = with_guarded_results(
-        lambda: [gpuops.cached_attention(query, *(c.tensor for c in caches), starts, **options)]
-    )
+    result = gpuops.cached_attention(query, *(c.tensor for c in caches), starts, **options)
     by_matrices = gpuops.current_device().kind != "software" and length >= 32
     assert_attention(result, expected, by_matrices and dtype != torch.float32)
     for cache in caches:
@@ -218,9 +217,7 @@ def test_quantize_and_dequantize(place, data):
     rows = x.reshape(-1, columns)
     given = [torch.rand(len(rows)) / 9, torch.randn(len(rows))] if mode == "given" else []
     arguments = [laid_out(draw, place, tensor).tensor for tensor in (x, *given)]
-    fields = with_guarded_results(
-        lambda: gpuops.quantize_pack_int8(*arguments, symmetric=mode == "symmetric", **tile)[:4]
-    )
+    fields = gpuops.quantize_pack_int8(*arguments, symmetric=mode == "symmetric", **tile)[:4]
     packed = gpuops.PackedInt8(*map(host, fields), columns)
     check_packed(packed, x, **tile)
     finite = rows.isfinite().all(1)
@@ -233,7 +230,7 @@ def test_quantize_and_dequantize(place, data):
 
     dtype = draw(few_floats)
     scattered = gpuops.PackedInt8(*(laid_out(draw, place, t).tensor for t in packed[:4]), columns)
-    (restored,) = with_guarded_results(lambda: [gpuops.dequantize_int8(scattered, dtype)])
+    restored = gpuops.dequantize_int8(scattered, dtype)
     product = codes_of(packed) * packed.scale[:, None]
     exact, info = product + packed.offset[:, None], torch.finfo(dtype)
     allowed = 2.0**-23 * (product.abs() + exact.abs()) + info.eps / 2 * exact.abs() + info.tiny
@@ -259,8 +256,7 @@ def test_int8_linear(place, data):
     left = scattered(packed_x) if draw(st.booleans()) else laid_out(draw, place, x).tensor
     right = scattered(weight)
     added = None if bias is None else laid_out(draw, place, bias).tensor
-    (result,) = with_guarded_results(lambda: [gpuops.int8_linear(left, right, added)])
-    assert_linear(result, packed_x, weight, bias)
+    assert_linear(gpuops.int8_linear(left, right, added), packed_x, weight, bias)
 
 
 @fuzzed
@@ -271,6 +267,6 @@ def test_resident_and_to_host(place, data):
     dtype = draw(st.sampled_from([*FLOATS, torch.uint8, torch.int64, torch.complex128]))
     values = random_bits(draw(st.lists(st.integers(0, 7), max_size=5)), dtype)
     source = laid_out(draw, place, values).tensor
-    (copy,) = with_guarded_results(lambda: [gpuops.resident(source)])
+    copy = gpuops.resident(source)
     assert gpuops.is_resident(copy) and same_bits(copy, values)
     assert same_bits(gpuops.to_host(source), values)

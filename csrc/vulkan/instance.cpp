@@ -24,9 +24,7 @@ VKAPI_ATTR VkBool32 VKAPI_CALL record_message(VkDebugUtilsMessageSeverityFlagBit
                                               VkDebugUtilsMessageTypeFlagsEXT /*type*/,
                                               const VkDebugUtilsMessengerCallbackDataEXT* data,
                                               void* /*user*/) {
-  std::fprintf(stderr, "gpuops validation: %s\n", data->pMessage);
-  const std::scoped_lock lock(messages_mutex);
-  messages().emplace_back(data->pMessage);
+  report(data->pMessage);
   return VK_FALSE;
 }
 
@@ -131,6 +129,12 @@ Validation validation() {
     return words == Words{"1"} ? Validation::Calls : Validation::Off;
   }();
   return asked;
+}
+
+void report(const std::string& message) {
+  std::fprintf(stderr, "gpuops validation: %s\n", message.c_str());
+  const std::scoped_lock lock(messages_mutex);
+  messages().push_back(message);
 }
 
 std::vector<std::string> take_validation_messages() {

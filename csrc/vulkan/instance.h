@@ -35,7 +35,9 @@ enum class Validation : uint8_t {
 
 Validation validation();
 
-// Removes and returns what the validation layer has reported.
+// Prints a finding of the runtime's own checks, and keeps it with the validation layer's.
+void report(const std::string& message);
+// Removes and returns what has been reported.
 std::vector<std::string> take_validation_messages();
 
 }  // namespace gpuops::vulkan

@@ -5,6 +5,7 @@
 #include "vulkan/arithmetic.h"
 #include "vulkan/counters.h"
 #include "vulkan/instance.h"
+#include "vulkan/settings.h"
 
 namespace gpuops::vulkan {
 namespace {
@@ -14,15 +15,38 @@ constexpr uint64_t kSmallBlock = kMiB;
 constexpr uint64_t kSmallSegment = 2 * kMiB;
 // Only 4096 live allocations are guaranteed, so middling blocks share segments too.
 constexpr uint64_t kLeastLargeSegment = 8 * kMiB;
+constexpr std::byte kGuard{0xA5};
+
+bool is_intact(std::span<const std::byte> guard) {
+  return std::ranges::all_of(guard, [](std::byte byte) { return byte == kGuard; });
+}
 
 }  // namespace
 
 Block::~Block() {
-  if (span_.buffer) pool_->release(span_, size_);
+  if (!span_.buffer) return;
+  if (margin_ > 0 && !std::ranges::all_of(guards(), is_intact)) {
+    report("something wrote outside a block of " + std::to_string(owned_bytes_) + " bytes");
+  }
+  span_.offset -= margin_;
+  pool_->release(span_, size_);
+}
+
+void Block::guard(uint64_t margin, uint64_t bytes) {
+  margin_ = margin;
+  owned_bytes_ = bytes;
+  span_.offset += margin;
+  for (const auto side : guards()) std::ranges::fill(side, kGuard);
+}
+
+std::array<std::span<std::byte>, 2> Block::guards() const {
+  const std::span whole(span_.mapped() - margin_, size_);
+  return {whole.first(margin_), whole.subspan(margin_ + owned_bytes_)};
 }
 
 Block Pool::allocate(uint64_t bytes) {
-  const uint64_t size = round_up(std::max<uint64_t>(bytes, 1), kAlignment);
+  const uint64_t margin = tuned("guard_blocks", 0) != 0 ? kAlignment : 0;
+  const uint64_t size = round_up(std::max<uint64_t>(bytes, 1), kAlignment) + 2 * margin;
   // The validation layer knows only where buffers end, so for it each block is a buffer.
   const bool alone = validation() == Validation::Addresses;
   const bool small = size <= kSmallBlock && !alone;
@@ -40,7 +64,9 @@ Block Pool::allocate(uint64_t bytes) {
     segments_.push_back(std::move(segment));
   }
   counters.allocated.add(size);
-  return {*this, std::move(*span), size};
+  Block block(*this, std::move(*span), size);
+  if (margin > 0 && block.span().buffer->mapped() != nullptr) block.guard(margin, bytes);
+  return block;
 }
 
 std::optional<Span> Pool::carve(uint64_t size, bool small) {

@@ -1,11 +1,13 @@
 // A caching allocator that carves blocks out of a few large buffers.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <list>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 
 #include "vulkan/buffer.h"
 
@@ -25,9 +27,17 @@ class Block {
   const Span& span() const { return span_; }
 
  private:
+  friend class Pool;
+
+  // Keeps `bytes` for the owner, after a `margin`. A write to the rest is reported at the end.
+  void guard(uint64_t margin, uint64_t bytes);
+  std::array<std::span<std::byte>, 2> guards() const;
+
   Pool* pool_;
   Span span_;
   uint64_t size_;
+  uint64_t margin_ = 0;
+  uint64_t owned_bytes_ = 0;
 };
 
 class Pool {
@@ -37,6 +47,7 @@ class Pool {
 
   explicit Pool(Source source) : source_(std::move(source)) {}
 
+  // With the tuning `guard_blocks`, mapped blocks lie between guard bytes.
   Block allocate(uint64_t bytes);
   // Drops the buffers that hold no block.
   void trim();
