@@ -53,21 +53,27 @@ def fail_each_call_in_turn(case, place, failures):
             return raised
 
 
-def run_out_of_memory(width):
+def fail_every_call(width, device):
     # First of all the device itself cannot be opened.
     faults(failures=1000)
     with pytest.raises(torch.OutOfMemoryError, match="gpuops"):
         gpuops.resident(torch.ones(1))
     faults(failures=0)
 
-    for (name, make), place in itertools.product(OPS.items(), PLACEMENTS.values()):
+    places = [place for place in PLACEMENTS.values() if place.device == device]
+    for (name, make), place in itertools.product(OPS.items(), places):
         case = make(9, width)
         raised = fail_each_call_in_turn(case, place, 1000)
         assert raised > 0 or may_be_left_to_torch(name, place), name
         # A single failure is mostly survived, by trying again.
         assert fail_each_call_in_turn(case, place, 1) <= raised // 2, name
+    if device == "cpu":
+        exhaust_the_memory()
+        fail_midway()
 
-    # What one pool has cached is freed for another.
+
+def exhaust_the_memory():
+    """What one pool has cached is freed for another."""
     gpuops.empty_cache()
     gpuops.resident(torch.empty(64 * MIB, dtype=torch.uint8))
     switches = faults()
@@ -79,7 +85,6 @@ def run_out_of_memory(width):
     for case in every_case():
         case.run(PLAIN)
     faults(memory_bytes=0)
-    fail_midway()
 
 
 def fail_midway():
@@ -111,9 +116,9 @@ def fail_midway():
 
 
 @pytest.mark.parametrize(("width", "environment"), [(2000, {}), (50, DISCRETE)], ids=str)
-def test_out_of_memory_at_every_call(driver, width, environment):
+def test_out_of_memory_at_every_call(driver, width, environment, device):
     # The validation layer takes a failed submission for a pending one.
-    driver.run(run_out_of_memory, width, validated=False, **environment)
+    driver.run(fail_every_call, width, device, validated=False, **environment)
 
 
 def lose_the_device(loss, device):

@@ -29,12 +29,12 @@ class Context {
   void empty_cache();
   // Runs `step`, and if memory runs out, once more after freeing the caches.
   template <class Step>
-  void retrying(const Step& step) {
+  auto retrying(const Step& step) {
     try {
-      step();
+      return step();
     } catch (const c10::OutOfMemoryError&) {
       reclaim(true);
-      step();
+      return step();
     }
   }
 

@@ -16,6 +16,7 @@ namespace gpuops::bridge {
 namespace {
 
 using vulkan::Span;
+using Clock = std::chrono::steady_clock;
 
 // The host fills one chunk and drains another while the GPU works on those between.
 constexpr size_t kChunksInFlight = 2;
@@ -35,16 +36,21 @@ void copy_on_host(const View& to, const View& from) {
 }
 
 template <class Work>
-double best_seconds(const Work& work) {
-  double best = HUGE_VAL;
+void keep_best_time(double& seconds, const Work& work) {
   for (int run = 0; run < 3; ++run) {
-    const auto start = std::chrono::steady_clock::now();
+    const auto start = Clock::now();
     work();
-    best = std::min(
-        best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    seconds = std::min(seconds, std::chrono::duration<double>(Clock::now() - start).count());
   }
-  return best;
 }
+
+// What it takes to pin some memory, and to copy it.
+struct RouteTimes {
+  double import_seconds = HUGE_VAL;
+  double copy_seconds = HUGE_VAL;
+  Clock::time_point next_measurement;
+  std::chrono::seconds interval{2};
+};
 
 class HostLink final : public Link {
  public:
@@ -110,7 +116,7 @@ class HostLink final : public Link {
   int64_t staging_budget() const override { return kChunkBytes; }
 
   void submit(Scope scope) override {
-    const auto ticket = context_.queue.submit();
+    const auto ticket = context_.retrying([&] { return context_.queue.submit(); });
     in_flight_.emplace_back(ticket, std::move(scope));
     drain(kChunksInFlight);
   }
@@ -141,10 +147,9 @@ class HostLink final : public Link {
   std::optional<Span> import(const View& view) const {
     const uint64_t alignment = context_.info().host_import_alignment;
     const uint64_t offset = reinterpret_cast<uintptr_t>(view.data) % alignment;
-    std::shared_ptr<vulkan::Buffer> buffer;
-    context_.retrying([&] {
-      buffer = vulkan::Buffer::import_host(context_.device, view.data - offset,
-                                           round_up(offset + view.extent(), alignment));
+    auto buffer = context_.retrying([&] {
+      return vulkan::Buffer::import_host(context_.device, view.data - offset,
+                                         round_up(offset + view.extent(), alignment));
     });
     if (!buffer) return std::nullopt;
     return Span{.buffer = std::move(buffer), .offset = offset};
@@ -160,34 +165,41 @@ class HostLink final : public Link {
       next += box.bytes();
     }
     const int64_t copies = whole.access == Access::Update ? 2 : 1;
-    const bool cheaper = import_cost_in_copies() < static_cast<double>(copies);
+    // The sample must not need more memory than the transfer itself.
+    const auto sample_bytes =
+        static_cast<int64_t>(std::bit_floor<uint64_t>(std::min(bytes, kChunkBytes)));
+    const bool cheaper = import_cost_in_copies(sample_bytes) < static_cast<double>(copies);
     if (vulkan::tuned("import_for_transfer", cheaper ? 1 : 0) == 0) return std::nullopt;
     whole.sizes = {bytes / whole.item_size};
     whole.strides = {1};
     return import(whole);
   }
 
-  // Measured once for each thread count: it turns on the driver, the CPU and the hypervisor.
-  double import_cost_in_copies() {
-    const auto [entry, fresh] = import_costs_.try_emplace(at::get_num_threads(), HUGE_VAL);
-    if (!fresh) return entry->second;
-    const auto bytes = static_cast<int64_t>(
-        std::min<uint64_t>(kChunkBytes, context_.info().max_allocation_bytes / 2));
+  // It turns on the driver, the CPU and the hypervisor. Other work on the CPU can slow a threaded
+  // copy tenfold, so the best times count, of measurements at doubling intervals.
+  double import_cost_in_copies(int64_t bytes) {
+    RouteTimes& times = route_times_[{at::get_num_threads(), bytes}];
+    if (Clock::now() >= times.next_measurement) {
+      measure_routes(times, bytes);
+      times.next_measurement = Clock::now() + times.interval;
+      times.interval *= 2;
+    }
+    return times.import_seconds / times.copy_seconds;
+  }
+
+  void measure_routes(RouteTimes& times, int64_t bytes) {
     std::vector<std::byte> sample(bytes, std::byte{1});
     const View plain{.data = sample.data(), .sizes = {bytes}};
     const vulkan::Block staging = context_.host_pool.allocate(bytes);
-    if (import(plain)) {
-      entry->second = best_seconds([&] { import(plain); }) / best_seconds([&] {
-                        copy_on_host(plain.packed_at(staging.span().mapped()), plain);
-                      });
-    }
-    return entry->second;
+    const View staged = plain.packed_at(staging.span().mapped());
+    keep_best_time(times.copy_seconds, [&] { copy_on_host(staged, plain); });
+    if (import(plain)) keep_best_time(times.import_seconds, [&] { import(plain); });
   }
 
   Context& context_;
   const vulkan::Features& features_;
   std::deque<std::pair<vulkan::Queue::Ticket, Scope>> in_flight_;
-  std::map<int, double> import_costs_;
+  std::map<std::pair<int, int64_t>, RouteTimes> route_times_;  // by threads and bytes
 };
 
 }  // namespace

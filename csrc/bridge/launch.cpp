@@ -252,6 +252,7 @@ void Launch::record(const Kernel& kernel, std::span<const std::byte> push, int64
 
 void Launch::submit() {
   for (const auto& step : scopes_->pending.after_kernels) step();
+  context_.queue.close();
   link_.submit(std::exchange(scopes_->pending, {}));
   pending_load_ = 0;
 }

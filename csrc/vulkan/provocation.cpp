@@ -32,6 +32,7 @@ void read_past_a_buffer(const Device& device, Queue& queue) {
   const SumParameters parameters{.values = word->address(), .sums = word->address(), .count = 2};
   queue.use(word);
   queue.dispatch({"sum", 128, {1}}, std::as_bytes(std::span(&parameters, 1)), 1, false);
+  queue.close();
   queue.wait(queue.submit());
 }
 

@@ -144,15 +144,18 @@ void Queue::dispatch(const Kernel& kernel, std::span<const std::byte> push, uint
   ++counters.dispatches;
 }
 
-Queue::Ticket Queue::submit(const Handshake* handshake) {
-  Batch& batch = recording();
+void Queue::close() {
+  const Batch& batch = recording();
   barrier(device_, batch.commands, VK_PIPELINE_STAGE_HOST_BIT,
           VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT);
   for (const auto& buffer : batch.buffers) {
     if (buffer->shared_with_other_api()) transfer_ownership(*buffer, false);
   }
   check(device_.api().EndCommandBuffer(batch.commands), "vkEndCommandBuffer");
+}
 
+Queue::Ticket Queue::submit(const Handshake* handshake) {
+  Batch& batch = *recording_;
   // Slot 0 is the queue's own progress; slot 1 is used only with a handshake.
   const uint32_t waits = handshake != nullptr ? 1 : 0;
   const uint64_t start = handshake != nullptr ? handshake->start : 0;
@@ -183,7 +186,8 @@ Queue::Ticket Queue::submit(const Handshake* handshake) {
 }
 
 void Queue::discard() {
-  if (recording_) recycle(std::move(recording_));
+  // NVIDIA's driver can hang on a command buffer that was reset in the middle of a recording.
+  recording_.reset();
 }
 
 void Queue::abandon() {

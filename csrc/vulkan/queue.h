@@ -39,6 +39,8 @@ class Queue {
   void dispatch(const Kernel& kernel, std::span<const std::byte> push, uint64_t groups,
                 bool independent);
 
+  // Ends the recording. Unlike this, the `submit` that follows may be tried again if it fails.
+  void close();
   Ticket submit(const Handshake* handshake = nullptr);
   // Forgets what was recorded since the last submission.
   void discard();
