@@ -62,8 +62,15 @@ bool has_vector(uint vector) {
 void load_batch(Address row, uint first) {
   [[unroll]] for (uint i = 0; i < HELD; ++i) {
     uint vector = first + i * ROW_THREADS;
-    if (has_vector(vector)) held[i] = load_vector(row, vector, p.columns, WHOLE_VECTORS);
+    if (!WHOLE_VECTORS) {
+      // Behind a branch, the shifts would wait for each load in turn.
+      held[i] = load_vector(row, min(vector, (p.columns - 1) / VECTOR_ITEMS), p.columns, false);
+    } else if (has_vector(vector)) {
+      held[i] = load_vector(row, vector, p.columns, true);
+    }
   }
+  [[unroll]] for (uint i = 0; i < HELD; ++i)
+    held[i] = padded(held[i], items_in(first + i * ROW_THREADS, p.columns, WHOLE_VECTORS));
 }
 
 Range range_of_row(Range range, uint local_row, uint lane) {
@@ -82,7 +89,7 @@ Range range_of_row(Range range, uint local_row, uint lane) {
 }
 
 void encode(uint i, uint vector, Quantizer quantizer, bool plain) {
-  uint items = WHOLE_VECTORS ? VECTOR_ITEMS : p.columns - vector * VECTOR_ITEMS;
+  uint items = items_in(vector, p.columns, WHOLE_VECTORS);
   if (has_vector(vector)) words[i] = codes_of(held[i], items, quantizer, plain, sums[i]);
 }
 

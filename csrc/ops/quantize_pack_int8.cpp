@@ -37,13 +37,16 @@ Plan plan_rows(const bridge::DeviceInfo& device, const Tensor& x, int64_t rows, 
                     tile_bytes >= 16 && tile_bytes / 16 <= device.subgroup_size;
   const uint32_t lanes = sums ? tile_bytes / 16 : 4;
   // A few rows wait mostly for the kernel's code, which grows with what a thread holds.
-  const int64_t most_held = device.is_software() || rows <= 64 ? 2 : vectors <= 1024 ? 4 : 8;
-  // Enough threads to hold a row in registers. Two rows or more make the writes to a tile adjoin.
+  const bool brief = device.is_software() || rows <= 64;
+  const int64_t most_held = tuned("quantize.most_held", brief ? 2 : vectors <= 1024 ? 5 : 8);
+  // Enough threads to hold a row in registers.
   const int64_t row_threads =
       std::max<int64_t>(lanes, std::bit_ceil(u32(ceil_div(vectors, most_held))));
-  const int64_t held =
-      tuned("quantize.held", std::clamp<int64_t>(ceil_div(vectors, row_threads), 2, most_held));
-  const int64_t wanted = tuned("quantize.threads", std::max<int64_t>(2 * row_threads, 256));
+  const int64_t held = std::clamp<int64_t>(ceil_div(vectors, row_threads), 2, most_held);
+  // Several rows make the writes to a tile adjoin, but large workgroups of short threads idle.
+  const int64_t group_rows =
+      tuned("quantize.rows", held > 5 || (held == 4 && row_threads <= 128) ? 4 : 2);
+  const int64_t wanted = std::max<int64_t>(group_rows * row_threads, 256);
   const uint32_t threads = workgroup_size(device, wanted, device.is_software() ? 64 : 1024);
   return {threads, u32(std::max<int64_t>(1, threads / row_threads)), lanes, u32(held), sums};
 }

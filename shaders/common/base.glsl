@@ -68,14 +68,18 @@ float load_optional(Address optional, Address valid, float otherwise) {
   return optional != 0 ? value : otherwise;
 }
 
-// 16 bytes at any even address. It reads no word that holds none of them.
-uvec4 load_unaligned(Address address) {
+// Up to 16 `bytes` at any even address, then arbitrary ones. It reads no aligned vector that holds
+// none of them. A branch here would make each load wait for the one before.
+uvec4 load_unaligned(Address address, uint bytes) {
   // Not a 64-bit AND, which crashes lavapipe at 16 lanes.
-  Address start = address - (uint(address) & 3u);
-  uvec4 words = uvec4(Word(start).value, Word(start + 4).value, Word(start + 8).value,
-                      Word(start + 12).value);
-  if (start == address) return words;
-  return words >> 16 | uvec4(words.yzw, Word(start + 16).value) << 16;
+  uint skew = uint(address) & 15u;
+  uvec4 low = Vector(address - skew).value;
+  uvec4 high = Vector(address - skew + (skew + bytes > 16 ? 16 : 0)).value;
+  low = mix(low, uvec4(low.zw, high.xy), bvec4(skew & 8u));
+  high.xy = mix(high.xy, high.zw, bvec2(skew & 8u));
+  low = mix(low, uvec4(low.yzw, high.x), bvec4(skew & 4u));
+  high.x = mix(high.x, high.y, bool(skew & 4u));
+  return mix(low, low >> 16 | uvec4(low.yzw, high.x) << 16, bvec4(skew & 2u));
 }
 
 // Bit copies of 1, 2, 4, 8 or 16 bytes. Narrow stores are real ones: they spare their neighbours.

@@ -63,7 +63,7 @@ void load_batch(Walk walk, uint first, uint end, bool aligned) {
   [[unroll]] for (uint i = 0; i < HELD; ++i) {
     if (first + THREAD + i * THREADS >= end) continue;
     Address address = start + i * THREADS * 16;
-    held[i] = aligned ? Vector(address).value : load_unaligned(address);
+    held[i] = aligned ? Vector(address).value : load_unaligned(address, 16);
   }
 }
 

@@ -146,29 +146,46 @@ uint pack_codes(vec4 biased, inout int sum) {
   return bytes ^ 0x80808080u;
 }
 
-// Past the end of the row its last element repeats, which leaves the range as it is. With `whole`,
-// the row is aligned and ends with a vector.
+// With `whole`, the row is aligned and ends with a vector.
+uint items_in(uint vector, uint columns, bool whole) {
+  return whole ? VECTOR_ITEMS : min(columns - vector * VECTOR_ITEMS, VECTOR_ITEMS);
+}
+
+// The result must be `padded` before use.
 uvec4 load_vector(Address row, uint vector, uint columns, bool whole) {
   Address address = at(row, vector, 16);
   if (whole) return Vector(address).value;
-  uint first = vector * VECTOR_ITEMS;
-  if (first + VECTOR_ITEMS <= columns) return load_unaligned(address);
-  uvec4 words = uvec4(0);
-  [[unroll]] for (uint i = 0; i < VECTOR_ITEMS; ++i) {
-    uint item = load_unit(at(row, min(first + i, columns - 1), ITEM_BYTES), ITEM_BYTES).x;
-    words[i * ITEM_BYTES / 4] |= item << (i * ITEM_BYTES % 4 * 8);
-  }
-  return words;
+  return load_unaligned(address, items_in(vector, columns, false) * ITEM_BYTES);
 }
 
-// The codes of a vector's first `items` elements, then zeros.
+uvec4 mask_of_first(uint bytes) {
+  uvec4 starts = uvec4(0, 4, 8, 12);
+  uvec4 partial = (uvec4(1) << 8 * (bytes % 4)) - 1;
+  return mix(mix(uvec4(0), partial, lessThan(starts, uvec4(bytes))), uvec4(0xFFFFFFFFu),
+             lessThanEqual(starts + 4, uvec4(bytes)));
+}
+
+// The first `items` elements, then copies of the first, which leave a range as it is.
+uvec4 padded(uvec4 vector, uint items) {
+  [[dont_flatten]] if (items < VECTOR_ITEMS) {
+    uint first = TYPE == FLOAT32 ? vector.x : (vector.x & 0xFFFFu) * 0x10001u;
+    uvec4 kept = mask_of_first(items * ITEM_BYTES);
+    vector = vector & kept | first & ~kept;
+  }
+  return vector;
+}
+
+// The codes of a padded vector's first `items` elements, then zeros.
 uvec2 codes_of(uvec4 vector, uint items, Quantizer quantizer, bool plain, inout int sum) {
   uvec2 words = uvec2(0);
   [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q) {
     vec4 x = get_quad(vector, q);
-    vec4 biased = plain ? plain_biased_codes(x, quantizer) : careful_biased_codes(x, quantizer);
-    bvec4 inside = lessThan(4 * q + uvec4(0, 1, 2, 3), uvec4(items));
-    words[q] = pack_codes(mix(vec4(ROUNDER), biased, inside), sum);
+    words[q] = pack_codes(
+        plain ? plain_biased_codes(x, quantizer) : careful_biased_codes(x, quantizer), sum);
+  }
+  [[dont_flatten]] if (items < VECTOR_ITEMS) {
+    sum -= int(VECTOR_ITEMS - items) * (int(words.x << 24) >> 24);
+    words &= mask_of_first(items).xy;
   }
   return words;
 }

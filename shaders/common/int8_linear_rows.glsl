@@ -9,8 +9,8 @@
 #include "int8_codes.glsl"
 
 layout(constant_id = 7) const uint HELD = 4;
-layout(constant_id = 8) const uint STAGED_VECTORS =
-    0;  // room for each row's codes; 0 if x is packed
+// Room for each row's codes; 0 if x is packed.
+layout(constant_id = 8) const uint STAGED_VECTORS = 0;
 layout(constant_id = 9) const bool WHOLE_VECTORS = true;
 
 const bool QUANTIZES = STAGED_VECTORS > 0;
@@ -35,12 +35,16 @@ void add_own_sum(uint row, int sum) {
   if (subgroupElect()) atomicAdd(own_sums[row], sum);
 }
 
+uvec4 load_padded(Address x, uint vector) {
+  return padded(load_vector(x, vector, p.k, WHOLE_VECTORS), items_in(vector, p.k, WHOLE_VECTORS));
+}
+
 void find_range(uint row, Address x) {
   Range range = NO_RANGE;
   for (uint first = gl_LocalInvocationIndex * FLOAT_VECTORS; first * VECTOR_ITEMS < p.k;
        first += THREADS * FLOAT_VECTORS) {
     [[unroll]] for (uint i = 0; i < FLOAT_VECTORS; ++i) {
-      widen(range, load_vector(x, min(first + i, (p.k - 1) / VECTOR_ITEMS), p.k, WHOLE_VECTORS));
+      widen(range, load_padded(x, min(first + i, (p.k - 1) / VECTOR_ITEMS)));
     }
   }
   range = Range(subgroupMax(range.signed_max), subgroupMax(range.unsigned_max),
@@ -64,8 +68,8 @@ void stage_codes(uint row, Address x) {
     [[unroll]] for (uint i = 0; i < FLOAT_VECTORS; ++i) {
       uint vector = index * FLOAT_VECTORS + i;
       if (vector * VECTOR_ITEMS >= p.k || quantizer.blank) continue;
-      uvec4 floats = load_vector(x, vector, p.k, WHOLE_VECTORS);
-      uint items = WHOLE_VECTORS ? VECTOR_ITEMS : p.k - vector * VECTOR_ITEMS;
+      uvec4 floats = load_padded(x, vector);
+      uint items = items_in(vector, p.k, WHOLE_VECTORS);
       uvec2 words = plain ? codes_of(floats, items, quantizer, true, sum)
                           : codes_of(floats, items, quantizer, false, sum);
       [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q)
