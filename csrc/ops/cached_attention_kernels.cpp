@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "ops/cached_attention.h"
+#include "ops/khr_product.h"
 
 namespace gpuops::ops::attention {
 namespace {
@@ -91,11 +92,9 @@ std::optional<Matrices> find_matrices(const bridge::DeviceInfo& device, const Pr
   const vulkan::MatrixShape shape = matrices.shape;
   const bool usable = type != at::kFloat &&
                       (problem.caches[0].scalar_type() == type || problem.scales[0].defined()) &&
-                      problem.caches[1].size(3) % 8 == 0 && device.features.cooperative_matrix &&
-                      allowed_extensions(device) > 0 && shape.m != 0 &&
-                      std::max({shape.m, shape.n, shape.k}) <= device.subgroup_size &&
-                      4 * device.subgroup_size <= device.max_threads &&
-                      bridge::is_built(matrices.shader);
+                      problem.caches[1].size(3) % 8 == 0 && allowed_extensions(device) > 0 &&
+                      can_run_khr(device, matrices.shader, shape) &&
+                      std::max({shape.m, shape.n, shape.k}) <= device.subgroup_size;
   return usable ? std::optional(matrices) : std::nullopt;
 }
 
@@ -118,8 +117,9 @@ std::optional<MatrixPlan> plan_prompt(const bridge::DeviceInfo& device, const Pr
     return MatrixPlan{khr->kernel(device, 4), 32, 4 * khr->shape.m};
   }
   MatrixPlan plan{{nv2, 128}, 32, 64};
-  // The compiler overlaps loads and products only within an unrolled stretch.
-  plan.kernel.set_from(10, {u32(tuned("attention.unroll", 4))});
+  // The compiler overlaps loads and products only within an unrolled stretch. Four steps gain
+  // another 3%, but take twice as long to compile.
+  plan.kernel.set_from(10, {u32(tuned("attention.unroll", 2))});
   return plan;
 }
 

@@ -103,9 +103,7 @@ Plan plan_linear(const bridge::DeviceInfo& device, const Parameters& p, bool flo
   // 1 allows dot products, and 2 matrices too. Lavapipe's matrices are the slower.
   const int64_t allowed = tuned("int8.extensions", device.is_software() ? 1 : 2);
   const bool dot = device.features.integer_dot && allowed > 0;
-  const bool khr = device.features.cooperative_matrix && device.int8_shape.m != 0 && allowed > 1 &&
-                   4 * device.subgroup_size <= device.max_threads &&
-                   bridge::is_built("int8_linear_khr");
+  const bool khr = allowed > 1 && can_run_khr(device, "int8_linear_khr", device.int8_shape);
   if (p.m <= tuned("int8.few_rows", khr ? 4 : 16))
     return plan_rows(device, p, floating, dot, item_size);
   if (khr) return plan_khr(device, p);

@@ -1,10 +1,18 @@
-// The constants of shaders/common/khr_product.glsl.
+// What the kernels on KHR cooperative matrices share.
 #pragma once
 
 #include "ops/common.h"
 
 namespace gpuops::ops {
 
+// None of them needs more than four subgroups.
+inline bool can_run_khr(const bridge::DeviceInfo& device, std::string_view shader,
+                        vulkan::MatrixShape shape) {
+  return device.features.cooperative_matrix && shape.m != 0 &&
+         4 * device.subgroup_size <= device.max_threads && bridge::is_built(shader);
+}
+
+// The constants of shaders/common/khr_product.glsl.
 struct KhrProduct {
   static constexpr uint32_t kWholeTilesId = 16;
 

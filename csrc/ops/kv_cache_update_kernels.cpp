@@ -146,7 +146,7 @@ class Writer {
     p.heads = u32(sizes[2]);
     p.units = u32(sizes[3]);
     const uint32_t group =
-        workgroup_size(launch_.device(), 1024, bridge::tuned("kv_cache.threads", 256));
+        workgroup_size(launch_.device(), 1024, bridge::tuned("kv_cache.threads", 128));
     const bool scattered = position_mode != 0;
     launch_.dispatch(
         {"kv_cache_update",

@@ -43,20 +43,19 @@ struct SumParameters {
 struct Plan {
   bridge::Kernel kernel;  // without the constants that all the kernels share
   vulkan::MatrixShape tile;
+  bool khr = false;
 };
 
 Plan plan_product(const bridge::DeviceInfo& device, at::ScalarType type, int64_t k) {
   const bool half = type == at::kHalf;
   const vulkan::MatrixShape shape = half ? device.float16_shape : device.bfloat16_shape;
   const std::string_view khr = half ? "matmul_khr_float16" : "matmul_khr_bfloat16";
-  if (type != at::kFloat && device.features.cooperative_matrix && shape.m != 0 &&
-      4 * device.subgroup_size <= device.max_threads && tuned("matmul.extensions", 1) > 0 &&
-      bridge::is_built(khr)) {
+  if (type != at::kFloat && can_run_khr(device, khr, shape) && tuned("matmul.extensions", 1) > 0) {
     // Lavapipe takes many seconds to compile more matrices.
     const uint32_t across = device.is_software() || device.max_shared_bytes < 24 * kKiB ? 4 : 8;
     // Steps of a whole cache line are a quarter faster.
     const uint32_t tile_k = u32(tuned("matmul.k", device.max_shared_bytes >= 40 * kKiB ? 64 : 32));
-    Plan plan{{khr}, {across * shape.m, across * shape.n, tile_k}};
+    Plan plan{{khr}, {across * shape.m, across * shape.n, tile_k}, true};
     KhrProduct{shape}.configure(plan.kernel, device);
     return plan;
   }
@@ -138,7 +137,7 @@ void launch_product(const Tensor& result, const Tensor& a, const Tensor& b, cons
     kernel.set_from(1, {float_type(a), native_half, split || result.scalar_type() == at::kFloat,
                         !split && addend.defined(), left.contiguous_rows, !right.contiguous_rows,
                         plan.tile.m, plan.tile.n, plan.tile.k});
-    kernel.set_from(KhrProduct::kWholeTilesId, {k > 0 && p.m % plan.tile.m == 0 &&
+    kernel.set_from(KhrProduct::kWholeTilesId, {plan.khr && k > 0 && p.m % plan.tile.m == 0 &&
                                                 n % plan.tile.n == 0 && k % plan.tile.k == 0});
     launch.dispatch(kernel, p, tiles * layers);
     if (!split) return;

@@ -13,7 +13,7 @@ namespace gpuops::vulkan {
 struct Kernel {
   std::string_view shader;               // the name of a .comp file; a string literal
   uint32_t threads = 1;                  // constant_id 0, the workgroup size
-  std::array<uint32_t, 19> constants{};  // constant_id 1 and up
+  std::array<uint32_t, 16> constants{};  // constant_id 1 and up
 
   void set_from(uint32_t constant_id, std::initializer_list<uint32_t> values) {
     std::ranges::copy(values, constants.begin() + (constant_id - 1));
