@@ -4,6 +4,7 @@ import pytest
 import torch
 from loss_reference import FORMS
 from placement import same_bits
+from torch.autograd import forward_ad
 
 import gpuops
 
@@ -131,6 +132,12 @@ def test_cache_overlaps_and_list_mismatches(place):
     with pytest.raises(TypeError, match="both tensors or both lists"):
         gpuops.kv_cache_update([cache], value, 1)
     assert same_bits(cache, torch.zeros(2, 4, 2, 3))
+
+
+def test_forward_mode_is_refused_where_there_is_no_derivative():
+    cache = torch.zeros(1, 4, 1, 8)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match=r"attention.*forward-mode"):
+        gpuops.cached_attention(forward_ad.make_dual(*torch.ones(2, 1, 1, 1, 8)), cache, cache, 0)
 
 
 def test_inference_cache_outside_inference_mode():

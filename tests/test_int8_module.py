@@ -13,16 +13,19 @@ from int8_layers import (
     assert_same_state,
     documented_weight,
     quantized,
+    rotation_matrix,
     snapshot,
 )
 from int8_reference import check_packed
 from module_copies import reloaded
 from placement import FLOATS, Counted, host, same_bits
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import gpuops
 from gpuops.nn import Int8Linear
+from gpuops.nn._rotation import hadamard_matrix, rotated_input
 
 with_and_without_rotation = pytest.mark.parametrize("rotate", [False, True])
 
@@ -38,6 +41,23 @@ def test_forward(place, dtype, rotate):
     assert gpuops.is_resident(output) == place.resident
     assert_right_output(output, layer.state_dict(), x)
     assert layer(x[:0]).shape == (0, 3, ROWS) and layer(x[0, 0]).shape == (ROWS,)
+
+
+@pytest.mark.parametrize("block", [4, 16, 64, 256])
+@pytest.mark.parametrize("rows", [3, 3000])
+def test_few_and_many_rows_rotate_alike(block, rows):
+    x, upstream = torch.randn(3 * block, rows).t().requires_grad_(), torch.randn(rows, 3 * block)
+    result = rotated_input(x, hadamard_matrix(block, x.device))
+    result.backward(upstream)
+    matrix = rotation_matrix(3 * block, block)
+    assert_close(result.double(), x.double() @ matrix, rtol=0, atol=1e-5)
+    assert_close(x.grad.double(), upstream.double() @ matrix.t(), rtol=0, atol=1e-5)
+
+
+@with_and_without_rotation
+def test_forward_mode_raises(rotate):
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        quantized(rotate=rotate)(forward_ad.make_dual(*torch.randn(2, 3, COLUMNS)))
 
 
 @pytest.mark.parametrize("symmetric", [False, True])

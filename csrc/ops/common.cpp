@@ -146,6 +146,8 @@ void bump_versions_boxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys
 void refuse_grad_boxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                        torch::jit::Stack* stack) {
   for_tensor_arguments(op, *stack, [&](const c10::Argument& argument, const Tensor& tensor) {
+    TORCH_CHECK(!tensor._fw_grad(0).defined(), short_name(op),
+                " does not support forward-mode differentiation");
     TORCH_CHECK(!c10::GradMode::is_enabled() || !tensor.requires_grad(), short_name(op),
                 " is not differentiable, but ", argument.name(),
                 " requires grad; call it under torch.no_grad(), or detach the tensor");

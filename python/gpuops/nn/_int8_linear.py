@@ -17,7 +17,7 @@ from gpuops.nn._int8_format import (
     rotation_of,
 )
 from gpuops.nn._residency import kept, readable, resident_copy
-from gpuops.nn._rotation import block_size_for, hadamard_matrix, rotated
+from gpuops.nn._rotation import block_size_for, hadamard_matrix, rotated, rotated_input
 
 STORED_FIELDS = ("format", *PACKED_FIELDS, "bias")
 # The packed fields, then bias, format, hadamard, rotation and training.
@@ -113,8 +113,9 @@ class Int8Linear(torch.nn.Linear):
         if hadamard is None or input.dim() == 0 or input.size(-1) != self.in_features:
             return self._product(input)
         if not torch.compiler.is_compiling() and torch.ops.gpuops.is_resident(input):
-            return self._product(torch.ops.gpuops.resident(rotated(readable(input), hadamard)))
-        return self._product(rotated(input, hadamard))
+            x = rotated_input(readable(input), hadamard)
+            return self._product(torch.ops.gpuops.resident(x))
+        return self._product(rotated_input(input, hadamard))
 
     def _product(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():

@@ -38,3 +38,14 @@ def rotated(x: Tensor, hadamard: Tensor) -> Tensor:
         hadamard = hadamard.to(x.device, dtype)
     result = blocks.mm(hadamard).view_as(x)
     return result if result.dtype == x.dtype else result.to(x.dtype)
+
+
+def rotated_input(x: Tensor, hadamard: Tensor) -> Tensor:
+    """`rotated`, but on one thread for the few rows of a decoding step.
+
+    A matrix product would wake torch's other threads, whose spinning then slows the whole step.
+    """
+    # 32768 is where torch's own elementwise ops start threads.
+    if x.is_cpu and not torch.compiler.is_compiling() and x.numel() <= 32768:
+        return torch.ops.gpuops._rotate_rows(x, hadamard.size(0))
+    return rotated(x, hadamard)
