@@ -50,6 +50,14 @@ def test_every_kernel_gives_the_exact_sums(kernel):
     assert kernel in names
 
 
+def test_matrix_steps_as_long_as_a_gpu_takes(tune):
+    tune({"int8.extensions": 2, "int8.few_rows": 0, "int8.k": 128})
+    for k in (33, 128, 129, 240, 256, 300):
+        x, weight = torch.randint(-128, 128, (5, k)), torch.randint(-128, 128, (131, k))
+        result = int8_linear(raw_codes(x), raw_codes(weight))
+        assert torch.equal(host(result).double(), x.double() @ weight.double().t())
+
+
 def test_the_longest_rows_do_not_overflow(kernel):
     k = 131071
     codes = torch.tensor([[-128], [127], [-128], [1], [0]]).expand(5, k)

@@ -13,6 +13,8 @@ using bridge::Chunk;
 using bridge::Layout;
 using bridge::tuned;
 
+constexpr uint32_t kLeastKhrStep = 64;  // the padded rows must hold one
+
 struct Operand {
   Address codes;
   Address sums;
@@ -77,23 +79,21 @@ Plan plan_khr(const bridge::DeviceInfo& device, const Parameters& p) {
   const uint32_t span = roomy ? 4 : 2;
   KhrProduct product{shape};
   Plan plan{{"int8_linear_khr"}, 2 * span * shape.m, 2 * span * shape.n};
-  const auto is_whole = [&](uint32_t step) {
-    // The padding makes a narrow tile whole.
-    return p.k > 0 && p.k % step == 0 && (plan.own_sums || p.m % plan.tile_m == 0) &&
-           p.n % plan.tile_n == 0 && p.result_stride % 4 == 0;
-  };
   const bool spacious = roomy && device.max_shared_bytes >= 48 * kKiB;
-  // The longer step fits the registers only without the checks.
-  uint32_t tile_k = spacious && is_whole(128) ? 128 : 64;
+  uint32_t tile_k = spacious ? 128 : kLeastKhrStep;
   if (p.m <= span * shape.m) {
     // A narrow tile and long steps keep much of the weight in flight.
     const bool wide = spacious && p.n >= 8192 && device.max_threads >= 8 * device.subgroup_size;
     product = {shape, 1, wide ? 4U : 2U, 2};
     plan = {plan.kernel, std::max(shape.m, std::bit_ceil(p.m)), product.grid_n * shape.n, true};
-    tile_k = wide && p.m <= 16 ? 512 : roomy ? 256 : 64;
+    tile_k = wide && p.m <= 16 ? 512 : roomy ? 256 : kLeastKhrStep;
   }
+  tile_k = std::min(u32(tuned("int8.k", tile_k)), std::bit_floor(round_up(p.k, kPackColumns)));
+  // The padding makes a narrow tile whole.
+  const bool whole = p.k % tile_k == 0 && (plan.own_sums || p.m % plan.tile_m == 0) &&
+                     p.n % plan.tile_n == 0 && p.result_stride % 4 == 0;
   plan.kernel.set_from(7, {tile_k});
-  plan.kernel.set_from(KhrProduct::kWholeTilesId, {is_whole(tile_k)});
+  plan.kernel.set_from(KhrProduct::kWholeTilesId, {whole});
   product.configure(plan.kernel, device);
   return plan;
 }
@@ -103,7 +103,8 @@ Plan plan_linear(const bridge::DeviceInfo& device, const Parameters& p, bool flo
   // 1 allows dot products, and 2 matrices too. Lavapipe's matrices are the slower.
   const int64_t allowed = tuned("int8.extensions", device.is_software() ? 1 : 2);
   const bool dot = device.features.integer_dot && allowed > 0;
-  const bool khr = allowed > 1 && can_run_khr(device, "int8_linear_khr", device.int8_shape);
+  const bool khr = allowed > 1 && p.k > kLeastKhrStep - kPackColumns &&
+                   can_run_khr(device, "int8_linear_khr", device.int8_shape);
   if (p.m <= tuned("int8.few_rows", khr ? 4 : 16))
     return plan_rows(device, p, floating, dot, item_size);
   if (khr) return plan_khr(device, p);

@@ -20,10 +20,10 @@ layout(constant_id = 16) const bool WHOLE_TILES = false;  // along all three dim
 // The line of an operand's `index`th vector in a step, and its place in that line. It only moves
 // the index's bits about, so a place is the sum of a thread's own and a constant one.
 uvec2 place_of(bool of_b, uint index);
-// Leaves `vector` as it is where there is nothing to read. It must not look at what it has read,
-// or the products would wait for it.
+// May leave anything in `vector` where there is nothing to read. It must not look at what it has
+// read, or the products would wait for it.
 void fetch(bool of_b, uvec2 own, uvec2 step, uint k, inout uvec4 vector);
-// The vector with zeros for whatever lies past the end of k.
+// In a step that passes the end of k: the vector with zeros for whatever must not count.
 uvec4 trimmed(bool of_b, uvec2 place, uint k, uvec4 vector);
 // Takes the bits of four sums of one row.
 void finish(uint row, uint column, uvec4 bits);

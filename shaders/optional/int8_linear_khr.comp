@@ -16,42 +16,56 @@ const bool B_ALONG_K = true;
 uvec2 corner;
 vec4 column_terms[4];
 
-// Threads read nearly in the order of the packed tiles. Eight neighbours take alternate rows, which
-// are staged in different banks.
+// Eight neighbouring threads read one cache line: the two vectors of four rows of a packed tile.
+// Staged four vectors apart, those fall into different banks. The order along k is free, as long as
+// both operands have the same.
+uint staged_place(uint vector) {
+  return TILE_K < 128 ? vector : vector & ~7u | vector >> 1 & 3u | vector << 2 & 4u;
+}
+
+uint vector_at(uint place) {
+  return TILE_K < 128 ? place : place & ~7u | place << 1 & 6u | place >> 2 & 1u;
+}
+
 uvec2 place_of(bool of_b, uint index) {
   uint rows = of_b ? TILE_N : TILE_M;
-  uint row = index / 2 % rows;
-  return uvec2(row & ~7u | row << 1 & 6u | row >> 2 & 1u, index / (2 * rows) * 2 + index % 2);
+  return uvec2(index / 2 % rows, staged_place(index / (2 * rows) * 2 + index % 2));
 }
 
 uint offset_of(uvec2 place) {
-  return place.x % PACK_ROWS * PACK_COLUMNS + place.y / 2 * PACK_BYTES + place.y % 2 * 16;
+  uint vector = vector_at(place.y);
+  return place.x % PACK_ROWS * PACK_COLUMNS + vector / 2 * PACK_BYTES + vector % 2 * 16;
+}
+
+// Checks would not fit the registers. So a last step that is too long starts earlier instead, and
+// rows past the padding repeat its last tile.
+uint last_step() {
+  return column_packs() * PACK_COLUMNS - TILE_K;
 }
 
 void fetch(bool of_b, uvec2 own, uvec2 step, uint k, inout uvec4 vector) {
-  uint row = (of_b ? corner.y : corner.x) + own.x;
-  Address first = codes_of_row(of_b ? p.w : p.x, row + step.x / PACK_ROWS * PACK_ROWS) +
-                  offset_of(uvec2(0, own.y));
-  if (WHOLE_TILES || row + step.x < (of_b ? p.n : p.m) && k + (own.y + step.y) * 16 < p.k) {
-    vector = Vector(first + k * PACK_ROWS + offset_of(step)).value;
+  uint row = (of_b ? corner.y : corner.x) + own.x + step.x / PACK_ROWS * PACK_ROWS;
+  if (!WHOLE_TILES) {
+    row = min(row, ((of_b ? p.n : p.m) - 1) / PACK_ROWS * PACK_ROWS + row % PACK_ROWS);
+    k = min(k, last_step());
   }
+  Address first = codes_of_row(of_b ? p.w : p.x, row) + offset_of(uvec2(0, own.y));
+  vector = Vector(first + k * PACK_ROWS + offset_of(step)).value;
 }
 
 uvec4 trimmed(bool of_b, uvec2 place, uint k, uvec4 vector) {
-  return k + place.y * 16 < p.k ? vector : uvec4(0);
+  bool repeated = last_step() + vector_at(place.y) * 16 < k;
+  return repeated && (OWN_SUMS || !of_b) ? uvec4(0) : vector;
 }
 
 void finish(uint row, uint column, uvec4 bits) {
-  if (!WHOLE_TILES && (p.result_stride % 4 != 0 || corner.y + column + 4 > p.n)) {
-    [[dont_unroll]] for (uint i = 0; i < 4; ++i, bits = bits.yzwx)
-      store_result(corner, row, column + i, int(bits.x));
-  } else if (corner.x + row < p.m) {
-    vec4 y;
-    [[unroll]] for (uint i = 0; i < 4; ++i)
-      y[i] = corrected(terms_of(row), column_terms[i], int(bits[i]));
-    set_quad(bits, 0, y);
-    store_unit(at(result_row(corner.x + row), corner.y + column, ITEM_BYTES), 4 * ITEM_BYTES, bits);
-  }
+  if (corner.x + row >= p.m) return;
+  vec4 y;
+  [[unroll]] for (uint i = 0; i < 4; ++i)
+    y[i] = corrected(terms_of(row), column_terms[i], int(bits[i]));
+  column += corner.y;
+  bool whole = WHOLE_TILES || p.result_stride % 4 == 0 && column + 4 <= p.n;
+  store_quad(result_row(corner.x + row), column / 4, p.n, whole, y);
 }
 
 // The grid is one square high.
