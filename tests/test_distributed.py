@@ -42,7 +42,11 @@ def test_local_rank_spreads_over_equal_devices(tmp_path):
     code = f"""
         import gpuops
         peers = [d.index for d in gpuops.devices() if d.kind == {gpuops.current_device().kind!r}]
-        print(gpuops.current_device().index == peers[1 % len(peers)], len(peers))
+        assert gpuops.current_device().index == peers[1 % len(peers)]
+        print(len(peers))
     """
     result = run_python(code, LOCAL_RANK="1", **environment)
-    assert result.stdout.startswith("True"), result.stdout + result.stderr
+    assert result.returncode == 0, result.stderr
+    # Lavapipe keeps no list of its devices, so the twin is sure to count.
+    has_twin = len(environment) > 1 and gpuops.current_device().kind == "software"
+    assert int(result.stdout) >= 1 + has_twin

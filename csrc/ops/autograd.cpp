@@ -36,6 +36,10 @@ bool saved_tensor_hooks_active() {
   return at::SavedTensorDefaultHooks::get_hooks().has_value();
 }
 
+bool saves_privately(const Tensor& input) {
+  return !saved_tensor_hooks_active() && !is_traced(input);
+}
+
 bool is_sole_owner(const Tensor& tensor) {
   // A storage's Python wrapper lives as long as the storage, even once nothing refers to it.
   const c10::Storage& storage = tensor.storage();

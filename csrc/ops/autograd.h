@@ -19,6 +19,9 @@ bool is_traced(const Tensor& tensor);
 // Saved-tensor hooks switch off the version check that protects a saved tensor.
 bool saved_tensor_hooks_active();
 
+// Whether what forward saves of this input will be neither recorded nor handed to a hook.
+bool saves_privately(const Tensor& input);
+
 // Whether nothing but `tensor` can see its memory.
 bool is_sole_owner(const Tensor& tensor);
 

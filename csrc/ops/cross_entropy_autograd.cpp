@@ -31,7 +31,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     context->saved_data["smoothed"] = transform.smoothed;
     context->saved_data["softcap"] = transform.softcap;
     context->saved_data["logit_scale"] = transform.logit_scale;
-    context->saved_data["private"] = !saved_tensor_hooks_active() && !is_traced(logits);
+    context->saved_data["private"] = saves_privately(logits);
     return loss_outputs(context, outputs.loss, outputs.lse, outputs.prediction);
   }
 

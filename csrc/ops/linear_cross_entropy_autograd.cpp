@@ -43,7 +43,7 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
     context->save_for_backward(
         {results.gradients[0], results.gradients[1], results.gradients[2], results.factor});
     context->saved_data["dtype"] = input.scalar_type();
-    context->saved_data["private"] = !saved_tensor_hooks_active() && !is_traced(input);
+    context->saved_data["private"] = saves_privately(input);
     return outputs;
   }
 

@@ -43,9 +43,9 @@ Plan plan_rows(const bridge::DeviceInfo& device, const Tensor& x, int64_t rows, 
   const int64_t row_threads =
       std::max<int64_t>(lanes, std::bit_ceil(u32(ceil_div(vectors, most_held))));
   const int64_t held = std::clamp<int64_t>(ceil_div(vectors, row_threads), 2, most_held);
-  // Several rows make the writes to a tile adjoin, but large workgroups of short threads idle.
-  const int64_t group_rows =
-      tuned("quantize.rows", held > 5 || (held == 4 && row_threads <= 128) ? 4 : 2);
+  // More rows make the writes to a tile adjoin, and leave fewer workgroups to take turns.
+  const bool roomy = held > 5 || (held == 4 && row_threads <= 128);
+  const int64_t group_rows = tuned("quantize.rows", roomy ? 4 : 2);
   const int64_t wanted = std::max<int64_t>(group_rows * row_threads, 256);
   const uint32_t threads = workgroup_size(device, wanted, device.is_software() ? 64 : 1024);
   return {threads, u32(std::max<int64_t>(1, threads / row_threads)), lanes, u32(held), sums};
