@@ -97,9 +97,9 @@ void store_float(Address base, uint index, float x) {
   }
 }
 
-// With `whole`, the quad is aligned and lies within the row's `length` elements.
-void store_quad(Address row, uint quad, uint length, bool whole, vec4 x) {
-  if (whole) {
+// Into one of some contiguous rows of `length` elements, the first of which is aligned.
+void store_quad(Address row, uint quad, uint length, vec4 x) {
+  if (length % 4 == 0) {
     uvec4 bits = uvec4(0);
     set_quad(bits, 0, x);
     store_unit(at(row, quad, 4 * ITEM_BYTES), 4 * ITEM_BYTES, bits);
@@ -108,11 +108,6 @@ void store_quad(Address row, uint quad, uint length, bool whole, vec4 x) {
   [[unroll]] for (uint i = 0; i < 4; ++i) {
     if (4 * quad + i < length) store_float(row, 4 * quad + i, x[i]);
   }
-}
-
-// Into one of some contiguous rows, the first of which is aligned.
-void store_quad(Address row, uint quad, uint length, vec4 x) {
-  store_quad(row, quad, length, length % 4 == 0, x);
 }
 
 // Drivers' tanh loses small arguments and may overflow to NaN on large ones.

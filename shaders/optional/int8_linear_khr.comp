@@ -64,8 +64,15 @@ void finish(uint row, uint column, uvec4 bits) {
   [[unroll]] for (uint i = 0; i < 4; ++i)
     y[i] = corrected(terms_of(row), column_terms[i], int(bits[i]));
   column += corner.y;
-  bool whole = WHOLE_TILES || p.result_stride % 4 == 0 && column + 4 <= p.n;
-  store_quad(result_row(corner.x + row), column / 4, p.n, whole, y);
+  Address result = result_row(corner.x + row);
+  if (WHOLE_TILES || p.result_stride % 4 == 0 && column + 4 <= p.n) {
+    set_quad(bits, 0, y);
+    store_unit(at(result, column, ITEM_BYTES), 4 * ITEM_BYTES, bits);
+    return;
+  }
+  [[unroll]] for (uint i = 0; i < 4; ++i) {
+    if (column + i < p.n) store_float(result, column + i, y[i]);
+  }
 }
 
 // The grid is one square high.
