@@ -111,7 +111,7 @@ def draw(groups: dict[str, list[Bar]], device: str) -> Figure:
         y += 1
     speeds = [each.speed for bars in groups.values() for each in bars]
     axes.set_xscale("log", base=2)
-    axes.set(xlim=(min(*speeds, 1) / 1.2, max(*speeds, 1) * 4), ylim=(lines - 0.3, -0.5), yticks=[])
+    axes.set(xlim=(min(*speeds, 1) / 1.2, max(*speeds, 1) * 6), ylim=(lines - 0.3, -0.5), yticks=[])
     axes.set_xlabel(f"Speed relative to the quickest peer, {device}")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color=INK, linewidth=0.8)

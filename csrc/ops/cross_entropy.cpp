@@ -7,6 +7,8 @@
 #include <cmath>
 
 #include "bridge/resident.h"
+#include "ops/checks.h"
+#include "ops/registration.h"
 #include "ops/resident.h"
 
 namespace gpuops::ops::cross_entropy {

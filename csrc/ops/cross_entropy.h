@@ -1,7 +1,7 @@
 // The parts of the cross-entropy ops that their source files and linear_cross_entropy share.
 #pragma once
 
-#include "ops/common.h"
+#include "ops/checks.h"
 #include "ops/process_group.h"
 
 namespace gpuops::ops::cross_entropy {

@@ -6,6 +6,7 @@
 
 #include "ops/autograd.h"
 #include "ops/cross_entropy.h"
+#include "ops/registration.h"
 
 namespace gpuops::ops::cross_entropy {
 namespace {

@@ -1,7 +1,9 @@
 #include <ATen/ops/empty.h>
 
 #include "bridge/resident.h"
+#include "ops/checks.h"
 #include "ops/int8_tiles.h"
+#include "ops/registration.h"
 
 namespace gpuops::ops::int8 {
 namespace {

@@ -6,7 +6,9 @@
 
 #include "bridge/resident.h"
 #include "ops/autograd.h"
+#include "ops/checks.h"
 #include "ops/matmul.h"
+#include "ops/registration.h"
 #include "ops/resident.h"
 
 namespace gpuops::ops::int8 {

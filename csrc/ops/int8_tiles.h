@@ -1,7 +1,7 @@
 // The packed int8 layout, as the ops that write and read it share it.
 #pragma once
 
-#include "ops/common.h"
+#include "ops/checks.h"
 
 namespace gpuops::ops::int8 {
 

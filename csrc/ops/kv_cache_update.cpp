@@ -3,6 +3,8 @@
 
 #include <torch/csrc/jit/runtime/operator.h>
 
+#include "ops/checks.h"
+#include "ops/registration.h"
 #include "ops/resident.h"
 
 namespace gpuops::ops::kv_cache {

@@ -1,6 +1,7 @@
 // The parts of kv_cache_update that its source files and cached_attention share.
 #pragma once
 
+#include "ops/checks.h"
 #include "ops/int8_tiles.h"
 
 namespace gpuops::ops::kv_cache {

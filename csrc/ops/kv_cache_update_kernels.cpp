@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "bridge/resident.h"
+#include "ops/checks.h"
 #include "ops/kv_cache_update.h"
 #include "ops/resident.h"
 

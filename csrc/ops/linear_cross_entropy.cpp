@@ -2,6 +2,8 @@
 #include "ops/linear_cross_entropy.h"
 
 #include <ATen/ops/empty.h>
+#include "ops/checks.h"
+#include "ops/registration.h"
 
 namespace gpuops::ops::linear_cross_entropy {
 namespace {

@@ -3,7 +3,9 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "ops/autograd.h"
+#include "ops/checks.h"
 #include "ops/linear_cross_entropy.h"
+#include "ops/registration.h"
 
 namespace gpuops::ops::linear_cross_entropy {
 namespace {

@@ -5,6 +5,8 @@
 #include <ATen/ops/mm.h>
 
 #include "bridge/resident.h"
+#include "ops/checks.h"
+#include "ops/registration.h"
 #include "ops/resident.h"
 
 namespace gpuops::ops::matmul {

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "ops/registration.h"
 #include "ops/resident.h"
 
 namespace gpuops::ops {

@@ -4,7 +4,9 @@
 #include <bit>
 
 #include "bridge/resident.h"
+#include "ops/checks.h"
 #include "ops/int8_tiles.h"
+#include "ops/registration.h"
 
 namespace gpuops::ops::int8 {
 namespace {

@@ -10,6 +10,8 @@
 
 #include "bridge/devices.h"
 #include "bridge/resident.h"
+#include "ops/checks.h"
+#include "ops/registration.h"
 
 namespace gpuops::ops {
 namespace {

@@ -6,6 +6,7 @@
 
 #include "bridge/storage.h"
 #include "ops/autograd.h"
+#include "ops/registration.h"
 
 namespace gpuops::ops {
 namespace {
