@@ -88,6 +88,7 @@ Plan plan_khr(const bridge::DeviceInfo& device, const Parameters& p) {
     plan = {plan.kernel, std::max(shape.m, std::bit_ceil(p.m)), product.grid_n * shape.n, true};
     tile_k = wide && p.m <= 16 ? 512 : roomy ? 256 : kLeastKhrStep;
   }
+  if (device.is_software()) tile_k = std::max<uint32_t>(kPackColumns, product.ways * shape.k);
   tile_k = std::min(u32(tuned("int8.k", tile_k)), std::bit_floor(round_up(p.k, kPackColumns)));
   // The padding makes a narrow tile whole.
   const bool whole = p.k % tile_k == 0 && (plan.own_sums || p.m % plan.tile_m == 0) &&
