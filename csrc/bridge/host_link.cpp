@@ -176,7 +176,7 @@ class HostLink final : public Link {
   }
 
   // It turns on the driver, the CPU and the hypervisor. Other work on the CPU can slow a threaded
-  // copy tenfold, so the best times count, of measurements at doubling intervals.
+  // copy greatly, so the best times count, of measurements at doubling intervals.
   double import_cost_in_copies(int64_t bytes) {
     RouteTimes& times = route_times_[{at::get_num_threads(), bytes}];
     if (Clock::now() >= times.next_measurement) {
