@@ -61,3 +61,11 @@ def assert_same_state(state, expected):
 
 def snapshot(layer):
     return {name: host(value).clone() for name, value in layer.state_dict().items()}
+
+
+def fixture_layer():
+    """The float layer that the int8 layers in fixtures/ were made from."""
+    linear = torch.nn.Linear(COLUMNS, 5)
+    linear.weight.data = torch.arange(5 * COLUMNS).view(5, COLUMNS).double().square().sin().float()
+    linear.bias.data = torch.arange(5.0)
+    return linear

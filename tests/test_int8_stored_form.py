@@ -18,6 +18,7 @@ from int8_layers import (
     assert_right_output,
     assert_same_state,
     documented_weight,
+    fixture_layer,
     quantized,
     snapshot,
 )
@@ -145,14 +146,6 @@ def test_a_pickle_of_another_version_is_refused():
 def test_a_float_layer_refuses_the_stored_form():
     with pytest.raises(RuntimeError, match="size mismatch for weight"):
         torch.nn.Linear(COLUMNS, ROWS).load_state_dict(quantized().state_dict(), strict=False)
-
-
-def fixture_layer():
-    """The float layer that fixtures/int8_linear_v1.* were made from, with rotate=True."""
-    linear = torch.nn.Linear(COLUMNS, 5)
-    linear.weight.data = torch.arange(5 * COLUMNS).view(5, COLUMNS).double().square().sin().float()
-    linear.bias.data = torch.arange(5.0)
-    return linear
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "pt"])
