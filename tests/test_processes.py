@@ -94,6 +94,23 @@ def test_workers_forked_before_first_use_then_exit_with_work_in_flight(device):
     assert "Traceback" not in output
 
 
+def exit_while_daemon_threads_call_ops(device):
+    def work(case):
+        placed = case.placed(PLACEMENTS["plain" if device == "cpu" else device])
+        while True:
+            case.call(**placed)
+
+    for case in every_case():
+        threading.Thread(target=work, args=[case], daemon=True).start()
+    while gpuops.stats()["submissions"] < 200:
+        os.sched_yield()
+
+
+def test_exit_is_clean_while_daemon_threads_call_ops(device):
+    output = call_in_new_process(exit_while_daemon_threads_call_ops, device)
+    assert "Traceback" not in output and "terminate" not in output
+
+
 def long_single_pass(device, rows=ROWS):
     logits, target = (
         torch.zeros(rows, WIDTH, device=device),

@@ -174,6 +174,14 @@ void empty_cache() {
   for_open_contexts([](Context& context) { context.empty_cache(); });
 }
 
+void close_devices() {
+  if (forked) return;
+  for_open_contexts([](Context& context) {
+    context.mutex.lock();
+    if (!context.device.is_lost()) context.queue.wait_idle();
+  });
+}
+
 bool in_forked_child() {
   return forked;
 }

@@ -24,6 +24,8 @@ void wait_idle();
 // Waits, then raises any fault that a kernel recorded.
 void synchronize();
 void empty_cache();
+// For exit: waits for the work in flight, and then lets only this thread start more.
+void close_devices();
 
 // Vulkan objects do not survive fork(), so a child must neither use nor free them.
 bool in_forked_child();

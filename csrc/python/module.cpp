@@ -3,12 +3,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <chrono>
-#include <csignal>
-
 #include "bridge/cuda/interop.h"
 #include "bridge/devices.h"
-#include "bridge/interrupt.h"
+#include "python/lifetime.h"
 #include "vulkan/counters.h"
 #include "vulkan/instance.h"
 #include "vulkan/profiler.h"
@@ -72,41 +69,12 @@ void translate_torch_errors(std::exception_ptr thrown) {
   }
 }
 
-// Looked up at import and never released, since an op may ask at any time.
-struct {
-  unsigned long main_thread = 0;
-  py::handle get_handler;
-  py::handle default_handler;
-} interrupts;
-
-// It may take the GIL under a device's lock, which nothing awaits with the GIL. It runs no Python
-// code, which could call an op in the middle of this one: a custom handler waits for the op's end.
-void raise_if_interrupted() {
-  using Clock = std::chrono::steady_clock;
-  static Clock::time_point next_look;  // a busy Python thread is slow to yield the GIL
-  if (PyThread_get_thread_ident() != interrupts.main_thread || Clock::now() < next_look) return;
-  const py::gil_scoped_acquire gil;
-  next_look = Clock::now() + std::chrono::milliseconds(50);
-  if (interrupts.get_handler(SIGINT).is(interrupts.default_handler) && PyOS_InterruptOccurred()) {
-    PyErr_SetNone(PyExc_KeyboardInterrupt);
-    throw py::error_already_set();
-  }
-}
-
-void stop_ops_on_interrupt() {
-  const py::module_ signal = py::module_::import("_signal");  // `signal` wraps it in Python code
-  interrupts = {
-      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>(),
-      py::object(signal.attr("getsignal")).release(),
-      py::object(signal.attr("default_int_handler")).release()};
-  bridge::set_interrupt_check(&raise_if_interrupted);
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(translate_torch_errors);
-  stop_ops_on_interrupt();
+  python::stop_ops_on_interrupt();
+  python::prepare_for_exit();
   // Ops hold their device's lock without the GIL, so nothing may wait for that lock with it.
   const py::call_guard<py::gil_scoped_release> without_gil;
 

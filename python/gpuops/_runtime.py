@@ -1,19 +1,11 @@
 """Devices, statistics and profiles."""
 
-import atexit
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpuops import _C
-
-
-@atexit.register
-def _finish_work() -> None:
-    """A driver that unloads with work in flight may crash. A lost device has none."""
-    with suppress(RuntimeError):
-        _C.wait_idle()
 
 
 @dataclass(frozen=True)
