@@ -136,6 +136,27 @@ def data_parallel():
     torch.testing.assert_close([p.grad.full_tensor() for p in model.parameters()], expected)
 
 
+def head_that_stays_sharded():
+    """FSDP2 gathers a layer only while it runs, and the loss never runs the head."""
+    layer = torch.nn.Linear(8, 31)
+    hidden = torch.randn(dist.get_world_size(), 5, 8)
+    target = torch.randint(31, hidden.shape[:2])
+    exact = copy.deepcopy(layer).double()
+    losses = [F.cross_entropy(exact(x.double()), t) for x, t in zip(hidden, target, strict=True)]
+    torch.stack(losses).mean().backward()
+
+    fully_shard(layer, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    own = hidden[dist.get_rank()], layer.weight, target[dist.get_rank()]
+    loss = gpuops.linear_cross_entropy(*own, linear_bias=layer.bias)
+    loss.backward()
+    torch.testing.assert_close(loss, losses[dist.get_rank()].float())
+    for ours, theirs in zip(layer.parameters(), exact.parameters(), strict=True):
+        assert ours.grad.placements == ours.placements
+        torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad.float())
+    with pytest.raises(ValueError, match="to_local"):
+        gpuops.linear_cross_entropy(*own, process_group=dist.group.WORLD)
+
+
 def main():
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
     torch.manual_seed(0)
@@ -147,6 +168,7 @@ def main():
     module_compiles()
     every_rank_raises()
     data_parallel()
+    head_that_stays_sharded()
 
     best = [
         d.index for d in gpuops.devices() if d.usable and d.kind == gpuops.current_device().kind

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
@@ -16,6 +17,20 @@ class LinearLossOptions(LossOptions, total=False):
     linear_bias: Tensor | None
     weight: Tensor | None
     chunk_rows: int | None
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Without importing DTensor, which takes a second."""
+    return hasattr(tensor, "full_tensor")
+
+
+def gathered(tensor: Any, dtype: torch.dtype) -> Tensor:
+    """The mean suits ranks with batches of their own, as in FSDP2, and ranks that share one."""
+    if not is_distributed(tensor):
+        return tensor
+    from torch.distributed.tensor import Partial
+
+    return tensor.to(dtype).full_tensor(grad_placements=[Partial("avg")] * len(tensor.placements))
 
 
 @overload
@@ -58,7 +73,18 @@ def linear_cross_entropy(
 
     Only `chunk_rows` rows of the logits exist at a time. With a `process_group`, each rank holds
     its classes' rows of `linear_weight`, and gets the whole gradient of `input`.
+    A DTensor, such as a head that FSDP2 has sharded, is gathered; its gradient is the ranks' mean.
     """
+    if is_distributed(linear_weight):
+        if process_group is not None:
+            raise ValueError(
+                "linear_cross_entropy: expected this rank's own rows with a process_group, got a "
+                "DTensor for linear_weight; pass linear_weight.to_local(), or no process_group"
+            )
+        input, target = gathered(input, input.dtype), gathered(target, target.dtype)
+        # FSDP2 keeps its shards in float32 under mixed precision.
+        linear_weight = gathered(linear_weight, input.dtype)
+        linear_bias = None if linear_bias is None else gathered(linear_bias, input.dtype)
     options: dict[str, Any] = {
         "weight": weight,
         "ignore_index": ignore_index,
