@@ -190,6 +190,18 @@ def test_stats(form, place, options):
 
 
 @both_forms
+@pytest.mark.parametrize("options", [{}, {"logit_scale": -1.0}, {"softcap": 3.0}])
+def test_lse_of_rows_that_are_not_finite(form, place, options):
+    logits, target = torch.randn(5, 1000), torch.zeros(5).long()
+    logits[0, 7] = logits[1, [3, 999]] = logits[2, 5] = math.inf
+    logits[2, 800] = logits[3, 1] = math.nan
+    logits[4] = -math.inf
+    _, stats = FORMS[form](place(logits), place(target), return_stats=True, **options)
+    expected = reference(logits, target, **options).lse.float()
+    torch.testing.assert_close(host(stats.lse), expected, equal_nan=True)
+
+
+@both_forms
 def test_target_logit_is_read_before_it_is_overwritten(form, place):
     logits = torch.zeros(1, 256)
     logits[0, 200] = 10
@@ -225,6 +237,9 @@ def test_masked_classes(form, place):
     assert loss == math.inf and gradient.isfinite().all()
     assert check(form, place, logits, first, softcap=4.0)[1][0, 1] == 0
     assert check(form, place, logits, torch.tensor([1]))[0] == math.inf
+    loss, gradient = check(form, place, logits, torch.tensor([1]), softcap=4.0)
+    assert loss == math.inf and gradient[0, 1] == -1
+    assert check(form, place, logits, first, softcap=4.0, label_smoothing=0.1)[1][0, 1] < 0
     assert check(form, place, torch.full((1, 3), -math.inf), first)[0].isnan()
 
     mostly_masked = torch.full((2, 9000), -math.inf)

@@ -199,6 +199,31 @@ def test_single_pass_backward_scales_in_place_and_only_if_it_must(
     assert_gradient(gradient, reference(values, target, upstream=upstream, reduction=reduction))
 
 
+@pytest.mark.parametrize(
+    ("grad_scale", "upstream", "reduction", "passes"),
+    [
+        (0.25, 16384.0, "mean", 1),
+        (0.25, 0.25, "mean", 1),
+        (-64.0, 16384.0, "mean", 1),
+        (2.0**20, 8.0, "sum", 1),  # it would overflow
+        (16384.0, 16384.0, "mean", 0),
+        (65536.0, 65536.0, "mean", 0),
+        (1024.0, 1024.0, "none", 0),
+    ],
+)
+def test_float16_keeps_a_grad_scale_only_if_it_is_safe(
+    place, grad_scale, upstream, reduction, passes
+):
+    values, target = problem((256, 4000), torch.float16)
+    logits = place(values.clone().requires_grad_())
+    loss = fused_cross_entropy_(logits, place(target), reduction=reduction, grad_scale=grad_scale)
+    with Counted() as grown:
+        (gradient,) = torch.autograd.grad(loss, logits, torch.full_like(loss, upstream))
+    assert grown["submissions"] == passes
+    expected = reference(values, target, upstream=upstream, reduction=reduction)
+    assert_gradient(gradient, expected, roundings=1 + passes)
+
+
 @pytest.mark.parametrize("view", [lambda t: t, lambda t: t[1:]], ids=["leaf", "view"])
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad])
 def test_single_pass_refuses_a_leaf(place, view, mode):

@@ -4,8 +4,17 @@ import gc
 
 import pytest
 import torch
+from every_op import every_case
 from loss_reference import FORMS, assert_gradient, assert_loss, check, problem, reference
-from placement import EXPANDABLE, PLACEMENTS, Counted, host, run_python, same_bits
+from placement import (
+    EXPANDABLE,
+    PLACEMENTS,
+    Counted,
+    call_in_new_process,
+    host,
+    run_python,
+    same_bits,
+)
 
 import gpuops
 
@@ -79,6 +88,47 @@ def test_forward_is_one_round_trip_and_never_waits(where, form):
     assert not torch.cuda.current_stream().query()
     assert grown["submissions"] == 1
     assert_loss(loss, reference(values, target, normalizer=9))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("form", [*FORMS, "linear"])
+def test_a_pinned_normalizer_is_read_during_the_call(form, dtype):
+    values, target = problem((6, 50))
+    logits, identity = values.cuda(), torch.eye(50, device="cuda")
+    loss_of = FORMS.get(
+        form, lambda x, t, **rest: gpuops.linear_cross_entropy(x, identity, t, **rest)
+    )
+    placed, count = target.cuda(), torch.tensor(3, dtype=dtype).pin_memory()
+    loss_of(logits.clone(), placed, normalizer=count)
+    keep_stream_busy()
+    loss = loss_of(logits, placed, normalizer=count)
+    count.fill_(1000)
+    assert_loss(loss, reference(values, target, normalizer=3))
+
+
+def run_every_op_on_cuda():
+    assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    for case in every_case():
+        for where in ("cuda", "cuda-resident"):
+            case.run(PLACEMENTS[where])
+    with gpuops.resident_allocations():
+        x = torch.randn(2, 5, 2, 16, device="cuda")
+    cache = gpuops.nn.KVCache(2, 8, 2, 16, dtype=torch.int8, device="cuda")
+    q = x.transpose(1, 2)
+    exact = torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+    torch.testing.assert_close(cache.attend(x, x, x), exact.transpose(1, 2), rtol=0, atol=0.05)
+    linear = torch.nn.Linear(16, 8, device="cuda")
+    result = gpuops.nn.Int8Linear.from_float(linear)(x.requires_grad_())
+    torch.testing.assert_close(result, linear(x), rtol=0, atol=0.05)
+    gradients = [torch.autograd.grad(y.sum(), x) for y in (result, linear(x))]
+    torch.testing.assert_close(*gradients, rtol=0, atol=0.05)
+
+
+def test_every_op_works_with_an_allocator_that_has_no_pools():
+    output = call_in_new_process(
+        run_every_op_on_cuda, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync"
+    )
+    assert output.count("cannot make resident CUDA tensors with torch's cudaMallocAsync") == 1
 
 
 @on_cuda

@@ -60,6 +60,19 @@ def test_whole_tiles_and_split_sums(place, dtype, splits, tune):
     check(place, problem, chunk_rows=260)
 
 
+@pytest.mark.kernel
+@all_floats
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_head_larger_than_one_allocation_goes_in_pieces(dtype, transposed, tune):
+    tune({"max_allocation_bytes": 64 * 64 * 4})
+    problem = head((70,), 21, 203, dtype)
+    if transposed:
+        problem.weight = problem.weight.t().contiguous().t()
+    with gpuops.profile() as profile:
+        check(PLACEMENTS["plain"], problem, upstream=3.0, chunk_rows=1000)
+    assert sum(kernel.name.startswith("matmul") for kernel in profile.kernels) >= 3 * 4
+
+
 @pytest.mark.parametrize("shape", [((), 5, 7), ((0,), 5, 7), ((4,), 0, 7), ((4,), 1, 1)])
 def test_degenerate_shapes(place, shape):
     problem = head(*shape)

@@ -22,9 +22,7 @@ class HostAllocation {
   explicit HostAllocation(size_t bytes) : size_(std::max<size_t>(bytes, 1)) {
     Context& context = context_for(c10::kCPU);
     const vulkan::DeviceInfo& info = context.info();
-    const auto largest = static_cast<uint64_t>(vulkan::tuned(
-        "max_allocation_bytes", static_cast<int64_t>(info.max_allocation_bytes) - 2 * kMiB));
-    if (size_ > largest && info.features.unified_memory) {
+    if (std::cmp_greater(size_, largest_allocation()) && info.features.unified_memory) {
       oversize_ = c10::GetDefaultCPUAllocator()->allocate(size_);
       vulkan::counters.allocated.add(size_);
     } else {
@@ -129,6 +127,13 @@ at::Tensor empty_resident_cuda(at::IntArrayRef sizes, const at::TensorOptions& o
 bool is_resident(const at::Tensor& tensor) {
   return (tensor.is_cpu() || tensor.is_cuda()) && tensor.has_storage() &&
          resident_ranges().find(tensor.storage().data()).has_value();
+}
+
+int64_t largest_allocation() {
+  const DeviceInfo& info = device_info(c10::kCPU);
+  // Pools round their buffers up.
+  const uint64_t bytes = std::min(info.max_allocation_bytes, info.memory_bytes) - 2 * kMiB;
+  return tuned("max_allocation_bytes", static_cast<int64_t>(bytes));
 }
 
 at::Tensor empty_resident(at::IntArrayRef sizes, const at::TensorOptions& options) {

@@ -7,6 +7,9 @@ namespace gpuops::bridge {
 
 bool is_resident(const at::Tensor& tensor);
 
+// The most bytes that kernels can address in one piece, on the device that serves CPU tensors.
+int64_t largest_allocation();
+
 at::Tensor empty_resident(at::IntArrayRef sizes, const at::TensorOptions& options);
 
 // A contiguous tensor on the device of `like`, resident exactly when `like` is.

@@ -25,7 +25,11 @@ struct NoSecondDerivative : torch::autograd::Function<NoSecondDerivative> {
 
 bool needs_grad(const char* op, const Tensor& tensor) {
   TORCH_CHECK(!tensor._fw_grad(0).defined(), op, " does not support forward-mode differentiation");
-  return c10::GradMode::is_enabled() && tensor.requires_grad();
+  if (!c10::GradMode::is_enabled() || !tensor.requires_grad()) return false;
+  TORCH_CHECK(!tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper), op,
+              " cannot be differentiated by torch.func, which takes no C++ autograd function; use "
+              "torch.autograd.grad or backward");
+  return true;
 }
 
 bool is_traced(const Tensor& tensor) {
@@ -45,13 +49,6 @@ bool is_sole_owner(const Tensor& tensor) {
   const c10::Storage& storage = tensor.storage();
   const bool idle_wrapper = storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference();
   return storage.use_count() == (idle_wrapper ? 2 : 1) && bridge::owns_its_memory(tensor);
-}
-
-variable_list loss_outputs(AutogradContext* context, const Tensor& loss, const Tensor& lse,
-                           const Tensor& prediction) {
-  context->mark_non_differentiable({lse, prediction});
-  context->set_materialize_grads(false);
-  return {loss, lse, prediction};
 }
 
 Tensor without_second_derivative(const Tensor& gradient, const Tensor& upstream) {

@@ -10,7 +10,7 @@ namespace gpuops::ops {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// Also refuses forward-mode AD, whose tangent would otherwise be dropped silently.
+// Also refuses torch.func, and forward-mode AD, whose tangent would otherwise be dropped silently.
 bool needs_grad(const char* op, const Tensor& tensor);
 
 // Whether something may be recording or replaying ops, so that memory must not be touched directly.
@@ -24,10 +24,6 @@ bool saves_privately(const Tensor& input);
 
 // Whether nothing but `tensor` can see its memory.
 bool is_sole_owner(const Tensor& tensor);
-
-// What a loss function's forward returns.
-variable_list loss_outputs(AutogradContext* context, const Tensor& loss, const Tensor& lse,
-                           const Tensor& prediction);
 
 // Called in backward. Under create_graph, makes differentiating `gradient` raise.
 Tensor without_second_derivative(const Tensor& gradient, const Tensor& upstream);

@@ -3,6 +3,7 @@
 #include "ops/cross_entropy.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 
 #include <cmath>
 
@@ -18,6 +19,11 @@ using OutputTuple = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 bool is_finite_float(double value) {
   return std::isfinite(static_cast<float>(value));
+}
+
+// As in torch's own ops, one may accompany the tensors of any device.
+bool is_cpu_scalar(const Tensor& tensor) {
+  return tensor.is_cpu() && tensor.dim() == 0;
 }
 
 void check_options(const char* op, const Options& options) {
@@ -39,7 +45,7 @@ template <bool kMeta>
 OutputTuple forward(Inputs in, const std::optional<SinglePass>& single_pass) {
   check_inputs(in, single_pass.has_value());
   const Checker check(op_name(single_pass.has_value()), "logits", in.logits);
-  if (!kMeta) find_classes(check, in, in.logits.size(-1));
+  if (!kMeta) prepare(check, in, in.logits.size(-1));
   const Outputs out = empty_outputs(in);
   const at::TensorOptions words = in.logits.options().dtype(at::kInt);
   const Tensor state = at::empty_symint({in.target.sym_numel(), kStateWords}, words);
@@ -63,8 +69,8 @@ OutputTuple forward_op(const Tensor& logits, GPUOPS_LOSS_PARAMETERS, GPUOPS_LOSS
 
 template <bool kMeta>
 OutputTuple single_pass_op(const Tensor& logits, GPUOPS_LOSS_PARAMETERS,
-                           std::optional<double> grad_scale, GPUOPS_LOSS_EXTRAS) {
-  return forward<kMeta>(GPUOPS_LOSS_INPUTS(logits), SinglePass{grad_scale});
+                           std::optional<double> grad_scale, GPUOPS_LOSS_EXTRAS, bool guarded) {
+  return forward<kMeta>(GPUOPS_LOSS_INPUTS(logits), SinglePass{grad_scale, guarded});
 }
 
 template <bool kMeta>
@@ -88,12 +94,6 @@ Tensor backward_op(const Tensor& upstream, const Tensor& logits, const Tensor& s
   return gradient;
 }
 
-template <class Op, class... Scale>
-Outputs call(const Op& op, const Inputs& in, Scale... grad_scale) {
-  return std::make_from_tuple<Outputs>(op.call(in.logits, GPUOPS_LOSS_ARGUMENTS(in), grad_scale...,
-                                               GPUOPS_LOSS_EXTRA_ARGUMENTS(in)));
-}
-
 }  // namespace
 
 const char* op_name(bool single_pass) {
@@ -102,13 +102,7 @@ const char* op_name(bool single_pass) {
 
 Inputs without_gradients(Inputs in) {
   if (in.weight.defined()) in.weight = in.weight.detach();
-  if (in.normalizer.defined()) {
-    // As in torch's own ops, a CPU scalar may accompany CUDA tensors.
-    const bool cpu_scalar = in.normalizer.is_cpu() && in.normalizer.dim() == 0;
-    in.normalizer =
-        in.normalizer.detach().to(cpu_scalar ? in.target.device() : in.normalizer.device(),
-                                  at::kFloat, cpu_scalar && in.target.is_cuda());
-  }
+  if (in.normalizer.defined()) in.normalizer = in.normalizer.detach().to(at::kFloat);
   return in;
 }
 
@@ -134,13 +128,18 @@ void check_loss_arguments(const Checker& check, const Inputs& in, c10::SymIntArr
     TORCH_CHECK(in.options.reduction == "mean", check.op(),
                 ": expected reduction to be 'mean' with a normalizer, got '", in.options.reduction,
                 "'");
-    check.dtype("normalizer", in.normalizer, at::kFloat);
+    const Checker own(check.op(), "normalizer", in.normalizer);
+    (is_cpu_scalar(in.normalizer) ? own : check).dtype("normalizer", in.normalizer, at::kFloat);
     TORCH_CHECK(in.normalizer.sym_numel() == 1, check.op(),
                 ": expected normalizer to have one element, got shape ", in.normalizer.sym_sizes());
   }
 }
 
-void find_classes(const Checker& check, Inputs& in, int64_t classes) {
+void prepare(const Checker& check, Inputs& in, int64_t classes) {
+  // By value: a copy that does not wait would read pinned memory after the call has returned.
+  if (in.normalizer.defined() && in.normalizer.device() != in.target.device()) {
+    in.normalizer = at::full({}, in.normalizer.item(), in.target.options().dtype(at::kFloat));
+  }
   in.slice = exchange_class_counts(check.op(), in.options.group, classes, in.target);
   const int64_t total = in.slice.total;
   check.dimension("classes", total);
@@ -173,15 +172,22 @@ void unpack_stats(const Tensor& stats, const Tensor& lse, const Tensor& predicti
   prediction.view(-1).copy_(stats.select(1, 1));
 }
 
-Outputs call_forward(const Inputs& inputs) {
-  static const auto op = find_op<decltype(forward_op<false>)>("gpuops::_cross_entropy_forward");
-  return call(op, inputs);
+Tensor stored_scales(const Tensor& state) {
+  return state.view(at::kFloat).select(1, kStateWords - 1);
 }
 
-Outputs call_single_pass(const Inputs& inputs, std::optional<double> grad_scale) {
+Outputs call_forward(const Inputs& in) {
+  static const auto op = find_op<decltype(forward_op<false>)>("gpuops::_cross_entropy_forward");
+  return std::make_from_tuple<Outputs>(
+      op.call(in.logits, GPUOPS_LOSS_ARGUMENTS(in), GPUOPS_LOSS_EXTRA_ARGUMENTS(in)));
+}
+
+Outputs call_single_pass(const Inputs& in, const SinglePass& single_pass) {
   static const auto op =
       find_op<decltype(single_pass_op<false>)>("gpuops::_cross_entropy_single_pass");
-  return call(op, inputs, grad_scale);
+  return std::make_from_tuple<Outputs>(
+      op.call(in.logits, GPUOPS_LOSS_ARGUMENTS(in), single_pass.grad_scale,
+              GPUOPS_LOSS_EXTRA_ARGUMENTS(in), single_pass.guarded));
 }
 
 Tensor call_backward(const Tensor& upstream, const Tensor& logits, const Tensor& state,
@@ -196,7 +202,7 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
         ") -> (Tensor, Tensor, Tensor, Tensor)");
   m.def("_cross_entropy_single_pass(Tensor(a!) logits, " GPUOPS_LOSS_SCHEMA
         ", float? grad_scale=None" GPUOPS_LOSS_EXTRAS_SCHEMA
-        ") -> (Tensor, Tensor, Tensor, Tensor)");
+        ", bool guarded=False) -> (Tensor, Tensor, Tensor, Tensor)");
   m.def(
       "_cross_entropy_backward(Tensor upstream, Tensor logits, Tensor state, Tensor? weight, "
       "bool smoothed, float? softcap, float logit_scale) -> Tensor");

@@ -38,7 +38,15 @@ struct Inputs {
   Tensor normalizer;
   Options options;
   bool stats;
-  ClassSlice slice;  // set by `find_classes`
+  ClassSlice slice;  // set by `prepare`
+};
+
+// What the gradient that the single pass stores is multiplied by.
+struct SinglePass {
+  std::optional<double> grad_scale;  // without it, the kernel chooses a scale for each row
+  bool guarded = false;              // it also does where float16 could not hold the result
+
+  bool may_choose() const { return !grad_scale || guarded; }
 };
 
 struct Outputs {
@@ -57,22 +65,20 @@ void check_inputs(const Inputs& inputs, bool single_pass);
 // All of `inputs` but the logits.
 void check_loss_arguments(const Checker& check, const Inputs& inputs, c10::SymIntArrayRef rows,
                           const c10::SymInt& classes);
-// Sets `inputs.slice` from this rank's `classes`, and checks CPU targets against it.
-void find_classes(const Checker& check, Inputs& inputs, int64_t classes);
+// Readies real inputs for the kernels: sets `slice` from this rank's `classes`, checks CPU targets
+// against it, and takes a CPU normalizer's value to the device.
+void prepare(const Checker& check, Inputs& inputs, int64_t classes);
 // Without the state.
 Outputs empty_outputs(const Inputs& inputs);
 void unpack_stats(const Tensor& stats, const Tensor& lse, const Tensor& prediction);
+// The scale that the single pass applied to each row.
+Tensor stored_scales(const Tensor& state);
 Outputs call_forward(const Inputs& inputs);
-// Without a `grad_scale` the kernel chooses one for each row.
-Outputs call_single_pass(const Inputs& inputs, std::optional<double> grad_scale);
+Outputs call_single_pass(const Inputs& inputs, const SinglePass& single_pass);
 Tensor call_backward(const Tensor& upstream, const Tensor& logits, const Tensor& state,
                      const Tensor& weight, const Transform& transform);
 
 // cross_entropy_kernels.cpp: the launches, on real and checked tensors.
-
-struct SinglePass {
-  std::optional<double> grad_scale;
-};
 
 // `stats` is int32 [rows, 2], or undefined.
 void launch_loss(const Inputs& inputs, const std::optional<SinglePass>& single_pass,

@@ -13,32 +13,38 @@ namespace {
 
 using Results = std::tuple<Tensor, Tensor, Tensor>;  // the loss, lse and prediction
 
-Results results_of(const variable_list& outputs) {
-  return {outputs[0], outputs[1], outputs[2]};
-}
-
 Results results_of(const Outputs& outputs) {
   return {outputs.loss, outputs.lse, outputs.prediction};
 }
 
+// The loss is the node's only output, since compiled autograd refuses any that has no gradient.
+template <class Node, class... Scale>
+Results differentiably(const Inputs& in, Scale... scale) {
+  Outputs outputs;
+  const Tensor loss = Node::apply(in.logits, in, &outputs, scale...);
+  return {loss, outputs.lse, outputs.prediction};
+}
+
 // Forward only reads. Backward overwrites the logits if by then it alone can see them.
 struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
-  static variable_list forward(AutogradContext* context, const Tensor& logits, const Inputs& in) {
-    const Outputs outputs = call_forward(in);
+  static Tensor forward(AutogradContext* context, const Tensor& logits, const Inputs& in,
+                        Outputs* outputs) {
+    *outputs = call_forward(in);
     const Transform transform = in.options.transform();
     // Saving a detached alias lets the caller's own tensor die, and shares its version counter.
     context->save_for_backward(
-        {logits.detach(), outputs.state, transform.smoothed ? in.weight : Tensor()});
+        {logits.detach(), outputs->state, transform.smoothed ? in.weight : Tensor()});
     context->saved_data["smoothed"] = transform.smoothed;
     context->saved_data["softcap"] = transform.softcap;
     context->saved_data["logit_scale"] = transform.logit_scale;
     context->saved_data["private"] = saves_privately(logits);
-    return loss_outputs(context, outputs.loss, outputs.lse, outputs.prediction);
+    context->set_materialize_grads(false);
+    return outputs->loss;
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
     const Tensor& upstream = grads[0];
-    if (!upstream.defined()) return {Tensor(), Tensor()};
+    if (!upstream.defined()) return variable_list(3);
     const variable_list saved = context->get_saved_variables();
     const Tensor& logits = saved[0];
     const Transform transform{context->saved_data["smoothed"].toBool(),
@@ -57,39 +63,47 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
       const at::NoGradGuard no_grad;
       gradient = call_backward(upstream, logits, saved[1], saved[2], transform);
     }
-    return {without_second_derivative(gradient, upstream), Tensor()};
+    return {without_second_derivative(gradient, upstream), Tensor(), Tensor()};
   }
 };
 
 // Forward leaves the gradient in the logits. Backward only scales it, if it must.
 struct SinglePassCrossEntropy : torch::autograd::Function<SinglePassCrossEntropy> {
-  static variable_list forward(AutogradContext* context, const Tensor& logits, const Inputs& in,
-                               std::optional<double> grad_scale) {
-    const Outputs outputs = call_single_pass(in, grad_scale);
-    context->save_for_backward({logits.detach(), outputs.state});
-    context->saved_data["grad_scale"] = grad_scale;
+  static Tensor forward(AutogradContext* context, const Tensor& logits, const Inputs& in,
+                        Outputs* outputs, SinglePass scale) {
+    *outputs = call_single_pass(in, scale);
+    context->save_for_backward({logits.detach(), outputs->state});
+    context->saved_data["grad_scale"] = scale.grad_scale;
+    context->saved_data["guarded"] = scale.guarded;
     context->saved_data["used"] = false;
-    return loss_outputs(context, outputs.loss, outputs.lse, outputs.prediction);
+    context->set_materialize_grads(false);
+    return outputs->loss;
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
     const Tensor& upstream = grads[0];
-    if (!upstream.defined()) return {Tensor(), Tensor(), Tensor()};
+    if (!upstream.defined()) return variable_list(4);
     TORCH_CHECK(!context->saved_data["used"].toBool(),
                 "fused_cross_entropy_ allows one backward only, since that uses up the stored "
                 "gradient; use fused_cross_entropy to go through the graph a second time");
     const variable_list saved = context->get_saved_variables();
+    const Tensor& state = saved[1];
     context->saved_data["used"] = true;
-    const auto grad_scale = context->saved_data["grad_scale"].toOptional<double>();
-    if (!grad_scale || !all_equal(upstream, static_cast<float>(*grad_scale))) {
-      launch_rescale(materialized(upstream), saved[0], saved[1]);
+    state.unsafeGetTensorImpl()->bump_version();  // compiled autograd sets `used` on a copy
+    const SinglePass scale{context->saved_data["grad_scale"].toOptional<double>(),
+                           context->saved_data["guarded"].toBool()};
+    if (!is_stored_for(upstream, state, scale)) {
+      launch_rescale(materialized(upstream), saved[0], state);
     }
-    return {without_second_derivative(saved[0], upstream), Tensor(), Tensor()};
+    return {without_second_derivative(saved[0], upstream), Tensor(), Tensor(), Tensor()};
   }
 
-  static bool all_equal(const Tensor& values, float expected) {
-    return values.numel() == 1 ? values.item<float>() == expected
-                               : values.eq(expected).all().item<bool>();
+  static bool is_stored_for(const Tensor& upstream, const Tensor& state, const SinglePass& scale) {
+    if (!scale.grad_scale) return false;
+    if (scale.guarded) return stored_scales(state).eq(upstream.reshape(-1)).all().item<bool>();
+    const auto expected = static_cast<float>(*scale.grad_scale);
+    return upstream.numel() == 1 ? upstream.item<float>() == expected
+                                 : upstream.eq(expected).all().item<bool>();
   }
 };
 
@@ -119,7 +133,7 @@ bool producer_reads_logits(const Tensor& logits) {
 Results safe(const Inputs& in) {
   check_inputs(in, false);
   if (!needs_grad(op_name(false), in.logits)) return results_of(call_forward(in));
-  return results_of(CrossEntropy::apply(in.logits, in));
+  return differentiably<CrossEntropy>(in);
 }
 
 Results single_pass(const Inputs& in, std::optional<double> grad_scale) {
@@ -130,12 +144,12 @@ Results single_pass(const Inputs& in, std::optional<double> grad_scale) {
               grad_scale.value_or(1));
   const bool differentiated = needs_grad(op_name(true), logits);
   // A tracer presents any input that requires grad as a leaf; the safe form harms none.
-  if (differentiated && is_traced(logits)) return results_of(CrossEntropy::apply(logits, in));
+  if (differentiated && is_traced(logits)) return differentiably<CrossEntropy>(in);
   TORCH_CHECK(!is_leaf_that_requires_grad(logits) && !is_leaf_that_requires_grad(base_of(logits)),
               "fused_cross_entropy_: expected logits that may be overwritten, got a leaf that "
               "requires grad, or a view of one; use fused_cross_entropy, or pass a clone");
-  if (!differentiated) return results_of(call_single_pass(in, grad_scale.value_or(1)));
-  if (saved_tensor_hooks_active()) return results_of(CrossEntropy::apply(logits, in));
+  if (!differentiated) return results_of(call_single_pass(in, {grad_scale.value_or(1)}));
+  if (saved_tensor_hooks_active()) return differentiably<CrossEntropy>(in);
   if (producer_reads_logits(logits)) {
     // Its version check, if on, raises as for any overwrite. If off, it finds its values intact.
     Inputs copy = in;
@@ -144,8 +158,10 @@ Results single_pass(const Inputs& in, std::optional<double> grad_scale) {
     logits.unsafeGetTensorImpl()->bump_version();
     return results;
   }
-  if (logits.scalar_type() != at::kHalf) grad_scale = grad_scale.value_or(1);
-  return results_of(SinglePassCrossEntropy::apply(logits, in, grad_scale));
+  // Only float16 is narrow enough to lose what a different upstream gradient would need.
+  return differentiably<SinglePassCrossEntropy>(in, logits.scalar_type() == at::kHalf
+                                                        ? SinglePass{grad_scale, true}
+                                                        : SinglePass{grad_scale.value_or(1)});
 }
 
 Results with_stats(const Tensor& logits, GPUOPS_LOSS_PARAMETERS, GPUOPS_LOSS_EXTRAS) {

@@ -234,13 +234,13 @@ void compute_losses(Launch& launch, const Inputs& in, const std::optional<Single
       .denominator = denominator,
       .smoothing = static_cast<float>(in.options.label_smoothing),
       .z_loss = static_cast<float>(in.options.z_loss),
-      .grad_scale = static_cast<float>(single_pass ? single_pass->grad_scale.value_or(1) : 1)};
+      .grad_scale = static_cast<float>(single_pass ? single_pass->grad_scale.value_or(0) : 1)};
   dispatch(problem);
   if (reduced) sum(launch, problem.losses, rows, result, denominator);
 }
 
 bool chooses_scale(const std::optional<SinglePass>& single_pass) {
-  return single_pass && !single_pass->grad_scale;
+  return single_pass && single_pass->may_choose();
 }
 
 // With a process group, `loss.losses` gets each row's shard.

@@ -89,11 +89,17 @@ Tensor input_gradient(const Tensor& upstream, const Tensor& data, const Tensor& 
   Tensor gradient = at::empty_symint(with_last_size(upstream, columns), upstream.options());
   if (kMeta || gradient.numel() == 0) return gradient;
   if (upstream.numel() == 0) return gradient.zero_();
-  const Tensor weight =
-      bridge::empty_for_kernels({scale.size(0), gradient.size(-1)}, upstream.options());
-  launch_dequantize(data, scale, offset, weight);
-  const Tensor rows = upstream.is_contiguous() ? upstream : readable(upstream);
-  matmul::product(gradient.view({-1, weight.size(1)}), rows.reshape({-1, weight.size(0)}), weight);
+  const int64_t width = gradient.size(-1);
+  const Tensor rows =
+      (upstream.is_contiguous() ? upstream : readable(upstream)).reshape({-1, scale.size(0)});
+  const auto pieces = matmul::pieces(upstream.device(), scale.size(0), width);
+  matmul::ProductSum sum(gradient.view({-1, width}), std::ssize(pieces));
+  for (const auto [first, count] : pieces) {
+    const Tensor weight = bridge::empty_for_kernels({count, width}, upstream.options());
+    launch_dequantize(data.narrow(0, first / kPackRows, ceil_div(count, kPackRows)),
+                      scale.narrow(0, first, count), offset.narrow(0, first, count), weight);
+    sum.add(rows.narrow(1, first, count), weight);
+  }
   return gradient;
 }
 

@@ -238,9 +238,11 @@ void Update::record(bridge::Launch& launch) {
   for (const Copy& copy : copies_) {
     const View cache = bridge::write(copy.cache, Layout::Strided);
     const View value = bridge::read(copy.value, Layout::Strided);
+    // Codes that are staged reach their tensor only after this launch.
+    const bool early = !to_quantize_.empty() && device_.is_cuda() && !launch.is_addressable(value);
     if (!scattered && device_.is_cpu()) {
       writer.copy_runs(cache, value);
-    } else if (const auto addressed = launch.in_place(cache)) {
+    } else if (const auto addressed = early ? std::nullopt : launch.in_place(cache)) {
       scattered ? writer.scatter(*addressed, cache.sizes[1], value)
                 : writer.copy_runs(cache, value);
     } else if (device_.is_cpu()) {

@@ -39,7 +39,7 @@ ResultTuple forward_op(const Tensor& input, const Tensor& head, const OptionalTe
                         at::empty({}, outputs.loss.options())};
   if (!kMeta) {
     check.dimension("features", head.size(1));
-    cross_entropy::find_classes(check, problem.loss, head.size(0));
+    cross_entropy::prepare(check, problem.loss, head.size(0));
     run_chunks(problem, {wanted[0], wanted[1], wanted[2] && bias.has_value()}, upstream, results);
   }
   return {results.loss,         results.lse,          results.prediction, results.gradients[0],

@@ -13,9 +13,11 @@ namespace {
 using cross_entropy::Inputs;
 using cross_entropy::Options;
 
-variable_list outputs_of(AutogradContext* context, const Results& results, Wanted wanted) {
+// The loss is the node's only output, since compiled autograd refuses any that has no gradient.
+Tensor loss_of(AutogradContext* context, const Results& results, Wanted wanted) {
   context->saved_data["wanted"] = c10::List<bool>({wanted[0], wanted[1], wanted[2]});
-  return loss_outputs(context, results.loss, results.lse, results.prediction);
+  context->set_materialize_grads(false);
+  return results.loss;
 }
 
 Wanted wanted_of(AutogradContext* context) {
@@ -27,7 +29,7 @@ Wanted wanted_of(AutogradContext* context) {
 template <class Gradient>
 variable_list gradients_of(AutogradContext* context, const Tensor& upstream,
                            const Gradient& gradient) {
-  variable_list gradients(5);
+  variable_list gradients(6);
   const Wanted wanted = wanted_of(context);
   for (size_t i = 0; i < wanted.size(); ++i) {
     if (wanted.at(i)) gradients[i] = without_second_derivative(gradient(i), upstream);
@@ -37,21 +39,20 @@ variable_list gradients_of(AutogradContext* context, const Tensor& upstream,
 
 // A reduced loss has one upstream gradient, so forward computes the rest while it has the logits.
 struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
-  static variable_list forward(AutogradContext* context, const Tensor& input,
-                               const Tensor& /*head*/, const OptionalTensor& /*bias*/,
-                               const Problem& problem, Wanted wanted) {
-    const Results results = call_forward(problem, wanted, {});
-    variable_list outputs = outputs_of(context, results, wanted);
+  static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& /*head*/,
+                        const OptionalTensor& /*bias*/, const Problem& problem, Wanted wanted,
+                        Results* results) {
+    *results = call_forward(problem, wanted, {});
     context->save_for_backward(
-        {results.gradients[0], results.gradients[1], results.gradients[2], results.factor});
+        {results->gradients[0], results->gradients[1], results->gradients[2], results->factor});
     context->saved_data["dtype"] = input.scalar_type();
     context->saved_data["private"] = saves_privately(input);
-    return outputs;
+    return loss_of(context, *results, wanted);
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
     const Tensor& upstream = grads[0];
-    if (!upstream.defined()) return variable_list(5);
+    if (!upstream.defined()) return variable_list(6);
     const variable_list saved = context->get_saved_variables();
     const at::ScalarType dtype = context->saved_data["dtype"].toScalarType();
     const Tensor factor = upstream.detach() * saved[3];
@@ -72,10 +73,10 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
 
 // Each row has its own upstream gradient, so backward computes the logits again.
 struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows> {
-  static variable_list forward(AutogradContext* context, const Tensor& input, const Tensor& head,
-                               const OptionalTensor& /*bias*/, const Problem& problem,
-                               Wanted wanted) {
-    variable_list outputs = outputs_of(context, call_forward(problem, {}, {}), wanted);
+  static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& head,
+                        const OptionalTensor& /*bias*/, const Problem& problem, Wanted wanted,
+                        Results* results) {
+    *results = call_forward(problem, {}, {});
     const Inputs& in = problem.loss;
     const Options& o = in.options;
     context->save_for_backward({input, head, problem.bias, in.target, in.weight});
@@ -83,12 +84,12 @@ struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows
         c10::ivalue::Tuple::create({o.ignore_index, o.label_smoothing, o.z_loss, o.softcap,
                                     o.logit_scale, o.group.name, o.group.rank, o.group.size});
     context->saved_data["chunk_rows"] = problem.chunk_rows;
-    return outputs;
+    return loss_of(context, *results, wanted);
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
     const Tensor& upstream = grads[0];
-    if (!upstream.defined()) return variable_list(5);
+    if (!upstream.defined()) return variable_list(6);
     const variable_list saved = context->get_saved_variables();
     const c10::ArrayRef<c10::IValue> o = context->saved_data["options"].toTupleRef().elements();
     const Options options{o[0].toInt(),
@@ -135,11 +136,13 @@ std::tuple<Tensor, Tensor, Tensor> with_stats(const Tensor& input, const Tensor&
     return {results.loss, results.lse, results.prediction};
   }
   const OptionalTensor cast_bias = or_none(problem.bias);
-  const variable_list outputs =
-      reduction == "none"
-          ? LinearCrossEntropyRows::apply(problem.input, problem.head, cast_bias, problem, wanted)
-          : LinearCrossEntropy::apply(problem.input, problem.head, cast_bias, problem, wanted);
-  return {outputs[0], outputs[1], outputs[2]};
+  Results results;
+  const Tensor loss = reduction == "none"
+                          ? LinearCrossEntropyRows::apply(problem.input, problem.head, cast_bias,
+                                                          problem, wanted, &results)
+                          : LinearCrossEntropy::apply(problem.input, problem.head, cast_bias,
+                                                      problem, wanted, &results);
+  return {loss, results.lse, results.prediction};
 }
 
 Tensor loss_only(const Tensor& input, const Tensor& head, const Tensor& target,

@@ -20,38 +20,19 @@ using cross_entropy::Inputs;
 
 // Every chunk rereads the head and its gradient, and on CUDA costs a round trip: larger is quicker.
 int64_t rows_per_chunk(const Problem& problem, int64_t rows) {
-  if (problem.chunk_rows) return std::min(*problem.chunk_rows, rows);
   const int64_t budget = bridge::tuned("logits_bytes", problem.input.is_cuda() ? kGiB : 256 * kMiB);
   const int64_t widest = std::max({problem.loss.slice.widest, problem.head.size(1), int64_t{64}});
-  const int64_t most = std::max<int64_t>(1, budget / (widest * problem.input.element_size()));
+  const int64_t allowed = std::min(rows, matmul::most_rows(problem.input.device(), widest));
+  if (problem.chunk_rows) return std::min(*problem.chunk_rows, allowed);
+  const int64_t most =
+      std::clamp<int64_t>(budget / (widest * problem.input.element_size()), 1, allowed);
   const int64_t even = ceil_div(rows, ceil_div(rows, most));
-  return std::min({round_up(even, 128), most, rows});
+  return std::min(round_up(even, 128), most);
 }
 
-// A sum of products, rounded to the result's type once. Two terms may be rounded one by one, which
-// spares CUDA tensors the float32 copy.
-class ProductSum {
- public:
-  ProductSum(Tensor result, int64_t terms) : result_(std::move(result)), left_(terms) {
-    const bool precise_enough =
-        result_.scalar_type() == at::kFloat || (result_.is_cuda() && terms <= 2);
-    partial_ = terms == 1 || (precise_enough && matmul::is_ready(result_))
-                   ? result_
-                   : matmul::workspace(result_.size(0), result_.size(1),
-                                       result_.options().dtype(at::kFloat));
-  }
-
-  void add(const Tensor& a, const Tensor& b) {
-    matmul::product(--left_ == 0 ? result_ : partial_, a, b,
-                    std::exchange(started_, true) ? partial_ : Tensor());
-  }
-
- private:
-  Tensor result_;
-  Tensor partial_;
-  int64_t left_;
-  bool started_ = false;
-};
+Tensor part(const Tensor& tensor, bridge::Chunk chunk) {
+  return tensor.narrow(0, chunk.first, chunk.count);
+}
 
 // The rows that need computing. Finding them on CUDA would wait for the GPU, so there all count.
 class ActiveRows {
@@ -79,10 +60,6 @@ class ActiveRows {
   }
 
  private:
-  static Tensor part(const Tensor& tensor, bridge::Chunk chunk) {
-    return tensor.narrow(0, chunk.first, chunk.count);
-  }
-
   int64_t count_;
   Tensor indices_;
 };
@@ -125,6 +102,18 @@ struct Rows {
   Tensor input_gradient;
 };
 
+// Some classes of the head: all, unless it is too large for one allocation.
+struct HeadPiece {
+  bridge::Chunk classes;
+  Tensor weight;
+  Tensor bias;
+  std::optional<matmul::ProductSum> gradient;
+
+  Tensor columns_of(const Tensor& matrix) const {
+    return matrix.narrow(1, classes.first, classes.count);
+  }
+};
+
 class ChunkRunner {
  public:
   ChunkRunner(const Problem& problem, const Inputs& loss, Wanted wanted, const Tensor& upstream,
@@ -134,12 +123,16 @@ class ChunkRunner {
         active_(active),
         step_(rows_per_chunk(problem, active.count())),
         input_(readable(problem.input).reshape({loss.target.numel(), problem.head.size(1)})),
-        head_(matmul::ready(problem.head)),
-        logits_(matmul::workspace(step_, head_.size(0), head_.options())) {
-    if (problem.bias.defined()) bias_ = readable(problem.bias).unsqueeze(0);
+        logits_(matmul::workspace(step_, problem.head.size(0), problem.head.options())) {
     if (upstream.defined()) upstream_ = upstream.reshape(-1);
     const int64_t chunks = ceil_div(active.count(), step_);
-    if (wanted[1]) head_sum_.emplace(results.gradients[1], chunks);
+    const Tensor& head = problem.head;
+    for (const bridge::Chunk classes : matmul::pieces(head.device(), head.size(0), head.size(1))) {
+      HeadPiece piece{classes, matmul::ready(part(head, classes))};
+      if (problem.bias.defined()) piece.bias = readable(part(problem.bias, classes)).unsqueeze(0);
+      if (wanted[1]) piece.gradient.emplace(part(results.gradients[1], classes), chunks);
+      head_.push_back(std::move(piece));
+    }
     if (wanted[2]) bias_sum_.emplace(results.gradients[2].unsqueeze(0), chunks);
   }
 
@@ -157,17 +150,23 @@ class ChunkRunner {
     in.target = active_.take(loss_.target, chunk);
     Tensor x = active_.take(input_, chunk);
     // An ignored row may hold NaN, which a dLogits of 0 would not keep out of the head's gradient.
-    if (x.is_cuda() && head_sum_)
+    if (x.is_cuda() && wanted_[1])
       x = x.masked_fill((in.target == in.options.ignore_index).unsqueeze(1), 0);
     x = matmul::ready(x);
 
-    matmul::product(in.logits, x, head_.t(), bias_);
+    for (const HeadPiece& piece : head_) {
+      matmul::product(piece.columns_of(in.logits), x, piece.weight.t(), piece.bias);
+    }
     compute_loss(in, chunk, rows);
     if (wanted_[0]) {
-      active_.put(rows.input_gradient, chunk,
-                  [&](const Tensor& gradient) { matmul::product(gradient, in.logits, head_); });
+      active_.put(rows.input_gradient, chunk, [&](const Tensor& gradient) {
+        matmul::ProductSum sum(gradient, std::ssize(head_));
+        for (const HeadPiece& piece : head_) sum.add(piece.columns_of(in.logits), piece.weight);
+      });
     }
-    if (head_sum_) head_sum_->add(in.logits.t(), x);
+    for (HeadPiece& piece : head_) {
+      if (piece.gradient) piece.gradient->add(piece.columns_of(in.logits).t(), x);
+    }
     if (bias_sum_) bias_sum_->add(at::ones({1, chunk.count}, x.options()), in.logits);
   }
 
@@ -193,12 +192,10 @@ class ChunkRunner {
   const ActiveRows& active_;
   int64_t step_;
   Tensor input_;
-  Tensor head_;
+  std::vector<HeadPiece> head_;
   Tensor logits_;
-  Tensor bias_;
   Tensor upstream_;
-  std::optional<ProductSum> head_sum_;
-  std::optional<ProductSum> bias_sum_;
+  std::optional<matmul::ProductSum> bias_sum_;
 };
 
 }  // namespace

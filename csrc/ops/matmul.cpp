@@ -14,13 +14,19 @@ namespace {
 
 constexpr int64_t kVectorElements = 8;
 
+// Whole cache lines also keep torch's CUDA product on its fast kernels.
+int64_t padded_columns(int64_t columns) {
+  return round_up(std::max<int64_t>(columns, 1), 64);
+}
+
 bool is_transposed(const Tensor& matrix) {
   return matrix.stride(1) != 1 && matrix.stride(0) == 1;
 }
 
 // Kernels write whole vectors, which must not reach into the next row or past the end.
 bool is_ready_result(const Tensor& matrix) {
-  const int64_t end = matrix.storage_offset() + matrix.size(0) * matrix.stride(0);
+  const int64_t end = matrix.storage_offset() + (matrix.size(0) - 1) * matrix.stride(0) +
+                      round_up(matrix.size(1), kVectorElements);
   return !is_transposed(matrix) && is_ready(matrix) &&
          std::cmp_less_equal(end * matrix.element_size(), matrix.storage().nbytes());
 }
@@ -52,9 +58,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
 }  // namespace
 
 Tensor workspace(int64_t rows, int64_t columns, const at::TensorOptions& options) {
-  // Whole cache lines also keep torch's CUDA product on its fast kernels.
-  const int64_t stride = round_up(std::max<int64_t>(columns, 1), 64);
-  return bridge::empty_for_kernels({rows, stride}, options).narrow(1, 0, columns);
+  return bridge::empty_for_kernels({rows, padded_columns(columns)}, options).narrow(1, 0, columns);
 }
 
 bool is_ready(const Tensor& matrix) {
@@ -63,6 +67,7 @@ bool is_ready(const Tensor& matrix) {
   return lines.stride(1) == 1 && lines.stride(0) % kVectorElements == 0 &&
          lines.stride(0) >= lines.size(1) && lines.stride(0) < kMaxDimension / 4 &&
          reinterpret_cast<uintptr_t>(lines.const_data_ptr()) % 16 == 0 &&
+         bridge::read(lines).extent() <= bridge::largest_allocation() &&
          bridge::is_reached_in_place(lines);
 }
 
@@ -86,6 +91,35 @@ void product(const Tensor& result, const Tensor& a, const Tensor& b, const Tenso
   launch_product(target, ready(a), ready(b),
                  addend.defined() ? ready(addend.to(at::kFloat)) : addend);
   if (!direct) copy_for_kernels(result, target);
+}
+
+ProductSum::ProductSum(Tensor result, int64_t terms) : result_(std::move(result)), left_(terms) {
+  // Two terms may be rounded one by one, which spares CUDA tensors the float32 copy.
+  const bool precise_enough =
+      result_.scalar_type() == at::kFloat || (result_.is_cuda() && terms <= 2);
+  partial_ = terms == 1 || (precise_enough && is_ready(result_))
+                 ? result_
+                 : workspace(result_.size(0), result_.size(1), result_.options().dtype(at::kFloat));
+}
+
+void ProductSum::add(const Tensor& a, const Tensor& b) {
+  product(--left_ == 0 ? result_ : partial_, a, b,
+          std::exchange(started_, true) ? partial_ : Tensor());
+}
+
+int64_t most_rows(c10::Device device, int64_t columns) {
+  if (device.is_cuda()) return kMaxDimension;
+  const int64_t rows = bridge::largest_allocation() / (4 * padded_columns(columns));
+  return std::max<int64_t>(rows / 64 * 64, 64);
+}
+
+std::vector<bridge::Chunk> pieces(c10::Device device, int64_t rows, int64_t columns) {
+  const int64_t step = most_rows(device, columns);
+  std::vector<bridge::Chunk> all;
+  for (int64_t first = 0; first < rows || all.empty(); first += step) {
+    all.push_back({first, std::min(step, rows - first)});
+  }
+  return all;
 }
 
 // The product alone, for its tests and benchmarks.

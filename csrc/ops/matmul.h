@@ -19,6 +19,25 @@ Tensor ready(const Tensor& matrix);
 // and may be overwritten.
 void product(const Tensor& result, const Tensor& a, const Tensor& b, const Tensor& addend = {});
 
+// A sum of products, rounded to the result's type once.
+class ProductSum {
+ public:
+  ProductSum(Tensor result, int64_t terms);
+  void add(const Tensor& a, const Tensor& b);
+
+ private:
+  Tensor result_;
+  Tensor partial_;
+  int64_t left_;
+  bool started_ = false;
+};
+
+// The most rows of float32 that a matrix on `device` can have, since each lies in one allocation.
+// Pieces of this many start at a vector and at a packed tile.
+int64_t most_rows(c10::Device device, int64_t columns);
+// Covers a matrix's rows with such pieces: at least one.
+std::vector<bridge::Chunk> pieces(c10::Device device, int64_t rows, int64_t columns);
+
 // matmul_kernels.cpp: `product` on CPU matrices that are ready, with a float32 addend.
 void launch_product(const Tensor& result, const Tensor& a, const Tensor& b, const Tensor& addend);
 

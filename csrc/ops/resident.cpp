@@ -3,21 +3,18 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
-#include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
 #include <numeric>
 
 #include "bridge/devices.h"
 #include "bridge/resident.h"
+#include "ops/autograd.h"
 #include "ops/checks.h"
 #include "ops/registration.h"
 
 namespace gpuops::ops {
 namespace {
-
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
 
 // Reading less than this from video memory beats a submission.
 constexpr int64_t kLargestDirectRead = 256;
@@ -110,7 +107,9 @@ template <Tensor (*Move)(const Tensor&)>
 Tensor differentiable(const Tensor& tensor) {
   // Autograd would stumble on a nested tensor before the op could refuse it.
   const Checker check(Move == call_resident ? "resident" : "to_host", "tensor", tensor);
-  return Moved<Move>::apply(tensor);
+  if (needs_grad(check.op(), tensor)) return Moved<Move>::apply(tensor);
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return Move(tensor);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@ work as for any other tensor.
 
 import functools
 import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,10 +38,22 @@ def _allocator() -> Any:
     return allocator
 
 
+@functools.cache
+def _has_pools() -> bool:
+    if (backend := torch.cuda.get_allocator_backend()) == "native":
+        return True
+    warnings.warn(
+        f"gpuops cannot make resident CUDA tensors with torch's {backend} allocator, so it makes "
+        "plain ones, which its ops copy. For speed, use torch's native allocator.",
+        stacklevel=2,
+    )
+    return False
+
+
 @contextmanager
 def allocating(device: int) -> Iterator[None]:
     active: set[int] = _this_thread.__dict__.setdefault("devices", set())
-    if device in active:
+    if device in active or not _has_pools():
         yield
         return
     with _lock, torch.cuda.device(device):

@@ -22,6 +22,6 @@ struct LossProblem {
   Address denominator;  // of the mean, or 0
   float smoothing;
   float z_loss;
-  float grad_scale;
+  float grad_scale;  // 0 for none
   uint padding;
 };

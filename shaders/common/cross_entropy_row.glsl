@@ -73,14 +73,15 @@ vec4 scaled(vec4 logits) {
   return x;
 }
 
-// `slope` is the derivative. A masked class stays at -inf.
+// `slope` is the derivative. A masked class passes through as -inf.
 vec4 capped(vec4 x, out vec4 slope) {
   slope = vec4(1);
   if (!CAPPED) return x;
   vec4 t = accurate_tanh(x * (1 / p.row.softcap));
-  slope = 1 - t * t;
+  bvec4 masked = equal(x, vec4(-FLOAT_INFINITY));
+  slope = mix(1 - t * t, slope, masked);
   precise vec4 bounded = t * p.row.softcap;
-  return mix(bounded, x, equal(x, vec4(-FLOAT_INFINITY)));
+  return mix(bounded, x, masked);
 }
 
 float class_weight(uint c) {
