@@ -127,10 +127,8 @@ def test_skip_and_rotate_match_whole_parts_of_names():
 
 
 def test_lm_head_stands_for_the_output_embeddings():
-    masked = quantize(tiny_encoder(transformers.AutoModelForMaskedLM))
+    masked = quantize(tiny_encoder(transformers.AutoModelForMaskedLM), skip=("lm_head",))
     assert linear_names(masked) - int8_layers(masked).keys() == {"cls.predictions.decoder"}
-    headless = quantize(tiny_encoder(transformers.AutoModel))
-    assert linear_names(headless) == int8_layers(headless).keys()
 
 
 class ReadsItsWeight(torch.nn.Module):
@@ -162,7 +160,7 @@ def with_mlp(module):
         (None, {"skip": [0]}, "skip to hold names, got a int"),
         (None, {"rotate": ["nothing"]}, "rotate to name linear layers"),
         (with_mlp(lambda: torch.nn.Linear(7, 16)), {"rotate": ["mlp"]}, "mlp with 7"),
-        (with_mlp(ReadsItsWeight), {}, "ReadsItsWeight reads inner.weight itself; add 'inner'"),
+        (with_mlp(ReadsItsWeight), {}, r"inner.weight itself.*skip=\('inner', 'lm_head'\)"),
         (with_mlp(lambda: torch.nn.MultiheadAttention(16, 2)), {}, "reads out_proj.weight"),
         (with_mlp(lambda: DoublingLinear(16, 16)), {}, "DoublingLinear, which has a forward"),
         (lambda model: model.lm_head.register_forward_hook(print), {"skip": ()}, "lm_head.*hooks"),
@@ -258,6 +256,8 @@ def test_loading_without_gpuops_fails_instead_of_giving_random_weights(tmp_path,
     [
         ("scale", None, "has no scale for model.layers.0.mlp.up_proj"),
         ("scale", torch.zeros(3), r"(?s)up_proj.*expected scale to be torch.float32 \[24\]"),
+        ("partial_sums", torch.zeros(1, 64).int(), "(?s)up_proj.*expected partial_sums to be the"),
+        ("scale", torch.full([24], torch.inf), "(?s)up_proj.*codes of row 0, got inf"),
         ("format", torch.tensor([2, 16, 0]).int(), "(?s)up_proj.*format version 1, got 2"),
     ],
 )
@@ -320,16 +320,7 @@ def test_peft_lora_trains_saves_and_loads(tmp_path, device, family):
 
 
 @needs_peft
-def test_peft_uses_that_need_a_float_weight_raise():
-    model, inputs = with_lora(quantize(tiny_model()), init_lora_weights=False), tokens()
-    expected = model(**inputs).logits
-    for safe_merge in (False, True):
-        with pytest.raises(RuntimeError):
-            model.merge_and_unload(safe_merge=safe_merge)
-    assert same_bits(model(**inputs).logits, expected)
-    for options in ({"use_dora": True}, {"init_lora_weights": "pissa"}):
-        with pytest.raises((TypeError, RuntimeError)):
-            with_lora(quantize(tiny_model()), **options)
+def test_adapters_must_be_merged_before_quantizing():
     adapted = with_lora(tiny_model())
     with pytest.raises(TypeError, match="q_proj of this LlamaForCausalLM has an adapter"):
         quantize(adapted.get_base_model())

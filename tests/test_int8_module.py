@@ -1,5 +1,7 @@
 """nn.Int8Linear."""
 
+import copy
+
 import pytest
 import torch
 import torch._inductor.config
@@ -109,6 +111,30 @@ def test_autocast_keeps_the_input_type(device, rotate):
     assert_right_output(output, layer.state_dict(), x)
 
 
+@pytest.mark.parametrize("rows", [1, 200], ids=["fast transform", "matrix product"])
+@pytest.mark.parametrize("script", [False, True])
+def test_rotating_large_float16_values_does_not_overflow(place, rows, script):
+    layer = Int8Linear.from_float(torch.nn.Linear(256, ROWS).half().to(place.device), rotate=True)
+    call = torch.jit.script(layer) if script else layer
+    x = place(torch.full([rows, 256], 5000.0).half()).requires_grad_()
+    output = call(x)
+    assert gpuops.is_resident(output) == place.resident
+    assert_right_output(output, layer.state_dict(), x)
+    output.sum().backward()
+    assert_close(host(x.grad), host(layer.dequantize()).sum(0).half().expand(rows, -1))
+    for each in (x, x.float()):
+        with torch.autocast(place.device, torch.float16):
+            output = call(each)
+        assert_right_output(output, layer.state_dict(), each)
+
+
+def test_no_eager_call_goes_through_an_overload_packet(place, monkeypatch):
+    monkeypatch.setattr(torch._ops.OpOverloadPacket, "__call__", None)
+    layer, x = quantized(place.device, rotate=True), place(torch.randn(3, COLUMNS))
+    layer.load_state_dict(reloaded(copy.deepcopy(layer)).half().float().state_dict())
+    assert_right_output(layer(x), layer.state_dict(), x)
+
+
 def test_the_weight_is_held_once_and_is_small():
     first, second = (
         Int8Linear.from_float(torch.nn.Linear(1024, 128, bias=False), rotate=True) for _ in range(2)
@@ -176,6 +202,35 @@ def test_tracing(device, tracer, rotate):
             x = torch.randn(rows, COLUMNS, device=device)
             assert_right_output(traced(x), layer.state_dict(), x)
     assert_resident(layer)
+
+
+class Doubling(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: setattr(m, "__class__", Doubling), "Doubling, which has a forward of its own"),
+        (lambda m: setattr(m, "forward", torch.neg), "forward is wrapped"),
+        (lambda m: m.register_forward_hook(print), "hooks"),
+        (lambda m: m.register_forward_pre_hook(print), "hooks"),
+        (torch.nn.utils.parametrizations.weight_norm, "parametrizations"),
+        (lambda m: m._parameters.update(weight=m.weight.as_subclass(Marked)), "weight is a Marked"),
+        (lambda m: m._parameters.update(bias=m.bias.as_subclass(Marked)), "bias is a Marked"),
+    ],
+)
+def test_from_float_refuses_a_layer_that_does_more_than_a_linear(change, message):
+    linear = torch.nn.modules.linear.NonDynamicallyQuantizableLinear(COLUMNS, ROWS)
+    assert Int8Linear.from_float(linear).out_features == ROWS
+    change(linear)
+    with pytest.raises(TypeError, match=f"from_float: cannot quantize .*{message}"):
+        Int8Linear.from_float(linear)
 
 
 def test_bad_arguments():

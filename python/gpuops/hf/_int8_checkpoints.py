@@ -11,6 +11,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from gpuops.hf._config import unshare_config
+from gpuops.hf._int8_model_methods import note_ties
 from gpuops.nn import Int8Linear
 
 METHOD = "gpuops_int8"
@@ -24,6 +25,7 @@ def install_layers(model: Any, layers: Mapping[str, Int8Linear]) -> None:
             part._tied_weights_keys = ties_outside(layers, prefix, own_ties)
             part.all_tied_weights_keys = ties_outside(layers, prefix, part.all_tied_weights_keys)
     for name, layer in layers.items():
+        vars(layer)["_is_hf_initialized"] = True  # or init_weights would try to fill the tiles
         model.set_submodule(name, layer)
 
 
@@ -78,6 +80,10 @@ class Int8Loader(HfQuantizer):
             if isinstance(module, torch.nn.Linear | Conv1D)
             and without_base_prefix(model, name) in listed
         }
+        ties = model.all_tied_weights_keys
+        for name, layer in empty_layers.items():
+            tied = [field for field in ("weight", "bias") if f"{name}.{field}" in ties]
+            note_ties(layer, tied)
         install_layers(model, empty_layers)
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> None:

@@ -8,27 +8,18 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.pytorch_utils import Conv1D
+
+from gpuops.nn._replaceable import obstacle_to_replacing
 
 
 def obstacle_to_quantizing(model: torch.nn.Module, name: str) -> str | None:
     """Why the model would go wrong if the layer `name` were replaced, or None."""
     layer: Any = model.get_submodule(name)
-    if type(layer).forward not in (torch.nn.Linear.forward, Conv1D.forward):
-        return f"it is a {type(layer).__name__}, which has a forward of its own"
-    if "forward" in vars(layer):
-        return "its forward is wrapped, as a device_map over several devices does"
-    if (
-        layer._forward_pre_hooks
-        or layer._forward_hooks
-        or layer._backward_pre_hooks
-        or layer._backward_hooks
-    ):
-        return "it has hooks, which would be lost"
+    plain = Conv1D if isinstance(layer, Conv1D) else torch.nn.Linear
+    if obstacle := obstacle_to_replacing(layer, plain):
+        return obstacle
     weight = layer.weight
-    if type(weight) not in (torch.nn.Parameter, Tensor):
-        return f"its weight is a {type(weight).__name__}"
     if weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"its weight is {weight.dtype}, not float32, float16 or bfloat16"
 

@@ -14,6 +14,9 @@ TILE_ROWS, TILE_COLUMNS = 64, 32
 # PackedInt8's tensors, in order. Its `data` is stored as "weight", so that a float layer refuses
 # the checkpoint for its shape instead of keeping random weights.
 PACKED_FIELDS = ("weight", "partial_sums", "scale", "offset")
+# These mean nothing apart.
+WEIGHT_FIELDS = ("format", *PACKED_FIELDS)
+STORED_FIELDS = (*WEIGHT_FIELDS, "bias")
 
 
 def packed_layout(rows: int, columns: int) -> dict[str, tuple[torch.dtype, list[int]]]:
@@ -32,7 +35,7 @@ def format_tensor(columns: int, rotation: int, device: torch.device) -> Tensor:
 
 
 def rotation_of(format_: Tensor) -> int:
-    return int(format_[2])
+    return int(readable(format_)[2])
 
 
 def check_stored(stored: Mapping[str, Any], rows: int, columns: int) -> None:
@@ -56,13 +59,58 @@ def check_stored(stored: Mapping[str, Any], rows: int, columns: int) -> None:
     # First, since another version may have other fields.
     if "format" in stored:
         check_format(stored["format"], columns)
-    if missing := [name for name in ("format", *PACKED_FIELDS) if name not in stored]:
+    if missing := [name for name in WEIGHT_FIELDS if name not in stored]:
         raise ValueError(f"expected all the fields of the weight, got no {', '.join(missing)}")
     for name, (dtype, shape) in packed_layout(rows, columns).items():
         if stored[name].dtype != dtype or list(stored[name].shape) != shape:
             raise ValueError(
                 f"expected {name} to be {dtype} {shape}, got {described(stored[name])}"
             )
+    if damage := damage_in([stored[name] for name in PACKED_FIELDS], columns):
+        raise ValueError(damage)
+
+
+def damage_in(packed: list[Tensor], columns: int) -> str:
+    """How packed fields of the right shapes contradict each other, or "". TorchScript runs it too.
+
+    Some kernels sum the codes and others trust `partial_sums`, so a damaged weight could be right
+    for a few rows of input and wrong for many.
+    """
+    for field in packed:
+        if field.is_meta:
+            return ""
+    tiles, partial_sums, scale, offset = [readable(field.detach()) for field in packed]
+    row_tiles, column_tiles, tile_rows, tile_columns = tiles.shape
+    rows = scale.size(0)
+    if tiles.numel() == 0:
+        return ""
+    cure = "; the weight is damaged, so restore it or quantize the float layer again"
+
+    last_rows = rows - (row_tiles - 1) * tile_rows
+    last_columns = columns - (column_tiles - 1) * tile_columns
+    if bool(tiles[-1, :, last_rows:].any()) or bool(tiles[:, -1, :, last_columns:].any()):
+        return "expected the padding of weight to be 0, got other codes" + cure
+
+    # In pieces, since torch widens all that it sums.
+    pieces = tiles.split(max(1, (1 << 20) // tiles[0].numel()))
+    sums = torch.cat([piece.sum(3, dtype=torch.int32) for piece in pieces])
+    if not torch.equal(sums.transpose(0, 1).flatten(1), partial_sums.to(sums.device)):
+        return "expected partial_sums to be the sums of weight's codes, got other values" + cure
+
+    # Quantizing gives a constant row a scale of 0, and a row that is not finite a scale of NaN.
+    # Both have codes of 0. A row whose scale and offset are both 0 has been switched off.
+    suspect = ~(scale.isfinite() & offset.isfinite()) | ((scale == 0) & (offset != 0))
+    if bool(suspect.any()):
+        has_codes = ((tiles.amax([1, 3]) != 0) | (tiles.amin([1, 3]) != 0)).flatten()[:rows]
+        explained = ~has_codes & (scale.isnan() | ((scale == 0) & offset.isfinite()))
+        damaged = (suspect & ~explained).nonzero()
+        if damaged.numel() > 0:
+            row = int(damaged[0])
+            return (
+                f"expected a scale and an offset that fit the codes of row {row}, "
+                f"got {float(scale[row])} and {float(offset[row])}{cure}"
+            )
+    return ""
 
 
 def check_format(format_: Tensor, columns: int) -> None:

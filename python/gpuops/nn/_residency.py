@@ -9,10 +9,32 @@ from torch.nn import Parameter
 TensorOrParameter = TypeVar("TensorOrParameter", bound=Tensor)
 
 
+# Python names the overload, since choosing one is slow. TorchScript can only call the packet.
+def is_resident(tensor: Tensor) -> bool:
+    if torch.jit.is_scripting():
+        return torch.ops.gpuops.is_resident(tensor)
+    else:
+        return torch.ops.gpuops.is_resident.default(tensor)
+
+
+def resident(tensor: Tensor) -> Tensor:
+    if torch.jit.is_scripting():
+        return torch.ops.gpuops.resident(tensor)
+    else:
+        return torch.ops.gpuops.resident.default(tensor)
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    if torch.jit.is_scripting():
+        return torch.ops.gpuops.to_host(tensor)
+    else:
+        return torch.ops.gpuops.to_host.default(tensor)
+
+
 def readable(tensor: Tensor) -> Tensor:
     """`tensor`, or a copy in host memory if the CPU might have to read it from video memory."""
-    if tensor.is_cpu and torch.ops.gpuops.is_resident(tensor):
-        return torch.ops.gpuops.to_host(tensor)
+    if tensor.is_cpu and is_resident(tensor):
+        return to_host(tensor)
     return tensor
 
 
@@ -25,16 +47,16 @@ def kept(tensor: Tensor) -> Tensor:
     if (
         tensor.is_contiguous()
         and not tensor.is_inference()
-        and torch.ops.gpuops.is_resident(tensor)
+        and is_resident(tensor)
     ):
         return tensor
-    return torch.ops.gpuops.resident(tensor.detach().contiguous())
+    return resident(tensor.detach().contiguous())
 
 
 def resident_copy(tensor: TensorOrParameter) -> TensorOrParameter:
     """A resident copy with no history. That of a parameter is a parameter."""
     with torch.inference_mode(False):
-        copy = torch.ops.gpuops.resident(tensor.detach())
+        copy = resident(tensor.detach())
         if isinstance(tensor, Parameter):
             copy = Parameter(copy, tensor.requires_grad)
     return cast(TensorOrParameter, copy)
@@ -42,4 +64,4 @@ def resident_copy(tensor: TensorOrParameter) -> TensorOrParameter:
 
 def resident_zeros(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Made without a plain tensor of that size."""
-    return torch.ops.gpuops.resident(torch.zeros([1], dtype=dtype, device=device).expand(shape))
+    return resident(torch.zeros([1], dtype=dtype, device=device).expand(shape))

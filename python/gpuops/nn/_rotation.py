@@ -18,12 +18,20 @@ def block_size_for(columns: int) -> int:
     return next((size for size in BLOCK_SIZES if columns % size == 0), 0)
 
 
+def new_hadamard_matrix(size: int, device: torch.device) -> Tensor:
+    """Sylvester's matrix, normalized."""
+    signs = torch.tensor([[1, 1], [1, -1]], dtype=torch.float32, device=device)
+    matrix = signs
+    while matrix.size(0) < size:
+        matrix = torch.kron(signs, matrix)
+    return matrix * size**-0.5
+
+
 @functools.cache
 def hadamard_matrix(size: int, device: torch.device) -> Tensor:
-    """Sylvester's matrix, normalized. One copy serves all the layers on a device."""
-    signs = [[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]
+    """One copy serves all the layers on a device."""
     with torch.inference_mode(False):
-        return (torch.tensor(signs, dtype=torch.float32, device="cpu") * size**-0.5).to(device)
+        return new_hadamard_matrix(size, device)
 
 
 def rotated(x: Tensor, hadamard: Tensor) -> Tensor:
@@ -36,8 +44,21 @@ def rotated(x: Tensor, hadamard: Tensor) -> Tensor:
         blocks = blocks.to(dtype)
     if hadamard.dtype != dtype or hadamard.device != x.device:
         hadamard = hadamard.to(x.device, dtype)
-    result = blocks.mm(hadamard).view_as(x)
+    result = product_without_autocast(blocks, hadamard).view_as(x)
     return result if result.dtype == x.dtype else result.to(x.dtype)
+
+
+def product_without_autocast(left: Tensor, right: Tensor) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript must not see the body
+        if not torch.is_autocast_enabled("cuda" if left.is_cuda else "cpu"):
+            return left.mm(right)
+    # Autocast leaves in-place ops alone, and TorchScript cannot turn it off for its caller.
+    return torch.zeros_like(left).addmm_(left, right)
+
+
+def rotated_exactly(weight: Tensor, block_size: int) -> Tensor:
+    """In float32, whatever the weight's type."""
+    return rotated(weight.float(), hadamard_matrix(block_size, weight.device))
 
 
 def rotated_input(x: Tensor, hadamard: Tensor) -> Tensor:
@@ -47,5 +68,8 @@ def rotated_input(x: Tensor, hadamard: Tensor) -> Tensor:
     """
     # 32768 is where torch's own elementwise ops start threads.
     if x.is_cpu and not torch.compiler.is_compiling() and x.numel() <= 32768:
-        return torch.ops.gpuops._rotate_rows(x, hadamard.size(0))
+        if torch.jit.is_scripting():
+            return torch.ops.gpuops._rotate_rows(x, hadamard.size(0))
+        else:
+            return torch.ops.gpuops._rotate_rows.default(x, hadamard.size(0))
     return rotated(x, hadamard)
