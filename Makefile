@@ -1,7 +1,7 @@
 SHELL := bash
 ACTIVATE := . .venv/bin/activate &&
 
-.PHONY: setup demo test test-debian test-install lint format benchmark clean
+.PHONY: setup demo test test-transformers test-debian test-install lint format benchmark clean
 
 setup:
 	scripts/setup
@@ -11,6 +11,9 @@ demo: setup
 
 test: setup
 	$(ACTIVATE) scripts/test
+
+test-transformers: setup
+	$(ACTIVATE) scripts/test-transformers
 
 test-debian: setup
 	$(ACTIVATE) scripts/test-debian

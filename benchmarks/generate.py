@@ -4,10 +4,14 @@ transformers on all cores. The model has Llama-3.2-1B's shape and random weights
 The prompt is run once, through gpuops, and every contender's cache starts from those keys and
 values: a CPU prefill would take most of the time. All then decode the same given tokens. So the
 check, of each one's logits against the plain float32 model's, covers the decoding steps only.
+
+With --beams, it times beam search in the float32 model instead, with `make_cache` and with the
+default cache, which must find the same sequences with the same scores.
 """
 
 import argparse
 import copy
+import inspect
 import json
 import statistics
 import sys
@@ -31,7 +35,11 @@ from gpuops.nn import Int8Linear
 SIZES = {"1b": (16, 2048, 8192, 32, 8, 128256, 4096), "small": (2, 256, 512, 4, 1, 1024, 64)}
 WARM_UP_STEPS = 3
 TOLERANCE = 0.15
+BEAM_TOLERANCE = 1e-4
 KeysAndValues = list[tuple[Tensor, Tensor]]
+# Newer releases of transformers have renamed the argument.
+IS_RENAMED = "cache" in inspect.signature(LlamaForCausalLM.forward).parameters
+CACHE = "cache" if IS_RENAMED else "past_key_values"
 
 
 def random_llama(size: str) -> Any:
@@ -72,18 +80,26 @@ def prefill(model: Any, prompt: Tensor) -> KeysAndValues:
     cache: Any = gpuops.hf.make_cache(model, 1, prompt.size(1))
     # In pieces, whose activations are small enough for the allocator to reuse their memory.
     for piece in prompt.split(512, 1):
-        model.model(piece, past_key_values=cache)
+        model.model(piece, **{CACHE: cache})
     return [(layer.keys, layer.values) for layer in cache.layers]
 
 
-def filled_cache(model: Any, resident: bool, prompt: KeysAndValues, positions: int) -> Any:
-    cache: Any = gpuops.hf.make_cache(model, 1, positions) if resident else DynamicCache()
+def filled_cache(
+    model: Any, resident: bool, prompt: KeysAndValues, positions: int, beams: int = 1
+) -> Any:
+    cache: Any = gpuops.hf.make_cache(model, beams, positions) if resident else DynamicCache()
     for i, (k, v) in enumerate(prompt):
         if resident:
             cache.layers[i].store.update(k.transpose(1, 2), v.transpose(1, 2))
         else:
             cache.update(k.to(model.dtype), v.to(model.dtype), i)
+    if beams > 1:
+        cache.batch_repeat_interleave(beams)
     return cache
+
+
+def median_step(times: list[float]) -> float:
+    return statistics.median(end - begin for begin, end in pairwise(times[WARM_UP_STEPS - 1 :]))
 
 
 def decode(model: Any, cache: Any, tokens: Tensor) -> tuple[Tensor, float]:
@@ -99,12 +115,52 @@ def decode(model: Any, cache: Any, tokens: Tensor) -> tuple[Tensor, float]:
     model.generate(
         tokens[:, :start],
         attention_mask=torch.ones_like(tokens[:, :start]),
-        past_key_values=cache,
         max_new_tokens=tokens.size(1) - start,
         logits_processor=[record_and_dictate],
+        **{CACHE: cache},
     )
-    steps = [end - begin for begin, end in pairwise(times[WARM_UP_STEPS - 1 :])]
-    return torch.cat(logits).double(), statistics.median(steps)
+    return torch.cat(logits).double(), median_step(times)
+
+
+def search(model: Any, cache: Any, tokens: Tensor, beams: int, steps: int) -> tuple[Any, float]:
+    """Every beam, and the median seconds a step, which includes reordering the cache."""
+    times = []
+
+    def record(_: Tensor, scores: Tensor) -> Tensor:
+        scores[0, 0].item()  # waits for a CUDA device
+        times.append(time.perf_counter())
+        return scores
+
+    found = model.generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=WARM_UP_STEPS + steps,
+        num_beams=beams,
+        num_return_sequences=beams,
+        logits_processor=[record],
+        return_dict_in_generate=True,
+        output_scores=True,
+        **{CACHE: cache},
+    )
+    return found, median_step(times)
+
+
+def beam_measurements(
+    size: str, prompt_tokens: int, steps: int, beams: int, device: str
+) -> Iterator[dict[str, Any]]:
+    plain = random_llama(size).to(device)
+    ours = sharing_copy(plain)
+    tokens = torch.randint(plain.config.vocab_size, (1, prompt_tokens + 1)).to(device)
+    prompt, positions = prefill(ours, tokens[:, :-1]), tokens.size(1) + WARM_UP_STEPS + steps
+    expected = None
+    for name, model in {"plain": plain, "make_cache": ours}.items():
+        cache = filled_cache(model, model is ours, prompt, positions, beams)
+        found, seconds = search(model, cache, tokens, beams, steps)
+        expected = found if expected is None else expected
+        if not torch.equal(found.sequences, expected.sequences):
+            sys.exit("Beam search found other sequences with make_cache")
+        error = (found.sequences_scores / expected.sequences_scores - 1).abs().max().item()
+        yield {"name": name, "dtype": "float32", "tokens_per_second": 1 / seconds, "error": error}
 
 
 def measurements(size: str, prompt_tokens: int, steps: int) -> Iterator[dict[str, Any]]:
@@ -137,27 +193,40 @@ def main(command_line: list[str] | None = None) -> None:
     parser.add_argument("--size", choices=SIZES, help="default: 1b, or small on a software driver")
     parser.add_argument("--prompt", type=int, help="tokens (default: 4096 for 1b)")
     parser.add_argument("--steps", type=int, default=16, help="timed tokens (%(default)s)")
+    parser.add_argument("--beams", type=int, help="time a beam search of this width instead")
+    parser.add_argument("--device", default="cpu", help="torch's device, with --beams")
     parser.add_argument("--json", type=Path, default=Path("benchmark-generate.json"))
     arguments = parser.parse_args(command_line)
     size = arguments.size or ("small" if on_software() else "1b")
     prompt_tokens = SIZES[size][-1] if arguments.prompt is None else arguments.prompt
     if prompt_tokens < 1 or arguments.steps < 1:
         parser.error("--prompt and --steps must be 1 or more")
+    beams, device = arguments.beams, arguments.device
+    if beams is None and device != "cpu":
+        parser.error("--device needs --beams")
+    if beams is not None and beams < 2:
+        parser.error("--beams must be 2 or more")
+    if beams:
+        checked, tolerance = "scores", BEAM_TOLERANCE
+        results = beam_measurements(size, prompt_tokens, arguments.steps, beams, device)
+    else:
+        checked, tolerance = "logits", TOLERANCE
+        results = measurements(size, prompt_tokens, arguments.steps)
 
     torch.manual_seed(0)
     rows: list[dict[str, Any]] = []
     report = describe_machine()
-    report.update(size=size, prompt_tokens=prompt_tokens, rows=rows)
+    report.update(size=size, prompt_tokens=prompt_tokens, beams=beams, tensors=device, rows=rows)
     print(f"{size} Llama; {report['device']['name']}; {report['cpu_threads']} CPU threads")
     with torch.no_grad():
-        for row in measurements(size, prompt_tokens, arguments.steps):
+        for row in results:
             rows.append(row)
             print(f"{row['name']:<16}{row['dtype']:<9}{row['tokens_per_second']:>8.2f}", end="")
-            print(f" tokens a second, logits off by {row['error']:.2%}", flush=True)
+            print(f" tokens a second, {checked} off by {row['error']:.4%}", flush=True)
             arguments.json.write_text(json.dumps(report, indent=1) + "\n")
 
-    if wrong := [row for row in rows if not row["error"] < TOLERANCE]:
-        sys.exit(f"Logits are off by more than {TOLERANCE:.0%}: {wrong}")
+    if wrong := [row for row in rows if not row["error"] < tolerance]:
+        sys.exit(f"The {checked} are off by more than {tolerance:.2%}: {wrong}")
     baseline = max(row["tokens_per_second"] for row in rows if row["name"] == "plain")
     print("\nAgainst the faster plain dtype:")
     for row in rows:

@@ -176,7 +176,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder (%(default)s)")
     add("--random-weights", action="store_true", help="take only the model's shape; no tokenizer")
     add("--text", type=Path, help="a text file (default: Python's own reference)")
-    add("--encoding", help="the file's encoding (default: detected)")
+    add("--encoding", help="the file's encoding (default: UTF-8)")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="torch's device")
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="autocast")
     add("--steps", type=positive, default=30)

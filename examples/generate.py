@@ -1,6 +1,7 @@
 """Streams text from a pretrained model, through a resident cache and optionally int8 layers."""
 
 import argparse
+import inspect
 import resource
 import sys
 import time
@@ -56,6 +57,12 @@ def load(arguments: argparse.Namespace) -> tuple[Any, Any, Tensor, Any]:
     return tokenizer, model, prompt, gpuops.hf.make_cache(model, 1, positions, dtype=cache_dtype)
 
 
+def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
+    """Newer releases of transformers have renamed past_key_values."""
+    is_renamed = "cache" in inspect.signature(model.forward).parameters
+    return {"cache" if is_renamed else "past_key_values": cache}
+
+
 def report_speed(times: list[float], prompt_tokens: int) -> None:
     print(f"Prompt: {prompt_tokens} tokens in {times[1] - times[0]:.2f} s")
     # The first step after the prompt may compile kernels.
@@ -108,11 +115,11 @@ def main(command_line: list[str] | None = None) -> None:
     model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
-        past_key_values=cache,
         max_new_tokens=arguments.tokens,
         streamer=streamer,
         do_sample=bool(sampling),
         **sampling,
+        **cache_argument(model, cache),
     )
     print()
     report_speed(streamer.times, prompt.numel())

@@ -84,7 +84,7 @@ def report_quantization(model: SmallGPT, text: Tensor) -> None:
 def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="a text file (default: Python's own reference)")
-    parser.add_argument("--encoding", help="the file's encoding (default: detected)")
+    parser.add_argument("--encoding", help="the file's encoding (default: UTF-8)")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--length", type=int, default=300, help="characters to generate")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="torch's device")

@@ -1,6 +1,7 @@
 """Tiny random models, and their comparison with an unpatched float64 copy."""
 
 import copy
+import inspect
 
 import torch
 import transformers
@@ -11,6 +12,9 @@ from gpuops.hf import patch_loss
 VOCABULARY = 67
 FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"]
 FLOAT32 = {"rtol": 1e-4, "atol": 1e-5}
+# Newer releases of transformers have renamed the argument.
+IS_RENAMED = "cache" in inspect.signature(transformers.LlamaForCausalLM.forward).parameters
+CACHE = "cache" if IS_RENAMED else "past_key_values"
 
 
 def tiny_model(family="llama", **settings):

@@ -29,22 +29,27 @@ def test_demo_learns_generates_and_quantizes(device):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_text_as_editors_save_it(tmp_path, encoding, newline):
     path = tmp_path / "text.txt"
     path.write_bytes(TEXT.replace("\n", newline).encode(encoding))
-    assert read_text(path) == TEXT
+    assert read_text(path, None if "utf-8" in encoding else encoding) == TEXT
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"PK\3\4\0 zip" * 20, "not plain text"), (b"short", "has 5")],
-    ids=["zip", "short"],
+    [
+        (b"PK\3\4\0 zip" * 20, "not plain text"),
+        (b"short", "has 5"),
+        (TEXT.encode()[:8], r"at byte 6 \(0xe2\): unexpected end of data.*--encoding"),
+        (TEXT.encode("cp1252"), r"at byte 3 \(0xe9\).*--encoding"),
+        (TEXT.encode("utf-16"), r"at byte 0 \(0xff\).*--encoding"),
+        ("plain".encode("utf-16-le"), "NUL characters.*--encoding"),
+    ],
+    ids=["zip", "short", "cut", "cp1252", "utf-16", "unmarked utf-16"],
 )
 def test_unusable_text_is_explained(tmp_path, capsys, content, message):
     (tmp_path / "text.txt").write_bytes(content)
     with pytest.raises(SystemExit, match="2"):
         train_and_generate.main(["--text", str(tmp_path / "text.txt")])
-    assert message in capsys.readouterr().err
+    assert re.search(message, capsys.readouterr().err)

@@ -7,6 +7,7 @@ import transformers
 from corpus import python_prose
 from hf_models import exact_copy, tiny_model
 
+pytestmark = pytest.mark.filterwarnings("error:`past_key_values`")
 PROMPT = "The name of a class"
 
 

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from hf_models import FAMILIES, FLOAT32, VOCABULARY, exact_copy, tiny_model
+from hf_models import CACHE, FAMILIES, FLOAT32, VOCABULARY, exact_copy, tiny_model
 from module_copies import ResidentReads
 from placement import Counted
 from torch.testing import assert_close
@@ -16,6 +16,8 @@ from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward
 
 import gpuops
 from gpuops.hf import make_cache, patch_loss, quantize
+
+pytestmark = pytest.mark.filterwarnings("error:.*is deprecated:FutureWarning")
 
 MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 SETTINGS = {
@@ -63,7 +65,7 @@ def assert_generates_alike(model, reference, cache, inputs, **options):
         "return_dict_in_generate": True,
         "output_logits": True,
     } | options
-    output = model.generate(**inputs, past_key_values=cache, **options)
+    output = model.generate(**inputs, **{CACHE: cache}, **options)
     expected = reference.generate(**inputs, **options)
     assert torch.equal(output.sequences, expected.sequences)
     assert_close(output.logits, expected.logits, **FLOAT32)
@@ -134,14 +136,14 @@ def test_speculation_and_chunked_prefill(device, family, method):
     }[method]
     inputs = unpadded(torch.arange(3, VOCABULARY, device=device)[None])
     cache = make_cache(model, 1, 80 if family == "llama" else 32)
-    output = model.generate(**inputs, past_key_values=cache, max_new_tokens=8, **options)
+    output = model.generate(**inputs, **{CACHE: cache}, max_new_tokens=8, **options)
     assert torch.equal(output, reference.generate(**inputs, max_new_tokens=8))
     assert cache.get_seq_length() == output.size(1) - 1
 
 
 def logits_in_two_calls(model, cache, input_ids):
     parts = input_ids.split([input_ids.size(1) - 1, 1], 1)
-    return torch.cat([model(part, past_key_values=cache).logits for part in parts], 1).double()
+    return torch.cat([model(part, **{CACHE: cache}).logits for part in parts], 1).double()
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.int8, 0.02), (torch.float16, 0.002)])
@@ -154,6 +156,45 @@ def test_a_smaller_cache_stays_close(device, dtype, tolerance):
     for name in ("keys", "values"):
         ours, theirs = (getattr(c.layers[1], name) for c in (cache, expected.past_key_values))
         assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+def divergence(logits, expected):
+    """The mean KL divergence of the next-token distributions."""
+    ours, theirs = logits.double().log_softmax(-1), expected.log_softmax(-1)
+    return (theirs.exp() * (theirs - ours)).sum(-1).mean()
+
+
+@pytest.mark.parametrize("pieces", [[20, 3, 1], [1] * 24], ids=["prompt", "token by token"])
+def test_a_large_key_bias_costs_an_int8_cache_little(device, pieces):
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    model, _ = model_and_reference("qwen2", device, head_dim=64, rope_parameters=rope)
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias[[30, 31, 62, 63]] = 300
+    cache, inputs = make_cache(model, 2, 24, dtype=torch.int8), prompt(device, length=24)
+    expected, mask = exact_copy(model)(**inputs), inputs["attention_mask"]
+    parts = inputs["input_ids"].split(pieces, 1)
+    logits = torch.cat(
+        [model(part, attention_mask=mask, **{CACHE: cache}).logits for part in parts], 1
+    )
+    assert divergence(logits[mask > 0], expected.logits[mask > 0]) < 0.01
+    keys = cache.layers[1].keys[0], expected[CACHE].layers[1].keys[0]
+    assert (keys[0] - keys[1]).abs().max() < 0.2
+
+
+def test_an_int8_cache_keeps_a_soft_cap(device):
+    model, reference = model_and_reference("gemma2", device)
+    cache, input_ids = make_cache(model, 2, 8, dtype=torch.int8), prompt(device)["input_ids"]
+    logits, expected = logits_in_two_calls(model, cache, input_ids), reference(input_ids).logits
+    assert (logits - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_the_cache_may_be_passed_as_past_key_values():
+    (model, reference), inputs = model_and_reference(), prompt()
+    cache = make_cache(model, 2, 16)
+    output = model.generate(**inputs, past_key_values=cache, max_new_tokens=4)
+    assert torch.equal(output, reference.generate(**inputs, max_new_tokens=4))
+    assert cache.get_seq_length() == 10
 
 
 @pytest.mark.parametrize("cache_first", [False, True])
@@ -189,14 +230,14 @@ def test_no_square_mask_no_cpu_reads_and_one_submission_a_layer():
     model, _ = model_and_reference("gemma2")
     cache, inputs = make_cache(model, 4, 256), prompt(length=200)
     with LargestResult() as largest:
-        model(**inputs, past_key_values=cache, logits_to_keep=1)
+        model(**inputs, **{CACHE: cache}, logits_to_keep=1)
     assert largest.elements < 200 * 200 / 2
     with Counted() as counted:
-        model(inputs["input_ids"][:, :1], past_key_values=cache)
+        model(inputs["input_ids"][:, :1], **{CACHE: cache})
     assert counted["submissions"] == 2
     cache.reset()
     with ResidentReads() as reads:
-        model.generate(**prompt(), past_key_values=cache, num_beams=2, max_new_tokens=4)
+        model.generate(**prompt(), **{CACHE: cache}, num_beams=2, max_new_tokens=4)
     assert reads.names == [] and gpuops.is_resident(cache.layers[0].store.k_cache)
 
 
@@ -245,17 +286,17 @@ def mask_of(*rows):
 def test_a_refused_call_leaves_the_cache_usable(changes, message):
     model, reference = model_and_reference("gemma2")
     cache, input_ids = make_cache(model, 2, 8), prompt(length=5)["input_ids"]
-    model(input_ids[:, :3], past_key_values=cache)
+    model(input_ids[:, :3], **{CACHE: cache})
     with pytest.raises((ValueError, IndexError, RuntimeError), match=message):
-        model(**{"input_ids": input_ids[:, 3:]} | changes, past_key_values=cache)
-    logits = model(input_ids[:, 3:], past_key_values=cache).logits
+        model(**{"input_ids": input_ids[:, 3:]} | changes, **{CACHE: cache})
+    logits = model(input_ids[:, 3:], **{CACHE: cache}).logits
     assert_close(logits.double(), reference(input_ids).logits[:, 3:], **FLOAT32)
 
 
 def test_an_interrupted_step_is_undone():
     model, reference = model_and_reference()
     cache, input_ids = make_cache(model, 2, 8), prompt()["input_ids"]
-    model(input_ids[:, :3], past_key_values=cache)
+    model(input_ids[:, :3], **{CACHE: cache})
 
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -264,8 +305,8 @@ def test_an_interrupted_step_is_undone():
         model.model.layers[1].register_forward_pre_hook(interrupt),
         pytest.raises(KeyboardInterrupt),
     ):
-        model(input_ids[:, :2], past_key_values=cache)
-    logits = model(input_ids[:, 3:], past_key_values=cache).logits
+        model(input_ids[:, :2], **{CACHE: cache})
+    logits = model(input_ids[:, 3:], **{CACHE: cache}).logits
     assert_close(logits.double(), reference(input_ids).logits[:, 3:], **FLOAT32)
 
 
@@ -273,18 +314,18 @@ def test_a_cache_is_refused_by_any_other_attention():
     model, other = model_and_reference(attention_dropout=0.5)
     cache, inputs = make_cache(model, 2, 8), prompt()
     with pytest.raises(RuntimeError, match="a model that make_cache was called on"):
-        other(**inputs, past_key_values=cache)
+        other(**inputs, **{CACHE: cache})
     with pytest.raises(RuntimeError, match=r"store\.update"):
         cache.update(torch.ones(2, 1, 1, 8), torch.ones(2, 1, 1, 8), 0)
     with pytest.raises(ValueError, match=r"model\.eval\(\)"):
-        model.train()(**inputs, past_key_values=cache)
+        model.train()(**inputs, **{CACHE: cache})
     for stranger, message in [
         (model_and_reference("mistral")[0], "sliding window of None, as the cache has, got 4"),
         (tiny_model(), "a model of 2 layers"),
     ]:
         make_cache(stranger, 1, 1)
         with pytest.raises(ValueError, match=message):
-            stranger(**inputs, past_key_values=cache)
+            stranger(**inputs, **{CACHE: cache})
     assert cache.get_seq_length() == 0
 
 

@@ -1,6 +1,7 @@
 import copy
 import inspect
 import pickle
+from pathlib import Path
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from hf_models import (
+    CACHE,
     FAMILIES,
     VOCABULARY,
     assert_patch_changes_nothing,
@@ -59,6 +61,35 @@ def test_head_with_bias_and_no_cap(device):
 def test_arguments_of_forward(device, changes):
     batch = make_batch(device)
     assert_patch_changes_nothing(tiny_model().to(device), batch | changes(batch["input_ids"]))
+
+
+@pytest.mark.skipif(
+    not hasattr(transformers.modeling_utils, "slice_logits_to_keep"),
+    reason="this release of transformers has no 2-D logits_to_keep",
+)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("as_mask", [False, True])
+def test_logits_to_keep_may_differ_by_sequence(device, family, as_mask):
+    batch = make_batch(device)
+    ids = batch["input_ids"]
+    kept = ids % 2 > 0 if as_mask else torch.tensor([[4, 1], [0, 6], [2, 3]], device=device)
+    batch |= {"logits_to_keep": kept, "shift_labels": ids[kept] if as_mask else ids.gather(1, kept)}
+    assert_patch_changes_nothing(tiny_model(family).to(device), batch)
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("keyword", sorted({CACHE, "past_key_values"}))
+def test_the_loss_continues_from_a_cache(family, keyword):
+    def loss(model):
+        cache = transformers.DynamicCache()
+        model(ids[:, :3], **{keyword: cache})
+        output = model(ids[:, 3:], labels=ids[:, 3:], **{keyword: cache})
+        assert output[CACHE] is cache and cache.get_seq_length() == 7
+        return output.loss
+
+    model, ids = tiny_model(family), make_batch()["input_ids"]
+    assert_close(loss(patch_loss(copy.deepcopy(model))), loss(model))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -174,6 +205,15 @@ def test_a_copy_is_patched_and_independent(duplicate):
     output.loss.backward()
     assert output.logits is None and output.loss == expected
     assert gradients(twin) and not gradients(model)
+
+
+def test_a_model_pickled_by_an_earlier_release_keeps_its_patch():
+    model = torch.load(Path(__file__).parent / "fixtures/patched_llama.pt", weights_only=False)
+    ids = make_batch()["input_ids"]
+    logits = exact_copy(model)(ids).logits[:, :-1]
+    output = model(ids, labels=ids)
+    assert output.logits is None
+    assert_close(output.loss, F.cross_entropy(logits.mT, ids[:, 1:], label_smoothing=0.3).float())
 
 
 def test_patching_again_replaces_the_options_of_that_instance_only():

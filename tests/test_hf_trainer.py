@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import pytest
@@ -16,6 +17,7 @@ import gpuops
 from gpuops.hf import patch_loss
 
 pytestmark = pytest.mark.filterwarnings("error:patch_loss")
+WITHHELD = "patch_loss: the model got no labels.*have no effect"
 
 
 @pytest.fixture
@@ -27,7 +29,7 @@ def make_trainer(tmp_path, device):
         for row in range(3)
     ]
 
-    def make(model, compute_metrics=None, **settings):
+    def make(model, compute_metrics=None, compute_loss_func=None, **settings):
         arguments = transformers.TrainingArguments(
             tmp_path,
             use_cpu=device == "cpu",
@@ -43,7 +45,12 @@ def make_trainer(tmp_path, device):
             **settings,
         )
         return transformers.Trainer(
-            model, arguments, train_dataset=rows, eval_dataset=rows, compute_metrics=compute_metrics
+            model,
+            arguments,
+            train_dataset=rows,
+            eval_dataset=rows,
+            compute_metrics=compute_metrics,
+            compute_loss_func=compute_loss_func,
         )
 
     yield make
@@ -67,9 +74,19 @@ def test_trainer(make_trainer, monkeypatch, family, smoothing):
     calls, linear_cross_entropy = [], gpuops.linear_cross_entropy
     monkeypatch.setattr(gpuops, "linear_cross_entropy", counted)
     model = tiny_model(family)
-    assert_close(run(patch_loss(copy.deepcopy(model))), run(model), **FLOAT32)
+    with pytest.warns(match=WITHHELD) if smoothing else contextlib.nullcontext():
+        patched = run(patch_loss(copy.deepcopy(model)))
+    assert_close(patched, run(model), **FLOAT32)
     # With its own label smoothing, the Trainer keeps the labels from the model.
     assert len(calls) == (0 if smoothing else 6)
+
+
+def test_a_trainers_own_loss_function_gets_a_warning(make_trainer):
+    def loss(outputs, labels, num_items_in_batch):
+        return outputs.logits.mean()
+
+    with pytest.warns(match=WITHHELD):
+        make_trainer(patch_loss(tiny_model()), compute_loss_func=loss).train()
 
 
 def test_the_patch_outlives_mixed_precision_training(make_trainer, device):

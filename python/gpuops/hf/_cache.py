@@ -8,6 +8,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from gpuops.nn import KVCache
 from gpuops.nn._kv_append import check_room
+from gpuops.nn._kv_format import keys_of, values_of
 from gpuops.nn._residency import readable
 
 WRONG_CALLER = (
@@ -58,16 +59,11 @@ class ResidentLayer(CacheLayerMixin):
 
     @property
     def keys(self) -> Tensor:  # type: ignore[override]
-        return self._copy_of("keys", "key_scales")
+        return keys_of(self.store.state_dict()).transpose(1, 2)
 
     @property
     def values(self) -> Tensor:  # type: ignore[override]
-        return self._copy_of("values", "value_scales")
-
-    def _copy_of(self, name: str, scales: str) -> Tensor:
-        stored = self.store.state_dict()
-        held = stored[name] * stored[scales][..., None] if scales in stored else stored[name]
-        return held.transpose(1, 2)
+        return values_of(self.store.state_dict()).transpose(1, 2)
 
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         """The memory is allocated already."""

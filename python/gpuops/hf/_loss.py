@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import modeling_utils
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, CausalLMOutputWithPast
 
 import gpuops
+from gpuops.hf._loss_bypass import marked, warn_if_labels_withheld, watch_backbone
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -166,9 +168,18 @@ def patched_class(unpatched: Any) -> Any:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return_logits = kwargs.pop("return_logits", None)
         inputs = dict(**dict(zip(positional[: len(args)], args, strict=True)), **kwargs)
-        if inputs.get("labels") is None or self._gpuops_loss_options is None:
+        if self._gpuops_loss_options is None:
             return unpatched.forward(self, *args, **kwargs)
-        return forward_with_loss(self, architecture, inputs, return_logits)
+        if inputs.get("labels") is not None:
+            return forward_with_loss(self, architecture, marked(self, inputs), return_logits)
+        output = unpatched.forward(self, *args, **marked(self, kwargs))
+        warn_if_labels_withheld(self, inputs, output)
+        return output
+
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        unpatched.__setattr__(self, name, value)
+        if name == "forward" and self._gpuops_loss_options is not None:
+            watch_backbone(self, getattr(self, architecture.backbone))
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return blank_patched_model, (unpatched,), self.__getstate__()
@@ -181,10 +192,12 @@ def patched_class(unpatched: Any) -> Any:
         # save_pretrained and PEFT record the class's name and module.
         "__module__": unpatched.__module__,
         "__reduce_ex__": reduce,
+        "__setattr__": set_attribute,
         "forward": forward,
         "_gpuops_unpatched_class": unpatched,
         # So that type(model)(config) and model.from_pretrained(...) behave as unpatched models.
         "_gpuops_loss_options": None,
+        "_gpuops_is_watched": False,
     }
     return type(unpatched.__name__, (unpatched,), members)
 
@@ -216,8 +229,7 @@ def forward_with_loss(
     else:
         kept = inputs.pop("logits_to_keep", 0)
         fields = dict(getattr(model, architecture.backbone)(**inputs))
-        hidden = fields.pop("last_hidden_state")
-        hidden = hidden[:, -kept:] if isinstance(kept, int) else hidden[:, kept]
+        hidden = kept_positions(fields.pop("last_hidden_state"), kept)
         if softcap is not None:
             options["softcap"] = softcap
         loss = gpuops.linear_cross_entropy(
@@ -233,6 +245,13 @@ def forward_with_loss(
         return output
     # to_tuple() would drop the missing logits, and the cache would take their index.
     return loss, output.logits, *(output[name] for name in output if name not in ("loss", "logits"))
+
+
+def kept_positions(hidden: Tensor, kept: int | Tensor) -> Tensor:
+    # Only the releases of transformers that have this function take a 2-D logits_to_keep.
+    if hasattr(modeling_utils, "slice_logits_to_keep"):
+        return modeling_utils.slice_logits_to_keep(hidden, kept)
+    return hidden[:, -kept:] if isinstance(kept, int) else hidden[:, kept]
 
 
 def options_for_call(patch_options: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:

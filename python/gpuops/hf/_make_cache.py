@@ -99,9 +99,10 @@ def implementation_for(model: Any) -> str:
     if current in IMPLEMENTATIONS.values():
         return current
     if current not in IMPLEMENTATIONS:
+        usual = "sdpa" if model._supports_sdpa else "eager"
         raise TypeError(
             f"make_cache: expected this {type(model).__name__} to use sdpa or eager attention, "
-            f"got {current}; call model.set_attn_implementation('sdpa') first"
+            f"got {current}; call model.set_attn_implementation('{usual}') first"
         )
     return IMPLEMENTATIONS[current]
 
@@ -113,6 +114,7 @@ def layer_for(attention: Any, max_batch: int, max_seq: int, dtype: torch.dtype) 
     holder = config if stock_class_name(attention) == "MistralAttention" else attention
     window = getattr(holder, "sliding_window", None)
     is_ring = window is not None and window <= max_seq
+    is_capped = getattr(attention, "attn_logit_softcapping", None) is not None
     store = KVCache(
         max_batch,
         min(max_seq, window + RING_SLACK) if window is not None and is_ring else max_seq,
@@ -120,6 +122,7 @@ def layer_for(attention: Any, max_batch: int, max_seq: int, dtype: torch.dtype) 
         attention.head_dim,
         dtype=dtype,
         window=window if is_ring else None,
+        center_keys=dtype == torch.int8 and not is_capped,
         device=next(iter([*attention.parameters(), *attention.buffers()])).device,
     )
     return ResidentLayer(store, window)

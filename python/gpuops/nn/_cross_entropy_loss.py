@@ -6,9 +6,24 @@ import torch
 from torch import Tensor
 
 from gpuops._cross_entropy import CrossEntropyStats, extras
+from gpuops._native import ops
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+# The attributes that go to the op under their own names.
+OPTIONS = (
+    "ignore_index",
+    "reduction",
+    "label_smoothing",
+    "z_loss",
+    "softcap",
+    "logit_scale",
+    "normalizer",
+    "group",
+    "rank",
+    "ranks",
+)
 
 
 class CrossEntropyLoss(torch.nn.Module):
@@ -62,7 +77,9 @@ class CrossEntropyLoss(torch.nn.Module):
 
     # TorchScript infers the return type, which depends on `return_stats`.
     def forward(self, logits: Tensor, target: Tensor):  # noqa: ANN202
-        if self.inplace:
+        if not torch.jit.is_scripting():
+            loss, lse, prediction = self._call_overload(logits, target)
+        elif self.inplace:
             loss, lse, prediction = torch.ops.gpuops._fused_cross_entropy_stats_(
                 logits,
                 target,
@@ -100,6 +117,12 @@ class CrossEntropyLoss(torch.nn.Module):
             return loss, CrossEntropyStats(lse, prediction)
         else:
             return loss
+
+    def _call_overload(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """TorchScript can neither name an overload nor parse `**`, so it has calls of its own."""
+        op = ops._fused_cross_entropy_stats_ if self.inplace else ops._fused_cross_entropy_stats
+        options = {name: getattr(self, name) for name in OPTIONS}
+        return op.default(logits, target, self.weight, stats=self.return_stats, **options)
 
 
 # Stored files name the class by this path, so it must be the public one.

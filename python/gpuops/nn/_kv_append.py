@@ -35,9 +35,7 @@ def append(
     piece = slots - window + 1
     if query is None:
         scales = caches[2:] if len(caches) == 4 else None
-        torch.ops.gpuops.kv_cache_update(
-            caches[:2], [key, value], length, ring=window > 0, scales=scales
-        )
+        write(caches[:2], [key, value], length, window > 0, scales)
         result = torch.empty(0, device=key.device)
     elif tokens <= piece:
         result = attend_at(caches, length, window, query, key, value, scale, softcap, first_pos)
@@ -57,6 +55,21 @@ def append(
     else:
         move(cursor, key.size(0), max(oldest, length + tokens - slots), length + tokens)
     return result
+
+
+def write(
+    caches: list[Tensor],
+    values: list[Tensor],
+    position: int,
+    ring: bool = False,
+    scales: list[Tensor] | None = None,
+) -> None:
+    # TorchScript cannot name an overload. Python must: a packet formats every tensor for an error
+    # message at each overload that does not match.
+    if not torch.jit.is_scripting():
+        torch.ops.gpuops.kv_cache_update.list(caches, values, position, ring=ring, scales=scales)
+    else:
+        torch.ops.gpuops.kv_cache_update(caches, values, position, ring=ring, scales=scales)
 
 
 def move(cursor: Tensor, batch: int, oldest: int, length: int) -> None:
@@ -149,12 +162,16 @@ def call_attention(
 def joined(pieces: list[Tensor], tokens: int) -> Tensor:
     """`torch.cat`, except that resident pieces are joined by the GPU and stay resident."""
     first = pieces[0]
-    if not torch.ops.gpuops.is_resident(first):
+    if not torch.jit.is_scripting():
+        is_resident = torch.ops.gpuops.is_resident.default(first)
+    else:
+        is_resident = torch.ops.gpuops.is_resident(first)
+    if not is_resident:
         return torch.cat(pieces, 1)
     shape = [first.size(0), tokens, first.size(2), first.size(3)]
     whole = resident_zeros(shape, first.dtype, first.device)
     for i, piece in enumerate(pieces):
-        torch.ops.gpuops.kv_cache_update(whole, piece, i * first.size(1))
+        write([whole], [piece], i * first.size(1))
     return whole
 
 

@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from gpuops.nn._kv_append import append, move, traced_append
+from gpuops.nn._kv_center import centered, refuse_softcap, traced_centered
 from gpuops.nn._kv_format import FIELDS, FLOATS, as_vectors, restore, stored_form
 from gpuops.nn._kv_gather import checked_sources, gather
+from gpuops.nn._kv_tracing import check_readable, makes_graph
 from gpuops.nn._residency import kept, readable, resident_copy, resident_zeros
 
 STORAGE = ("k_cache", "v_cache", "k_scales", "v_scales")
+BUFFERS = (*STORAGE, "cursor", "key_offsets")
 MAX_HEAD_SIZE = 256
 # A ring's slots beyond its window set how many tokens go at a time, and how many can be cropped.
 RING_SLACK = 256
-# The storage, the cursor, the window and training.
-ScriptState = tuple[list[Tensor], Tensor, int | None, bool]
+# The storage, the cursor, the key offsets, the window and training.
+ScriptState = tuple[list[Tensor], Tensor, Tensor | None, int | None, bool]
 
 
 class KVCache(torch.nn.Module):
@@ -28,9 +31,12 @@ class KVCache(torch.nn.Module):
         dtype: float32, float16 or bfloat16, or int8 to quantize each head vector.
         v_dim: The size of a value head, if it is not `dim`.
         window: Makes it a ring, which is never full: a token sees this many positions at most.
+        center_keys: Stores each key less the mean of its sequence's first keys, so that a large
+            bias costs no precision. It rules out a `softcap`.
 
     Attributes:
         k_cache, v_cache, k_scales, v_scales: As `cached_attention` takes them.
+        key_offsets: With `center_keys`, those means: float32 `[max_batch, heads, dim]`.
     """
 
     k_cache: Tensor
@@ -38,6 +44,7 @@ class KVCache(torch.nn.Module):
     k_scales: Tensor | None
     v_scales: Tensor | None
     cursor: Tensor
+    key_offsets: Tensor | None
     window: int | None
 
     def __init__(
@@ -50,6 +57,7 @@ class KVCache(torch.nn.Module):
         dtype: torch.dtype,
         v_dim: int | None = None,
         window: int | None = None,
+        center_keys: bool = False,
         device: torch.device | str | int | None = None,
     ) -> None:
         super().__init__()
@@ -64,12 +72,17 @@ class KVCache(torch.nn.Module):
             check_size("window", window, max_seq)
             max_seq = max(max_seq, window + min(window, RING_SLACK))
         self.window = window
-        self._allocate(
-            [max_batch, max_seq, heads], dim, v_dim, dtype, torch.empty(0, device=device).device
-        )
+        device = torch.empty(0, device=device).device
+        self._allocate([max_batch, max_seq, heads], dim, v_dim, dtype, center_keys, device)
 
     def _allocate(
-        self, shape: list[int], dim: int, v_dim: int, dtype: torch.dtype, device: torch.device
+        self,
+        shape: list[int],
+        dim: int,
+        v_dim: int,
+        dtype: torch.dtype,
+        center_keys: bool,
+        device: torch.device,
     ) -> None:
         with torch.inference_mode(False):
             tensors: list[Tensor | None] = [
@@ -79,7 +92,9 @@ class KVCache(torch.nn.Module):
                 quantized = dtype == torch.int8
                 tensors.append(resident_zeros(shape, torch.float32, device) if quantized else None)
             tensors.append(torch.zeros(3, dtype=torch.int64, device="cpu"))
-        for name, tensor in zip((*STORAGE, "cursor"), tensors, strict=True):
+            offsets = torch.zeros(shape[0], shape[2], dim, dtype=torch.float32, device=device)
+            tensors.append(offsets if center_keys else None)
+        for name, tensor in zip(BUFFERS, tensors, strict=True):
             self.register_buffer(name, tensor, persistent=False)
 
     @property
@@ -160,6 +175,9 @@ class KVCache(torch.nn.Module):
         sources = checked_sources(index, batch if length > 0 else max_batch, max_batch)
         if length > 0:
             gather([cache[:, :length] for cache in caches], sources)
+            offsets = self.key_offsets
+            if offsets is not None:
+                offsets[: len(sources)] = torch.stack([offsets[source] for source in sources])
             move(self.cursor, len(sources), oldest, length)
 
     def _append(
@@ -174,10 +192,17 @@ class KVCache(torch.nn.Module):
         window = self.window
         size = 0 if window is None else window
         if not torch.jit.is_scripting():
-            run = traced_append if torch.compiler.is_compiling() else append
-            cursor = cast(Tensor, self._buffers["cursor"])
+            center, run = (traced_centered, traced_append) if makes_graph() else (centered, append)
+            cursor, offsets = cast(Tensor, self._buffers["cursor"]), self._buffers["key_offsets"]
+            if offsets is not None:
+                refuse_softcap(softcap)
+                k = center(offsets, cursor, k, first_pos)
             return run(self._storage(), cursor, size, q, k, v, scale, softcap, first_pos)
         else:
+            offsets = self.key_offsets
+            if offsets is not None:
+                refuse_softcap(softcap)
+                k = centered(offsets, self.cursor, k, first_pos)
             return append(self._storage(), self.cursor, size, q, k, v, scale, softcap, first_pos)
 
     def _storage(self) -> list[Tensor]:
@@ -194,18 +219,22 @@ class KVCache(torch.nn.Module):
                 return [self.k_cache, self.v_cache]
 
     def _counters(self) -> list[int]:
+        if not torch.jit.is_scripting():
+            check_readable(self.cursor)
         counters: list[int] = self.cursor.tolist()
         return counters
 
     def extra_repr(self) -> str:
         sizes = ", ".join(str(size) for size in self.k_cache.shape)
         v_dim = self.v_cache.size(3)
-        return f"{sizes}, dtype={self.k_cache.dtype}, v_dim={v_dim}, window={self.window}"
+        centering = "" if self.key_offsets is None else ", center_keys=True"
+        dtype = self.k_cache.dtype
+        return f"{sizes}, dtype={dtype}, v_dim={v_dim}, window={self.window}{centering}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "KVCache":
         # fn would round the scales and read video memory, so it is only asked for its target.
         self._convert_to(fn(self.k_cache.new_empty(0)))
-        own = [id(tensor) for tensor in (*self._storage(), self.cursor)]
+        own = [id(self._buffers[name]) for name in BUFFERS]
         super()._apply(lambda tensor: tensor if id(tensor) in own else fn(tensor), recurse)
         return self
 
@@ -218,9 +247,9 @@ class KVCache(torch.nn.Module):
             return
         *shape, dim = self.k_cache.shape
         stored = None if target.is_meta or self.k_cache.is_meta else self._stored()
-        before = dict(self._buffers)
+        before, center_keys = dict(self._buffers), self.key_offsets is not None
         try:
-            self._allocate(shape, dim, self.v_cache.size(3), dtype, target.device)
+            self._allocate(shape, dim, self.v_cache.size(3), dtype, center_keys, target.device)
             if stored is not None:
                 self._restore(stored)
         except BaseException:
@@ -228,10 +257,11 @@ class KVCache(torch.nn.Module):
             raise
 
     def _stored(self) -> dict[str, Tensor]:
-        return stored_form(self._storage(), self.cursor)
+        check_readable(self.cursor)
+        return stored_form(self._storage(), self.cursor, self.key_offsets)
 
     def _restore(self, stored: dict[str, Any]) -> None:
-        restore(self._storage(), self.cursor, self.window or 0, stored)
+        restore(self._storage(), self.cursor, self.key_offsets, self.window or 0, stored)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # Tracers ask with keep_vars for the module's own tensors, and these are copies.
@@ -249,8 +279,9 @@ class KVCache(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         names = ("format", *FIELDS[: len(self._storage())])
-        stored = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
-        others = {key: state_dict[key] for key in state_dict.keys() - {prefix + n for n in names}}
+        known = {prefix + name: name for name in (*names, "key_offsets")}
+        stored = {name: state_dict[key] for key, name in known.items() if key in state_dict}
+        others = {key: state_dict[key] for key in state_dict.keys() - known.keys()}
         super()._load_from_state_dict(
             others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -281,14 +312,14 @@ class KVCache(torch.nn.Module):
             return cast(ScriptState, self._pickled_state())
         else:
             storage = [readable(tensor) for tensor in self._storage()]
-            return storage, self.cursor, self.window, self.training
+            return storage, self.cursor, self.key_offsets, self.window, self.training
 
     @torch.jit.export
     def __setstate__(self, state: ScriptState) -> None:
         if not torch.jit.is_scripting():
             self._restore_pickled(cast(dict[str, Any], state))
         else:
-            storage, cursor, self.window, self.training = state
+            storage, cursor, self.key_offsets, self.window, self.training = state
             self.cursor = cursor.cpu()
             self.k_cache = kept(storage[0])
             self.v_cache = kept(storage[1])
@@ -300,8 +331,7 @@ class KVCache(torch.nn.Module):
                 self.v_scales = kept(storage[3])
 
     def _pickled_state(self) -> dict[str, Any]:
-        own = (*STORAGE, "cursor")
-        others = {name: tensor for name, tensor in self._buffers.items() if name not in own}
+        others = {name: tensor for name, tensor in self._buffers.items() if name not in BUFFERS}
         contents = {"shape": list(self.k_cache.shape[:3]), "stored": self._stored()}
         return super().__getstate__() | {"_buffers": others, "_contents": contents}
 
@@ -309,7 +339,8 @@ class KVCache(torch.nn.Module):
         contents = state.pop("_contents")
         super().__setstate__(state)
         keys, values = contents["stored"]["keys"], contents["stored"]["values"]
-        self._allocate(contents["shape"], keys.size(3), values.size(3), keys.dtype, keys.device)
+        shape, center_keys = contents["shape"], "key_offsets" in contents["stored"]
+        self._allocate(shape, keys.size(3), values.size(3), keys.dtype, center_keys, keys.device)
         try:
             self._restore(contents["stored"])
         except ValueError as error:
