@@ -71,7 +71,6 @@ def test_taking_the_tiles_for_a_matrix_is_refused_and_changes_nothing(layer, use
 @pytest.mark.parametrize(
     "train",
     [
-        lambda m: m.requires_grad_(),
         lambda m: m.weight.requires_grad_(),
         lambda m: setattr(m.weight, "requires_grad", True),
         lambda m: setattr(m, "scale", Parameter(m.scale)),
@@ -82,7 +81,7 @@ def test_training_the_weight_is_refused(layer, train):
     with pytest.raises(RuntimeError, match="Int8Linear: an int8 weight cannot be trained"):
         train(layer)
     assert not layer.bias.requires_grad
-    torch.nn.Sequential(layer).requires_grad_()
+    layer.requires_grad_()
     assert layer.bias.requires_grad
 
 

@@ -187,3 +187,16 @@ def test_bad_operands_are_refused():
     ]:
         with pytest.raises((RuntimeError, TypeError), match=f"int8_linear.*{message}"):
             int8_linear(*arguments)
+
+
+@pytest.mark.kernel
+def test_the_gradient_of_a_weight_larger_than_one_allocation_goes_in_pieces(tune):
+    tune({"max_allocation_bytes": 64 * 64 * 4})
+    weight = gpuops.quantize_pack_int8(torch.randn(203, 40))
+    x, upstream = torch.randn(5, 40, requires_grad=True), torch.randn(5, 203)
+    result = gpuops.int8_linear(x, weight)
+    with gpuops.profile() as profile:
+        result.backward(upstream)
+    assert sum(kernel.name == "dequantize_int8" for kernel in profile.kernels) == 4
+    expected = upstream.double() @ gpuops.dequantize_int8(weight).double()
+    torch.testing.assert_close(x.grad, expected.float())

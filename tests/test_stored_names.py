@@ -25,4 +25,4 @@ def test_every_public_name_unpickles_before_any_import():
 def test_a_pickled_cache_from_make_cache_loads():
     stored = torch.load(FIXTURES / "transformers_cache.pt", weights_only=False)
     assert stored["cache"].get_seq_length() == 5
-    assert torch.equal(stored["cache"].layers[1].keys, stored["keys"])
+    assert torch.equal(stored["cache"].layers[0].keys, stored["keys"])

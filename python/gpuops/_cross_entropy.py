@@ -165,8 +165,8 @@ def fused_cross_entropy_(
 
     One kernel computes the loss and leaves `grad_scale * dLoss/dLogits` in `logits`, which must
     not be used in the graph afterwards. Backward makes no pass over them when the gradient that
-    reaches the loss equals `grad_scale`. None means 1, except for float16 logits under autograd,
-    where the op picks a scale that keeps small gradients from flushing to zero.
+    reaches the loss equals `grad_scale`. None means 1. For float16 logits under autograd, the op
+    replaces a scale under which small gradients would flush to zero, or large ones overflow.
     """
     private = extras(return_stats, process_group)
     op = ops._fused_cross_entropy_stats_ if private else ops.fused_cross_entropy_

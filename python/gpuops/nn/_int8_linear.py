@@ -239,11 +239,6 @@ class Int8Linear(torch.nn.Linear):
             if (tensor := getattr(self, name)) is not None:
                 torch.nn.init.zeros_(unguarded(tensor))
 
-    def requires_grad_(self, requires_grad: bool = True) -> "Int8Linear":
-        if requires_grad:
-            raise not_trainable("requires_grad_")
-        return super().requires_grad_(False)
-
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rotation={self.rotation}"
 

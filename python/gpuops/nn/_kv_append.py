@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuops.nn._residency import readable, resident_zeros
+from gpuops.nn._residency import is_resident, readable, resident_zeros
 
 
 def append(
@@ -162,11 +162,7 @@ def call_attention(
 def joined(pieces: list[Tensor], tokens: int) -> Tensor:
     """`torch.cat`, except that resident pieces are joined by the GPU and stay resident."""
     first = pieces[0]
-    if not torch.jit.is_scripting():
-        is_resident = torch.ops.gpuops.is_resident.default(first)
-    else:
-        is_resident = torch.ops.gpuops.is_resident(first)
-    if not is_resident:
+    if not is_resident(first):
         return torch.cat(pieces, 1)
     shape = [first.size(0), tokens, first.size(2), first.size(3)]
     whole = resident_zeros(shape, first.dtype, first.device)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gpuops.nn._kv_append import write
-from gpuops.nn._residency import readable
+from gpuops.nn._residency import readable, resident
 
 
 def checked_sources(index: Tensor, batch: int, max_batch: int) -> list[int]:
@@ -37,7 +37,7 @@ def gather(caches: list[Tensor], sources: list[int]) -> None:
     targets: list[Tensor] = []
     values: list[Tensor] = []
     for cache in caches:
-        saved = snapshot(cache[first:end]) if end > 0 else cache
+        saved = resident(cache[first:end]) if end > 0 else cache
         for target in moved:
             source = sources[target]
             is_saved = source >= first and source < end
@@ -46,10 +46,3 @@ def gather(caches: list[Tensor], sources: list[int]) -> None:
                 saved.narrow(0, source - first, 1) if is_saved else cache.narrow(0, source, 1)
             )
     write(targets, values, 0)
-
-
-def snapshot(tensor: Tensor) -> Tensor:
-    if not torch.jit.is_scripting():
-        return torch.ops.gpuops.resident.default(tensor)
-    else:
-        return torch.ops.gpuops.resident(tensor)

@@ -44,11 +44,7 @@ def kept(tensor: Tensor) -> Tensor:
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
                 return kept(tensor)
-    if (
-        tensor.is_contiguous()
-        and not tensor.is_inference()
-        and is_resident(tensor)
-    ):
+    if tensor.is_contiguous() and not tensor.is_inference() and is_resident(tensor):
         return tensor
     return resident(tensor.detach().contiguous())
 
