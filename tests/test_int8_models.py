@@ -76,6 +76,7 @@ def test_a_given_skip_is_all_that_is_skipped():
 def test_following_the_advice_on_skip_once_is_enough(family, task, skip):
     model = built(family, task)
     model.pooler = torch.nn.Linear(4, 4)
+    model.base_model.plain = torch.nn.Linear(4, 4)
     model.base_model.hooked = torch.nn.Linear(4, 4)
     model.base_model.hooked.register_forward_hook(print)
     with pytest.raises(TypeError, match="quantize: cannot quantize") as refusal:

@@ -27,8 +27,6 @@ def one_tile_model():
     [
         ("LoraConfig", {"init_lora_weights": False}),
         ("IA3Config", {"init_ia3_weights": False, "feedforward_modules": []}),
-        ("LoHaConfig", {"init_weights": False}),
-        ("LoKrConfig", {"init_weights": False}),
         ("VeraConfig", {"init_weights": False}),
     ],
 )
@@ -45,18 +43,20 @@ def test_merging_is_refused_and_changes_nothing(kind, options, merge, safe_merge
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("kind", "options", "message"),
     [
-        ({"use_dora": True}, NOT_A_MATRIX),
-        ({"init_lora_weights": "pissa"}, "PiSSA under float32"),
-        ({"init_lora_weights": "olora"}, "Unsupported data type .* torch.int8"),
+        ("LoraConfig", {"use_dora": True}, NOT_A_MATRIX),
+        ("LoraConfig", {"init_lora_weights": "pissa"}, "PiSSA under float32"),
+        ("LoraConfig", {"init_lora_weights": "olora"}, "Unsupported data type .* torch.int8"),
+        ("LoHaConfig", {}, NOT_A_MATRIX),
+        ("LoKrConfig", {}, NOT_A_MATRIX),
     ],
 )
-def test_adapters_that_start_from_the_matrix_are_refused(options, message):
+def test_adapters_that_start_from_the_matrix_are_refused(kind, options, message):
     model = one_tile_model()
     before = snapshot(model)
     with pytest.raises((RuntimeError, TypeError), match=message):
-        peft.get_peft_model(model, peft.LoraConfig(target_modules=["up_proj"], **options))
+        peft.get_peft_model(model, getattr(peft, kind)(target_modules=["up_proj"], **options))
     assert_same_state(model.state_dict(), before)
 
 

@@ -117,8 +117,9 @@ at::Tensor empty_resident_cuda(at::IntArrayRef sizes, const at::TensorOptions& o
                              .typed<at::Tensor(int64_t, int64_t)>();
   const size_t bytes =
       at::detail::computeStorageNbytesContiguous(sizes, options.dtype().itemsize());
-  const at::Tensor memory =
-      op.call(std::max<int64_t>(static_cast<int64_t>(bytes), 1), options.device().index());
+  // torch cannot load a saved storage that holds part of an element.
+  const auto held = static_cast<int64_t>(std::max(bytes, options.dtype().itemsize()));
+  const at::Tensor memory = op.call(held, options.device().index());
   return at::empty({0}, options).set_(memory.storage(), 0, sizes);
 }
 

@@ -89,6 +89,9 @@ Tensor input_gradient(const Tensor& upstream, const Tensor& data, const Tensor& 
   Tensor gradient = at::empty_symint(with_last_size(upstream, columns), upstream.options());
   if (kMeta || gradient.numel() == 0) return gradient;
   if (upstream.numel() == 0) return gradient.zero_();
+  const Checker check("int8_linear backward", "data", data);
+  check.tensor("scale", scale);
+  check.tensor("offset", offset);
   const int64_t width = gradient.size(-1);
   const Tensor rows =
       (upstream.is_contiguous() ? upstream : readable(upstream)).reshape({-1, scale.size(0)});

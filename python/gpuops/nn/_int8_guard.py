@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 HARMLESS = {
     *("__deepcopy__", "__reduce_ex__", "cpu", "cuda", "pin_memory", "share_memory_"),
     *("equal", "eq", "ne", "__eq__", "__ne__", "allclose", "isclose", "is_set_to"),
-    *("empty_like", "zeros_like", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
+    *("empty_like", "zeros_like", "new_zeros", "new_ones", "new_full", "new_tensor"),
 }
 OVERWRITES = {"copy_", "__setitem__", "data.__set__"}
 WRITING_OPERATORS = {"__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"}
@@ -45,7 +45,7 @@ class Int8Tiles(Tensor):
     """What `Int8Linear.weight` gives, and whatever is computed from that.
 
     It may be read, copied and overwritten as tiles. It may not be changed in any other way, nor
-    meet a tensor of another shape. Swapping dimensions 1 and 2, which puts the codes in the order
+    meet floats or another shape. Swapping dimensions 1 and 2, which puts the codes in the order
     of the matrix, gives an ordinary tensor. The layer's buffer is ordinary too, so its calls, its
     stored form and compilers never meet this class.
     """
@@ -94,9 +94,12 @@ def is_gpuops_op(func: Any) -> bool:
 def check_use(name: str, tiles: Int8Tiles, operands: list[Tensor], out: Any) -> None:
     shape = tiles._plain.shape
     others = [unguarded(each) for each in operands if each is not tiles]
-    # Pruning starts with ones_like, and would fail later with no word of the cause.
-    if name == "ones_like" or any(
-        other.dim() > 0 and (other.dim() != 4 or other.shape != shape) for other in others
+    if any(other.dim() > 0 and (other.dim() != 4 or other.shape != shape) for other in others):
+        raise not_a_matrix(name)
+    # DoRA reshapes its update to the tiles' shape, as it would for a convolution.
+    if any(
+        not isinstance(each, Int8Tiles) and each.dim() > 0 and each.is_floating_point()
+        for each in operands
     ):
         raise not_a_matrix(name)
     in_place = name.partition(".")[0].endswith("_") and not name.startswith("__")
@@ -112,8 +115,8 @@ def check_use(name: str, tiles: Int8Tiles, operands: list[Tensor], out: Any) -> 
 def derived(name: str, result: Tensor, tiles: Int8Tiles, operands: list[Tensor]) -> Tensor:
     """`result`, guarded if it could still be taken for the weight."""
     source = tiles._plain
-    moved = name == "to" and result.dtype == torch.int8
-    if moved or result.dim() == 0 or is_untiled(name, result, source):
+    ordinary = name == ("to" if result.dtype == torch.int8 else "new_empty")
+    if (ordinary and result is not source) or result.dim() == 0 or is_untiled(name, result, source):
         return result
     for operand in operands:
         if unguarded(operand) is result:
@@ -151,16 +154,21 @@ def unguarded(value: Any) -> Any:
     return value._plain if isinstance(value, Int8Tiles) else value
 
 
-def refuse_modules_to_save(parent: Module, name: str, child: Module | None) -> None:
-    """PEFT trains such a module's parameters, and would pass over the tiles, which are a buffer.
+def refuse_peft_wrappers(parent: Module, name: str, child: Module | None) -> None:
+    """Two kinds of PEFT wrapper touch no tile, so the one sign is that they adopt the layer.
 
-    It calls nothing on the layer that says so. The one sign is that its wrapper adopts the module.
+    modules_to_save would pass over the tiles, which are a buffer. LoHa and LoKr take their shape.
     """
-    if name != "original_module" or type(parent).__name__ != "ModulesToSaveWrapper":
+    if name not in ("original_module", "base_layer") or child is None:
         return
-    for layer in () if child is None else child.modules():
-        if isinstance(getattr(layer, "weight", None), Int8Tiles):
+    kinds = {kind.__name__ for kind in type(parent).__mro__}
+    for layer in child.modules():
+        if not isinstance(getattr(layer, "weight", None), Int8Tiles):
+            continue
+        if "ModulesToSaveWrapper" in kinds:
             raise not_trainable(f"PEFT's modules_to_save, which includes {layer},")
+        if "LycorisLayer" in kinds:
+            raise not_a_matrix("a LoHa or LoKr adapter")
 
 
-torch.nn.modules.module.register_module_module_registration_hook(refuse_modules_to_save)
+torch.nn.modules.module.register_module_module_registration_hook(refuse_peft_wrappers)

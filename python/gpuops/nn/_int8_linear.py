@@ -20,12 +20,12 @@ from gpuops.nn._int8_format import (
     packed_layout,
     rotation_of,
 )
-from gpuops.nn._int8_guard import guarded, not_a_matrix, not_trainable, unguarded
+from gpuops.nn._int8_guard import Int8Tiles, guarded, not_a_matrix, not_trainable, unguarded
 from gpuops.nn._int8_watch import (
     assert_rotation,
     checked_rotation,
-    hadamard_when_compiled,
     is_traced,
+    rotation_when_compiled,
     script_stamp_of,
     stamp_of,
 )
@@ -33,6 +33,7 @@ from gpuops.nn._replaceable import obstacle_to_replacing
 from gpuops.nn._residency import is_resident, kept, readable, resident, resident_copy, to_host
 from gpuops.nn._rotation import (
     block_size_for,
+    block_size_of,
     hadamard_matrix,
     new_hadamard_matrix,
     rotated_exactly,
@@ -145,10 +146,10 @@ class Int8Linear(torch.nn.Linear):
 
     @property
     def rotation(self) -> int:
-        """`format` decides. The instance's entry is its value when the layer last checked."""
+        """`format` decides. The instance's own entry is for TorchScript and meta layers."""
         format_ = self.format
         if format_.is_meta or is_traced(format_) or self._is_checked():
-            return self.__dict__["rotation"]
+            return block_size_of(self.hadamard)
         return rotation_of(format_)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -189,12 +190,12 @@ class Int8Linear(torch.nn.Linear):
         return self.hadamard
 
     def _traced_hadamard(self) -> Tensor | None:
-        if torch.compiler.is_dynamo_compiling():
+        hadamard = self.hadamard
+        if torch.compiler.is_dynamo_compiling() and not self.format.is_meta:
             fields = [self._buffers[name] for name in WEIGHT_FIELDS]
-            shape = self.out_features, self.in_features
-            hadamard = hadamard_when_compiled(*shape, self.rotation, *fields)
-        else:
-            hadamard = self.hadamard
+            rotation = rotation_when_compiled(self.out_features, self.in_features, *fields)
+            if rotation != block_size_of(hadamard):
+                hadamard = new_hadamard_matrix(rotation, self.format.device) if rotation else None
         assert_rotation(self.format, hadamard)
         return hadamard
 
@@ -258,6 +259,11 @@ class Int8Linear(torch.nn.Linear):
                 "Int8Linear: rotation is part of the stored weight and cannot be set; "
                 "pass rotate to from_float"
             )
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        if isinstance(param, Int8Tiles):
+            raise not_a_matrix("pruning it")
+        super().register_parameter(name, param)
 
     def __delattr__(self, name: str) -> None:
         if name == "weight":
@@ -387,7 +393,7 @@ class Int8Linear(torch.nn.Linear):
         else:
             fields, bias, self.format, self.hadamard, self.rotation, self.training = state  # type: ignore[misc]
             self._stamp, self._stamped_format = None, None
-            self.weight = kept(fields[0])
+            self.weight = kept(fields[0])  # type: ignore[misc]
             self.partial_sums = kept(fields[1])
             self.scale = kept(fields[2])
             self.offset = kept(fields[3])
@@ -406,7 +412,7 @@ class Int8Linear(torch.nn.Linear):
             name: readable(unguarded(self._buffers[name])) for name in PACKED_FIELDS
         }
         if self.bias is not None:
-            bias = Parameter(readable(self.bias.detach()), self.bias.requires_grad)
+            bias = Parameter(readable(self.bias.detach()).clone(), self.bias.requires_grad)
             state["_parameters"] = self._parameters | {"bias": bias}
         return state
 

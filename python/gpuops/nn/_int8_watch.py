@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpuops.nn._int8_format import WEIGHT_FIELDS, check_stored, rotation_of
-from gpuops.nn._rotation import hadamard_matrix
+from gpuops.nn._rotation import block_size_of
 
 
 def stamp_of(buffers: Mapping[str, Any]) -> list[int]:
@@ -22,7 +22,7 @@ def stamp_of(buffers: Mapping[str, Any]) -> list[int]:
     stamp = format_.tolist() if format_.is_cpu else []
     for name in WEIGHT_FIELDS:
         tensor = buffers[name]
-        stamp += (tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
+        stamp += [tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version]
     return stamp
 
 
@@ -54,15 +54,13 @@ def checked_rotation(buffers: Mapping[str, Any], rows: int, columns: int, if_met
     return if_meta if buffers["format"].is_meta else rotation_of(buffers["format"])
 
 
-def hadamard_when_compiled(rows: int, columns: int, known: int, *fields: Tensor) -> Tensor | None:
-    """Dynamo runs this once, on the real tensors, and compiles again when `known` changes."""
-    buffers = dict(zip(WEIGHT_FIELDS, fields, strict=True))
-    rotation = checked_rotation(buffers, rows, columns, if_meta=known)
-    return hadamard_matrix(rotation, fields[0].device) if rotation else None
+def rotation_when_compiled(rows: int, columns: int, *fields: Any) -> int:
+    """Dynamo runs this once, on the real tensors."""
+    return checked_rotation(dict(zip(WEIGHT_FIELDS, fields, strict=True)), rows, columns, if_meta=0)
 
 
 # What torch.compiler.assume_constant_result does, without the seconds it takes to import Dynamo.
-hadamard_when_compiled._dynamo_marked_constant = True  # type: ignore[attr-defined]
+rotation_when_compiled._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def assert_rotation(format_: Tensor, hadamard: Tensor | None) -> None:
@@ -70,7 +68,7 @@ def assert_rotation(format_: Tensor, hadamard: Tensor | None) -> None:
     if not torch.compiler.is_compiling():
         format_ = torch.func.debug_unwrap(format_)  # vmap has no rule for an assertion
     torch._assert_async(
-        (format_[..., 2] == (0 if hadamard is None else hadamard.size(0))).all(),
+        (format_[..., 2] == block_size_of(hadamard)).all(),
         "Int8Linear: format names another rotation than the layer had when it was traced; "
         "set the tensors with load_state_dict, or trace the layer again",
     )

@@ -18,6 +18,10 @@ def block_size_for(columns: int) -> int:
     return next((size for size in BLOCK_SIZES if columns % size == 0), 0)
 
 
+def block_size_of(hadamard: Tensor | None) -> int:
+    return 0 if hadamard is None else hadamard.size(0)
+
+
 def new_hadamard_matrix(size: int, device: torch.device) -> Tensor:
     """Sylvester's matrix, normalized."""
     signs = torch.tensor([[1, 1], [1, -1]], dtype=torch.float32, device=device)
