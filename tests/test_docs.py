@@ -29,7 +29,7 @@ REFERENCE = ROOT / "docs/reference.md"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 SIGNATURE = re.compile(r"^([\w.]+)\(((?:[^()]|\([^()]*\))*)\) ->", re.MULTILINE)
 # Every torch module has these, and no user calls them.
-MODULE_HOOKS = {"extra_repr", "reset_parameters"}
+MODULE_HOOKS = {"extra_repr", "register_parameter", "reset_parameters"}
 
 
 def blocks(page, language="python"):

@@ -1,6 +1,7 @@
 """hf.make_cache, against transformers' default cache in float64."""
 
 import copy
+import warnings
 
 import peft
 import pytest
@@ -188,8 +189,8 @@ def test_an_int8_cache_keeps_a_soft_cap(device):
     assert (logits - expected).norm() < 0.02 * expected.norm()
 
 
-@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_the_cache_may_be_passed_as_past_key_values():
+    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
     (model, reference), inputs = model_and_reference(), prompt()
     cache = make_cache(model, 2, 16)
     output = model.generate(**inputs, past_key_values=cache, max_new_tokens=4)
@@ -241,8 +242,11 @@ def test_no_square_mask_no_cpu_reads_and_one_submission_a_layer():
     assert reads.names == [] and gpuops.is_resident(cache.layers[0].store.k_cache)
 
 
-@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+@pytest.mark.parametrize(
+    ("family", "implementation"),
+    # Newer releases of transformers have no sdpa for Gemma 2.
+    [("gpt2", "sdpa"), ("gpt2", "eager"), ("gemma2", "eager"), ("gemma3_text", "sdpa")],
+)
 def test_other_calls_and_models_are_unchanged(tmp_path, family, implementation):
     settings = {"reorder_and_upcast_attn": True} if family == "gpt2" else {}
     model, _ = model_and_reference(family, **settings)

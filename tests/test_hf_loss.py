@@ -209,6 +209,9 @@ def test_a_copy_is_patched_and_independent(duplicate):
 
 def test_a_model_pickled_by_an_earlier_release_keeps_its_patch():
     model = torch.load(Path(__file__).parent / "fixtures/patched_llama.pt", weights_only=False)
+    # A newer transformers expects attributes that its own older pickles lack.
+    for stored, fresh in zip(model.modules(), type(model)(model.config).modules(), strict=True):
+        vars(stored).update(vars(fresh) | vars(stored))
     ids = make_batch()["input_ids"]
     logits = exact_copy(model)(ids).logits[:, :-1]
     output = model(ids, labels=ids)

@@ -86,6 +86,10 @@ class Int8Loader(HfQuantizer):
             note_ties(layer, tied)
         install_layers(model, empty_layers)
 
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        """Leaves the check of these shapes to the layer, whose error names the tensor."""
+        return isinstance(model.get_submodule(param_name.rpartition(".")[0]), Int8Linear)
+
     def postprocess_model(self, model: Any, **kwargs: Any) -> None:
         # transformers has assigned the tensors unchecked, and filled missing ones with garbage.
         for name, layer in model.named_modules():
