@@ -1,4 +1,4 @@
-// What cached_attention's kernels share. Mirrors csrc/ops/cached_attention_kernels.cpp.
+// What cached_attention's kernels share. Mirrors csrc/ops/attention/kernels.cpp.
 //
 // Splits take turns over the keys, a step each, so that neighbouring workgroups read neighbouring
 // memory. A dispatch covers some consecutive tokens of some sequences. Its keys are numbered from

@@ -1,5 +1,5 @@
 // The push constants that the loss kernels share. Mirrors `RowProblem` in
-// csrc/ops/cross_entropy_kernels.cpp.
+// csrc/ops/loss/kernels.cpp.
 #include "cross_entropy_state.glsl"
 #include "floats.glsl"
 #include "rows.glsl"

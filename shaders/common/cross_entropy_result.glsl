@@ -5,7 +5,7 @@
 layout(constant_id = 9) const bool CHOOSE_SCALE = false;
 
 // What one rank knows of a row whose classes are split across ranks. Without the target, the last
-// two are 0. Mirrors kShardWords in csrc/ops/cross_entropy.h.
+// two are 0. Mirrors kShardWords in csrc/ops/loss/op.h.
 layout(buffer_reference, buffer_reference_align = 4) buffer Shard {
   Summary summary;
   float target_x;

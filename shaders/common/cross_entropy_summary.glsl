@@ -110,7 +110,7 @@ uint summary_word(Summary s, uint word) {
   return floatBitsToUint(isnan(field) ? FLOAT_NAN : field);
 }
 
-// Mirrors kMaxParts in csrc/ops/cross_entropy_kernels.cpp.
+// Mirrors kMaxParts in csrc/ops/loss/kernels.cpp.
 const uint MAX_PARTS = 64;
 // One slot for each subgroup, then one for each part.
 shared uint summaries[(MAX_SUBGROUPS + MAX_PARTS) * SUMMARY_WORDS];

@@ -1,4 +1,4 @@
-// What int8_linear's kernels share. Mirrors csrc/ops/int8_linear_kernels.cpp.
+// What int8_linear's kernels share. Mirrors csrc/ops/int8/linear_kernels.cpp.
 //
 //   result[m, n] = sX sW acc + sX oW sumX + oX sW sumW + k oX oW + bias,  acc = X[m, :] . W[n, :]
 //

@@ -1,5 +1,5 @@
 // The packed layout: int8 [row tiles, column tiles, tile_rows, tile_columns], contiguous.
-// Mirrors `Tiles` in csrc/ops/int8_tiles.h.
+// Mirrors `Tiles` in csrc/ops/int8/packed.h.
 struct Tiles {
   Address data;
   uint tile_rows;

@@ -1,5 +1,5 @@
 // What the matrix product's kernels share: result[m, n] = a[m, k] b[k, n] + addend, summed in
-// float32. Mirrors csrc/ops/matmul_kernels.cpp.
+// float32. Mirrors csrc/ops/matmul/kernels.cpp.
 //
 // Each operand is contiguous along one dimension, with 16-byte aligned lines `stride` elements
 // apart. A line may be read, and a line of the result written, up to the end of its last vector.

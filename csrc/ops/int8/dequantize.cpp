@@ -2,7 +2,7 @@
 
 #include "bridge/resident.h"
 #include "ops/checks.h"
-#include "ops/int8_tiles.h"
+#include "ops/int8/packed.h"
 #include "ops/registration.h"
 
 namespace gpuops::ops::int8 {

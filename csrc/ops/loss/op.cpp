@@ -1,6 +1,6 @@
 // Checks, shapes and registration of the private forward and backward ops. The public ops, in
-// cross_entropy_autograd.cpp, are compositions of these.
-#include "ops/cross_entropy.h"
+// autograd.cpp, are compositions of these.
+#include "ops/loss/op.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
@@ -9,8 +9,8 @@
 
 #include "bridge/resident.h"
 #include "ops/checks.h"
+#include "ops/memory/op.h"
 #include "ops/registration.h"
-#include "ops/resident.h"
 
 namespace gpuops::ops::cross_entropy {
 namespace {

@@ -1,4 +1,4 @@
-#include "ops/resident.h"
+#include "ops/memory/op.h"
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>

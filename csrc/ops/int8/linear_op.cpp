@@ -1,5 +1,5 @@
 // Schemas, checks and the straight-through gradient of int8_linear.
-#include "ops/int8_linear.h"
+#include "ops/int8/linear_op.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
@@ -7,9 +7,9 @@
 #include "bridge/resident.h"
 #include "ops/autograd.h"
 #include "ops/checks.h"
-#include "ops/matmul.h"
+#include "ops/matmul/op.h"
+#include "ops/memory/op.h"
 #include "ops/registration.h"
-#include "ops/resident.h"
 
 namespace gpuops::ops::int8 {
 namespace {

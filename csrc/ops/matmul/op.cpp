@@ -1,13 +1,13 @@
 // Brings matrices into the form that the product's kernels take.
-#include "ops/matmul.h"
+#include "ops/matmul/op.h"
 
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
 #include "bridge/resident.h"
 #include "ops/checks.h"
+#include "ops/memory/op.h"
 #include "ops/registration.h"
-#include "ops/resident.h"
 
 namespace gpuops::ops::matmul {
 namespace {

@@ -1,7 +1,7 @@
 // The parts of cached_attention that its source files share.
 #pragma once
 
-#include "ops/kv_cache_update.h"
+#include "ops/kv_cache/op.h"
 
 namespace gpuops::ops::attention {
 

@@ -6,8 +6,8 @@
 
 #include "bridge/resident.h"
 #include "ops/checks.h"
-#include "ops/kv_cache_update.h"
-#include "ops/resident.h"
+#include "ops/kv_cache/op.h"
+#include "ops/memory/op.h"
 
 namespace gpuops::ops::kv_cache {
 namespace {

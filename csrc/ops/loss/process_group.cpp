@@ -1,9 +1,9 @@
-#include "ops/process_group.h"
+#include "ops/loss/process_group.h"
 
 #include <ATen/ops/zeros.h>
 
+#include "ops/memory/op.h"
 #include "ops/registration.h"
-#include "ops/resident.h"
 
 namespace gpuops::ops {
 

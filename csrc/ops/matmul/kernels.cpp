@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "ops/khr_product.h"
-#include "ops/matmul.h"
+#include "ops/matmul/op.h"
 
 namespace gpuops::ops::matmul {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/checks.h"
-#include "ops/int8_tiles.h"
+#include "ops/int8/packed.h"
 
 namespace gpuops::ops::kv_cache {
 

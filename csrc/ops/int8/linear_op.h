@@ -1,7 +1,7 @@
 // The parts of int8_linear that its source files share.
 #pragma once
 
-#include "ops/int8_tiles.h"
+#include "ops/int8/packed.h"
 
 namespace gpuops::ops::int8 {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/checks.h"
-#include "ops/process_group.h"
+#include "ops/loss/process_group.h"
 
 namespace gpuops::ops::cross_entropy {
 
@@ -56,7 +56,7 @@ struct Outputs {
   Tensor prediction;
 };
 
-// cross_entropy.cpp: checks, and the private ops that tracing sees.
+// op.cpp: checks, and the private ops that tracing sees.
 
 const char* op_name(bool single_pass);
 // Detaches the weight and the normalizer, and makes the latter float32.
@@ -78,7 +78,7 @@ Outputs call_single_pass(const Inputs& inputs, const SinglePass& single_pass);
 Tensor call_backward(const Tensor& upstream, const Tensor& logits, const Tensor& state,
                      const Tensor& weight, const Transform& transform);
 
-// cross_entropy_kernels.cpp: the launches, on real and checked tensors.
+// kernels.cpp: the launches, on real and checked tensors.
 
 // `stats` is int32 [rows, 2], or undefined.
 void launch_loss(const Inputs& inputs, const std::optional<SinglePass>& single_pass,

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "ops/int8_linear.h"
+#include "ops/int8/linear_op.h"
 #include "ops/khr_product.h"
 
 namespace gpuops::ops::int8 {

@@ -1,5 +1,5 @@
 // Schemas and checks of cached_attention, and its order with the write.
-#include "ops/cached_attention.h"
+#include "ops/attention/op.h"
 
 #include <ATen/ops/empty.h>
 
@@ -8,8 +8,8 @@
 
 #include "bridge/resident.h"
 #include "ops/checks.h"
+#include "ops/memory/op.h"
 #include "ops/registration.h"
-#include "ops/resident.h"
 
 namespace gpuops::ops::attention {
 namespace {

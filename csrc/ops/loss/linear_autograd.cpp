@@ -4,7 +4,7 @@
 
 #include "ops/autograd.h"
 #include "ops/checks.h"
-#include "ops/linear_cross_entropy.h"
+#include "ops/loss/linear_op.h"
 #include "ops/registration.h"
 
 namespace gpuops::ops::linear_cross_entropy {

@@ -38,7 +38,7 @@ int64_t most_rows(c10::Device device, int64_t columns);
 // Covers a matrix's rows with such pieces: at least one.
 std::vector<bridge::Chunk> pieces(c10::Device device, int64_t rows, int64_t columns);
 
-// matmul_kernels.cpp: `product` on CPU matrices that are ready, with a float32 addend.
+// kernels.cpp: `product` on CPU matrices that are ready, with a float32 addend.
 void launch_product(const Tensor& result, const Tensor& a, const Tensor& b, const Tensor& addend);
 
 }  // namespace gpuops::ops::matmul

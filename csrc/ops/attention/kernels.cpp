@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "ops/cached_attention.h"
+#include "ops/attention/op.h"
 #include "ops/khr_product.h"
 
 namespace gpuops::ops::attention {

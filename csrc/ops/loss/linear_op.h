@@ -1,7 +1,7 @@
 // The parts of linear_cross_entropy that its source files share.
 #pragma once
 
-#include "ops/cross_entropy.h"
+#include "ops/loss/op.h"
 
 namespace gpuops::ops::linear_cross_entropy {
 
@@ -31,13 +31,13 @@ inline bool defers_scale(const Problem& problem, const Tensor& upstream) {
   return problem.input.scalar_type() == at::kHalf && !upstream.defined();
 }
 
-// linear_cross_entropy.cpp: checks, and the private op that tracing sees.
+// linear_op.cpp: checks, and the private op that tracing sees.
 
 void check_problem(const Problem& problem);
 // `upstream` is each row's gradient for reduction="none", or undefined.
 Results call_forward(const Problem& problem, Wanted wanted, const Tensor& upstream);
 
-// linear_cross_entropy_chunks.cpp: fills `results`, for real and checked tensors.
+// linear_chunks.cpp: fills `results`, for real and checked tensors.
 void run_chunks(const Problem& problem, Wanted wanted, const Tensor& upstream,
                 const Results& results);
 

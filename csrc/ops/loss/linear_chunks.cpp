@@ -9,9 +9,9 @@
 #include <cmath>
 
 #include "bridge/interrupt.h"
-#include "ops/linear_cross_entropy.h"
-#include "ops/matmul.h"
-#include "ops/resident.h"
+#include "ops/loss/linear_op.h"
+#include "ops/matmul/op.h"
+#include "ops/memory/op.h"
 
 namespace gpuops::ops::linear_cross_entropy {
 namespace {

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "ops/autograd.h"
-#include "ops/cross_entropy.h"
+#include "ops/loss/op.h"
 #include "ops/registration.h"
 
 namespace gpuops::ops::cross_entropy {

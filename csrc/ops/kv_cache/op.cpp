@@ -1,11 +1,11 @@
 // Schemas and checks of kv_cache_update.
-#include "ops/kv_cache_update.h"
+#include "ops/kv_cache/op.h"
 
 #include <torch/csrc/jit/runtime/operator.h>
 
 #include "ops/checks.h"
+#include "ops/memory/op.h"
 #include "ops/registration.h"
-#include "ops/resident.h"
 
 namespace gpuops::ops::kv_cache {
 namespace {

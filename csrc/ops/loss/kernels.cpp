@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "ops/cross_entropy.h"
+#include "ops/loss/op.h"
 
 namespace gpuops::ops::cross_entropy {
 namespace {

@@ -1,5 +1,5 @@
 // Checks, shapes and registration of the private op that computes the loss and its gradients.
-#include "ops/linear_cross_entropy.h"
+#include "ops/loss/linear_op.h"
 
 #include <ATen/ops/empty.h>
 #include "ops/checks.h"
