@@ -1,4 +1,4 @@
-// Launch::copy: the host side of shaders/strided_copy.comp.
+// Launch::copy: the host side of shaders/common/strided_copy.comp.
 #include <algorithm>
 
 #include "bridge/launch.h"

@@ -1,4 +1,4 @@
-// Chooses and dispatches cached_attention's kernels. See shaders/common/attention.glsl.
+// Chooses and dispatches cached_attention's kernels. See shaders/attention/attention.glsl.
 #include <algorithm>
 #include <bit>
 

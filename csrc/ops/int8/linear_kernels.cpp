@@ -1,4 +1,4 @@
-// Chooses and dispatches int8_linear's kernels. See shaders/common/int8_linear.glsl.
+// Chooses and dispatches int8_linear's kernels. See shaders/int8/linear.glsl.
 #include <algorithm>
 #include <bit>
 

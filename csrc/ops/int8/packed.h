@@ -15,7 +15,7 @@ struct Packed {
   Tensor offset;
 };
 
-// Mirrors `Tiles` in shaders/common/int8_tiles.glsl.
+// Mirrors `Tiles` in shaders/int8/tiles.glsl.
 struct Tiles {
   bridge::Address data;
   uint32_t tile_rows;
@@ -53,7 +53,7 @@ inline bool has_whole_vectors(const bridge::Rows& rows, int64_t row_bytes) {
   return (rows.address | rows.row_stride | rows.run_stride | row_bytes) % 16 == 0;
 }
 
-// These two mirror shaders/quantize_pack_int8.comp.
+// These two mirror shaders/int8/quantize_pack_int8.comp.
 enum class Scales : uint8_t { Given, FromRange, Symmetric };
 struct QuantizeParameters {
   bridge::Rows x;

@@ -23,7 +23,7 @@ struct SumParameters {
   uint64_t sums_stride;
 };
 
-// See the constants of shaders/quantize_pack_int8.comp.
+// See the constants of shaders/int8/quantize_pack_int8.comp.
 struct Plan {
   uint32_t threads;
   uint32_t group_rows;

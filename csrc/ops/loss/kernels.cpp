@@ -119,7 +119,7 @@ Plan plan_rows(const bridge::DeviceInfo& device, const Tensor& logits, int64_t r
   return {u32(threads), u32(held), parts, round_up(ceil_div(vectors, parts), device.subgroup_size)};
 }
 
-// The kernel's own constants follow those of shaders/common/cross_entropy_row.glsl.
+// The kernel's own constants follow those of shaders/loss/row.glsl.
 Kernel row_kernel(const char* shader, const Launch& launch, const Plan& plan, const Tensor& logits,
                   const Tensor& weight, const Transform& transform, std::array<bool, 5> own) {
   return {shader,

@@ -6,9 +6,9 @@
 
 namespace gpuops::ops::cross_entropy {
 
-// The int32 words of `State` in shaders/common/cross_entropy_state.glsl.
+// The int32 words of `State` in shaders/loss/state.glsl.
 constexpr int64_t kStateWords = 6;
-// Those of `Shard` in shaders/common/cross_entropy_result.glsl; the last is the target's weight.
+// Those of `Shard` in shaders/loss/result.glsl; the last is the target's weight.
 constexpr int64_t kShardWords = 8;
 
 // What turns a logit into the x of the loss formula, and the gradient back.

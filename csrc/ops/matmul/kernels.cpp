@@ -1,4 +1,4 @@
-// Chooses and dispatches the matrix product's kernels. See shaders/common/matmul.glsl.
+// Chooses and dispatches the matrix product's kernels. See shaders/matmul/matmul.glsl.
 #include <algorithm>
 
 #include "ops/khr_product.h"

@@ -1,0 +1,32 @@
+// Copies bits between two layouts of up to four dimensions, innermost first. A thread moves one
+// unit. Addresses and strides are multiples of UNIT_BYTES.
+#version 460
+#include "base.glsl"
+
+layout(constant_id = 1) const uint UNIT_BYTES = 16;
+layout(constant_id = 2) const uint DIMS = 1;
+
+struct Parameters {
+  Address to;
+  Address from;
+  uint64_t to_strides[4];
+  uint64_t from_strides[4];
+  uint sizes[4];
+  uint units;
+};
+PUSH_CONSTANTS(Parameters p);
+
+void main() {
+  uint rest = group_index() * THREADS + gl_LocalInvocationIndex;
+  if (rest >= p.units) return;
+  Address from = p.from;
+  Address to = p.to;
+  [[unroll]] for (uint d = 0; d < DIMS; ++d) {
+    uint outer = d + 1 < DIMS ? rest / p.sizes[d] : 0;
+    uint index = rest - outer * p.sizes[d];
+    from += index * p.from_strides[d];
+    to += index * p.to_strides[d];
+    rest = outer;
+  }
+  store_unit(to, UNIT_BYTES, load_unit(from, UNIT_BYTES));
+}

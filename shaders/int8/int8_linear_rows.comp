@@ -1,0 +1,2 @@
+#version 460
+#include "int8_linear_rows.glsl"

@@ -1,0 +1,3 @@
+#version 460
+#define PACKED_DOT
+#include "int8_linear_rows.glsl"

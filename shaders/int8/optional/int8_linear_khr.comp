@@ -1,0 +1,104 @@
+// int8_linear on KHR cooperative matrices. See linear.glsl and khr_product.glsl.
+#version 460
+#extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
+#include "../../common/base.glsl"
+#include "../linear.glsl"
+
+layout(constant_id = 7) const uint TILE_K = 64;
+
+#define Element int8_t
+#define Sum int
+const uint ELEMENT_BYTES = 1;
+const bool A_ALONG_K = true;
+const bool B_ALONG_K = true;
+#include "../../common/khr_product.glsl"
+
+uvec2 corner;
+vec4 column_terms[4];
+
+// Eight neighbouring threads read one cache line: the two vectors of four rows of a packed tile.
+// Staged four vectors apart, those fall into different banks. The order along k is free, as long as
+// both operands have the same.
+uint staged_place(uint vector) {
+  return TILE_K < 128 ? vector : vector & ~7u | vector >> 1 & 3u | vector << 2 & 4u;
+}
+
+uint vector_at(uint place) {
+  return TILE_K < 128 ? place : place & ~7u | place << 1 & 6u | place >> 2 & 1u;
+}
+
+uvec2 place_of(bool of_b, uint index) {
+  uint rows = of_b ? TILE_N : TILE_M;
+  return uvec2(index / 2 % rows, staged_place(index / (2 * rows) * 2 + index % 2));
+}
+
+uint offset_of(uvec2 place) {
+  uint vector = vector_at(place.y);
+  return place.x % PACK_ROWS * PACK_COLUMNS + vector / 2 * PACK_BYTES + vector % 2 * 16;
+}
+
+// Checks would not fit the registers. So a last step that is too long starts earlier instead, and
+// rows past the padding repeat its last tile.
+uint last_step() {
+  return column_packs() * PACK_COLUMNS - TILE_K;
+}
+
+void fetch(bool of_b, uvec2 own, uvec2 step, uint k, inout uvec4 vector) {
+  uint row = (of_b ? corner.y : corner.x) + own.x + step.x / PACK_ROWS * PACK_ROWS;
+  if (!WHOLE_TILES) {
+    row = min(row, ((of_b ? p.n : p.m) - 1) / PACK_ROWS * PACK_ROWS + row % PACK_ROWS);
+    k = min(k, last_step());
+  }
+  Address first = codes_of_row(of_b ? p.w : p.x, row) + offset_of(uvec2(0, own.y));
+  vector = Vector(first + k * PACK_ROWS + offset_of(step)).value;
+}
+
+uvec4 trimmed(bool of_b, uvec2 place, uint k, uvec4 vector) {
+  bool repeated = last_step() + vector_at(place.y) * 16 < k;
+  return repeated && (OWN_SUMS || !of_b) ? uvec4(0) : vector;
+}
+
+void finish(uint row, uint column, uvec4 bits) {
+  if (corner.x + row >= p.m) return;
+  vec4 y;
+  [[unroll]] for (uint i = 0; i < 4; ++i)
+    y[i] = corrected(terms_of(row), column_terms[i], int(bits[i]));
+  column += corner.y;
+  Address result = result_row(corner.x + row);
+  if (WHOLE_TILES || p.result_stride % 4 == 0 && column + 4 <= p.n) {
+    set_quad(bits, 0, y);
+    store_unit(at(result, column, ITEM_BYTES), 4 * ITEM_BYTES, bits);
+    return;
+  }
+  [[unroll]] for (uint i = 0; i < 4; ++i) {
+    if (column + i < p.n) store_float(result, column + i, y[i]);
+  }
+}
+
+// The grid is one square high.
+void gather_own_sums() {
+  uint thread = gl_LocalInvocationIndex;
+  [[unroll]] for (uint i = 0; i < SPAN_M; ++i) {
+    barrier();
+    publish(row_sums[i], 0);
+    barrier();
+    if (thread < SHAPE_M) own_sums[i * SHAPE_M + thread] = int(published(thread, 0).x);
+  }
+  barrier();
+  [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
+    publish(column_sums[j], j);
+  barrier();
+  if (thread < TILE_N) own_sums[TILE_M + thread] = int(published(0, thread / 4)[thread % 4]);
+}
+
+void main() {
+  if (!find_tile(corner)) return;
+  fetch_first(0);
+  load_terms(corner, 0);
+  multiply(0, p.k);
+  if (OWN_SUMS) gather_own_sums();
+  barrier();
+  [[unroll]] for (uint i = 0; i < 4; ++i)
+    column_terms[i] = terms_of(TILE_M + own_column() + i);
+  finish_tile();
+}

@@ -1,2 +1,0 @@
-#version 460
-#include "common/int8_linear_rows.glsl"
