@@ -27,7 +27,7 @@ include(cmake/Shaders.cmake)
 # The runtime knows nothing of torch.
 file(GLOB runtime_sources CONFIGURE_DEPENDS csrc/vulkan/*.cpp)
 add_library(gpuops_vulkan OBJECT ${runtime_sources} ${GPUOPS_EMBEDDED_SHADERS})
-target_include_directories(gpuops_vulkan PUBLIC csrc)
+target_include_directories(gpuops_vulkan PUBLIC csrc .)
 target_include_directories(gpuops_vulkan SYSTEM PUBLIC ${GPUOPS_VULKAN_HEADERS})
 target_link_libraries(gpuops_vulkan PUBLIC ${CMAKE_DL_LIBS})
 

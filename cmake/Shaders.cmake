@@ -1,4 +1,4 @@
-# Finds the Vulkan headers and glslc, compiles shaders/*.comp, and writes a source file that embeds
+# Finds the Vulkan headers and glslc, compiles the shaders, and writes a source file that embeds
 # the SPIR-V. Sets GPUOPS_VULKAN_HEADERS and GPUOPS_EMBEDDED_SHADERS.
 
 # Not cached, so that a kept build folder follows a change of toolchain.
@@ -19,45 +19,57 @@ foreach(header ${headers})
   configure_file(${VULKAN_INCLUDE}/${header} ${GPUOPS_VULKAN_HEADERS}/${header} COPYONLY)
 endforeach()
 
-file(GLOB shaders CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/shaders/*/*.comp)
-# shaders/optional/NAME needs an extension for each of these words in NAME, which an older glslc lacks.
-set(khr_extension GL_KHR_cooperative_matrix)
-set(nv2_extension GL_NV_cooperative_matrix2)
-set(bfloat16_extension GL_EXT_bfloat16)
-file(GLOB optional_shaders CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/shaders/*/optional/*.comp)
-foreach(word khr nv2 bfloat16)
-  set(probe ${CMAKE_BINARY_DIR}/spirv/probe_${word}.comp)
-  file(WRITE ${probe} "#version 460\n#extension ${${word}_extension} : require\nvoid main() {}\n")
-  execute_process(COMMAND ${GLSLC} --target-env=vulkan1.3 ${probe} -o ${probe}.spv
-                  RESULT_VARIABLE unsupported ERROR_QUIET)
-  if(unsupported)
-    message(STATUS "glslc lacks ${${word}_extension}: portable kernels will stand in")
-    list(FILTER optional_shaders EXCLUDE REGEX "_${word}[^/]*$")
-  endif()
-endforeach()
+set(shaders ${PROJECT_SOURCE_DIR}/shaders)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${shaders} ${shaders}/*/*.comp)
+set(unlisted ${sources})
+set(spirv ${CMAKE_BINARY_DIR}/spirv)
 
-set(SPIRV_ARRAYS "")
-set(SPIRV_LOOKUPS "")
-set(spirv_files "")
-foreach(shader ${shaders} ${optional_shaders})
-  get_filename_component(name ${shader} NAME_WE)
-  set(output ${CMAKE_BINARY_DIR}/spirv/${name}.inc)
-  set(flags -O --target-env=vulkan1.2)
-  if(name MATCHES _nv2)
-    set(flags --target-env=vulkan1.3)
-  elseif(shader IN_LIST optional_shaders)
-    # The optimizer trails the extensions, and the driver optimizes anyway.
-    set(flags --target-env=vulkan1.2)
+macro(need name)
+  cmake_parse_arguments(${name} "" "" "EXTENSIONS;FLAGS" ${ARGN})
+  list(TRANSFORM ${name}_EXTENSIONS PREPEND "#extension ")
+  list(TRANSFORM ${name}_EXTENSIONS APPEND " : require\n")
+  string(JOIN "" ${name}_lines ${${name}_EXTENSIONS})
+  file(WRITE ${spirv}/probe.comp "#version 460\n${${name}_lines}void main() {}\n")
+  execute_process(COMMAND ${GLSLC} --target-env=vulkan1.3 ${spirv}/probe.comp -o ${spirv}/probe.spv
+                  RESULT_VARIABLE ${name}_missing ERROR_QUIET)
+  if(${name}_missing)
+    message(STATUS "glslc cannot build ${name} kernels: portable ones will stand in")
+    string(APPEND UNBUILT_NEEDS "  if (need == \"${name}\") return false;\n")
   endif()
-  add_custom_command(
-    OUTPUT ${output}
-    COMMAND ${GLSLC} ${flags} -Werror -mfmt=num -MD -MF ${output}.d ${shader} -o ${output}
-    DEPENDS ${shader}
-    DEPFILE ${output}.d
-    COMMENT "Compiling shader ${name}")
-  list(APPEND spirv_files ${output})
-  string(APPEND SPIRV_ARRAYS "const uint32_t ${name}[] = {\n#include \"${output}\"\n};\n")
-  string(APPEND SPIRV_LOOKUPS "  if (shader == \"${name}\") return ${name};\n")
+endmacro()
+
+macro(variant shader variant)
+  set(source ${sources})
+  list(FILTER source INCLUDE REGEX "/${shader}.comp$")
+  list(REMOVE_ITEM unlisted ${source})
+  string(JOIN _ name ${shader} ${variant})
+  set(prelude "#version 460\n")
+  set(flags -O --target-env=vulkan1.2 -I${shaders} -DTHIS_SHADER_TAKES=${shader}_takes)
+  set(missing 0)
+  foreach(need ${ARGN})
+    string(APPEND prelude "${${need}_lines}")
+    list(APPEND flags ${${need}_FLAGS})
+    math(EXPR missing "${missing} + ${${need}_missing}")
+  endforeach()
+  if(NOT missing)
+    file(CONFIGURE OUTPUT ${spirv}/${name}.comp CONTENT "${prelude}#include \"${source}\"\n")
+    add_custom_command(
+      OUTPUT ${spirv}/${name}.inc
+      COMMAND ${GLSLC} ${flags} -Werror -mfmt=num -MD -MF ${spirv}/${name}.d ${spirv}/${name}.comp
+              -o ${spirv}/${name}.inc
+      DEPENDS ${spirv}/${name}.comp
+      DEPFILE ${spirv}/${name}.d
+      COMMENT "Compiling shader ${name}")
+    list(APPEND spirv_files ${spirv}/${name}.inc)
+    string(APPEND SPIRV_ARRAYS "const uint32_t ${name}[] = {\n#include \"spirv/${name}.inc\"\n};\n")
+    string(APPEND SPIRV_LOOKUPS "  if (name == \"${name}\") return ${name};\n")
+  endif()
+endmacro()
+
+include(${shaders}/variants.cmake)
+foreach(path ${unlisted})
+  get_filename_component(plain ${path} NAME_WE)
+  variant(${plain} "")
 endforeach()
 
 set(GPUOPS_EMBEDDED_SHADERS ${CMAKE_BINARY_DIR}/embedded_shaders.cpp)

@@ -7,10 +7,12 @@
 
 #include "bridge/cuda/interop.h"
 #include "bridge/host_link.h"
+#include "shaders/common/interface.h"
 
 namespace gpuops::bridge {
 namespace {
 
+using shaders::common::Fault;
 using vulkan::Placement;
 
 constexpr size_t kFaultSlots = 32;
@@ -23,7 +25,7 @@ vulkan::Pool::Source source(Context& context, Placement placement) {
 
 Context::Context(const vulkan::PhysicalDevice& physical)
     : device(physical),
-      queue(device),
+      queue(device, [this] { reclaim(true); }),
       video_pool(source(*this, Placement::Video)),
       resident_pool(
           source(*this, info().features.mapped_video ? Placement::MappedVideo : Placement::Host)),

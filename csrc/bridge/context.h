@@ -27,16 +27,6 @@ class Context {
 
   Link& link(c10::Device torch_device);
   void empty_cache();
-  // Runs `step`, and if memory runs out, once more after freeing the caches.
-  template <class Step>
-  auto retrying(const Step& step) {
-    try {
-      return step();
-    } catch (const c10::OutOfMemoryError&) {
-      reclaim(true);
-      return step();
-    }
-  }
 
   // Where a kernel records an index that is out of range. `message` is a string literal in which
   // each {} stands for the index and then the limit.
@@ -59,14 +49,6 @@ class Context {
   std::unique_ptr<Link> cuda_link_;
   std::shared_ptr<vulkan::Buffer> faults_;
   std::vector<const char*> fault_messages_;
-};
-
-// Mirrors `Fault` in shaders/common/fault.glsl.
-struct Fault {
-  int64_t index;
-  int64_t limit;
-  uint32_t raised;
-  uint32_t padding;
 };
 
 }  // namespace gpuops::bridge

@@ -20,6 +20,10 @@ namespace {
 
 using vulkan::DeviceInfo;
 
+struct OutOfMemory : c10::OutOfMemoryError, vulkan::OutOfMemory {
+  using c10::OutOfMemoryError::OutOfMemoryError;
+};
+
 std::atomic<bool> forked{false};
 
 struct Selection {
@@ -117,8 +121,9 @@ std::vector<DeviceInfo> devices() {
   static std::once_flag first_use;
   std::call_once(first_use, [] {
     pthread_atfork(nullptr, nullptr, [] { forked = true; });
-    vulkan::on_out_of_memory(
-        [](const std::string& message) { TORCH_CHECK_WITH(OutOfMemoryError, false, message); });
+    vulkan::on_out_of_memory([](const std::string& message) {
+      throw OutOfMemory({__func__, __FILE__, __LINE__}, message);
+    });
   });
   std::vector<DeviceInfo> all;
   for (const auto& physical : vulkan::Instance::get().devices()) all.push_back(physical.info);

@@ -116,7 +116,7 @@ class HostLink final : public Link {
   int64_t staging_budget() const override { return kChunkBytes; }
 
   void submit(Scope scope) override {
-    const auto ticket = context_.retrying([&] { return context_.queue.submit(); });
+    const auto ticket = context_.queue.submit();
     in_flight_.emplace_back(ticket, std::move(scope));
     drain(kChunksInFlight);
   }
@@ -137,17 +137,17 @@ class HostLink final : public Link {
     return range->span;
   }
 
-  // A real driver pins every page of the extent, which a sparse view does not repay.
+  // A view with wide gaps does not repay pinning them.
   bool can_import(const View& view) const {
     return features_.unified_memory && features_.host_import &&
-           (context_.info().is_software() || view.extent() <= 8 * view.bytes());
+           (!context_.info().tuning.pins_imports || view.extent() <= 8 * view.bytes());
   }
 
   // An import lasts for one call. A cached one could outlive the storage, whose address is reused.
   std::optional<Span> import(const View& view) const {
     const uint64_t alignment = context_.info().host_import_alignment;
     const uint64_t offset = reinterpret_cast<uintptr_t>(view.data) % alignment;
-    auto buffer = context_.retrying([&] {
+    auto buffer = context_.queue.retrying([&] {
       return vulkan::Buffer::import_host(context_.device, view.data - offset,
                                          round_up(offset + view.extent(), alignment));
     });

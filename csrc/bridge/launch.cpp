@@ -13,18 +13,6 @@ namespace {
 
 constexpr int64_t kImportWindow = 256 * kMiB;
 
-// Desktop drivers reset the GPU after about 2 s; a slow device of each kind moves this in 0.5 s.
-// A software driver has no watchdog, but Ctrl-C waits for its submissions too.
-int64_t submission_budget(const DeviceInfo& info) {
-  if (info.is_software()) return 256 * kMiB;
-  return info.kind == vulkan::DeviceKind::Discrete ? 32 * kGiB : 4 * kGiB;
-}
-
-double flops_budget(const DeviceInfo& info) {
-  if (info.is_software()) return 4e9;
-  return info.kind == vulkan::DeviceKind::Discrete ? 2e12 : 1e11;
-}
-
 double share(int64_t bytes, int64_t budget) {
   return static_cast<double>(bytes) / static_cast<double>(budget);
 }
@@ -178,7 +166,7 @@ Address Launch::fault_slot(const char* message) {
 void defer_fault(c10::Device device, const char* message, int64_t index, int64_t limit) {
   Context& context = context_for(device);
   const std::scoped_lock lock(context.mutex);
-  *reinterpret_cast<Fault*>(context.fault_slot(message).mapped()) = {
+  *reinterpret_cast<shaders::common::Fault*>(context.fault_slot(message).mapped()) = {
       .index = index, .limit = limit, .raised = 1};
 }
 
@@ -199,13 +187,13 @@ double Launch::load_of(c10::ArrayRef<View> views) {
   return std::max(
       {share(staged, tuned("staging_bytes", std::min(link_.staging_budget(), in_one_buffer))),
        share(imported, std::min(kImportWindow, in_one_buffer)),
-       share(traffic, tuned("submission_bytes", submission_budget(device())))});
+       share(traffic, tuned("submission_bytes", device().tuning.submission_bytes))});
 }
 
 void Launch::for_chunks(int64_t rows, c10::ArrayRef<View> views,
                         c10::function_ref<void(Chunk)> body, ChunkRule rule) {
   if (rows == 0) return;
-  const double load = std::max(load_of(views), rule.flops / flops_budget(device()));
+  const double load = std::max(load_of(views), rule.flops / device().tuning.submission_flops);
   const int64_t chunks =
       std::max(static_cast<int64_t>(std::ceil(load)), ceil_div(rows, rule.max_rows));
   const int64_t step = round_up(ceil_div(rows, chunks), rule.multiple);
@@ -237,22 +225,18 @@ void Launch::for_token_boxes(const View& tokens, c10::ArrayRef<View> views,
   for_chunks(tokens.sizes[0] * length, views, visit_boxes, rule);
 }
 
-void Launch::record(const Kernel& kernel, std::span<const std::byte> push, int64_t groups,
-                    Order order) {
+void Launch::record(const vulkan::Specialization& kernel, std::span<const std::byte> push,
+                    int64_t groups, Order order) {
   const bool after_repack = std::exchange(just_repacked_, false);
-  // A new pipeline or command buffer takes device memory too.
-  context_.retrying([&] {
-    for (const Scope* bound : {&scopes_->whole, &scopes_->pending}) {
-      for (const auto& buffer : bound->buffers) context_.queue.use(buffer);
-    }
-    context_.queue.dispatch(kernel, push, groups, order == Order::Independent && !after_repack);
-  });
+  for (const Scope* bound : {&scopes_->whole, &scopes_->pending}) {
+    for (const auto& buffer : bound->buffers) context_.queue.use(buffer);
+  }
+  context_.queue.dispatch(kernel, push, groups, order == Order::Independent && !after_repack);
   recorded_ = true;
 }
 
 void Launch::submit() {
   for (const auto& step : scopes_->pending.after_kernels) step();
-  context_.queue.close();
   link_.submit(std::exchange(scopes_->pending, {}));
   pending_load_ = 0;
 }

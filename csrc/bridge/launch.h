@@ -9,9 +9,9 @@
 #include <span>
 
 #include "bridge/view.h"
+#include "shaders/common/interface.h"
 #include "vulkan/arithmetic.h"
 #include "vulkan/device_info.h"
-#include "vulkan/kernel.h"
 #include "vulkan/settings.h"
 
 namespace gpuops::bridge {
@@ -20,19 +20,10 @@ class Context;
 class Link;
 struct Scope;
 
-using Address = uint64_t;
+using shaders::common::Address;
+using shaders::common::Rows;
 using vulkan::DeviceInfo;
-using vulkan::Kernel;
 using vulkan::tuned;
-
-// Mirrors `Rows` in shaders/common/rows.glsl. Strides are in bytes.
-struct Rows {
-  Address address;
-  uint64_t run_stride;
-  uint64_t row_stride;
-  uint32_t run_length;
-  uint32_t first;
-};
 
 struct Strided {
   Address address;
@@ -49,11 +40,6 @@ struct ChunkRule {
   int64_t max_rows = int64_t{1} << 24;  // keeps the kernel's indices within 32 bits
   double flops = 0;  // of all the rows, where arithmetic and not traffic takes the time
 };
-
-// Whether the build's glslc could compile a shader of shaders/optional.
-inline bool is_built(std::string_view shader) {
-  return !vulkan::embedded_spirv(shader).empty();
-}
 
 class Launch {
  public:
@@ -95,11 +81,13 @@ class Launch {
       c10::function_ref<void(const View& box, int64_t sequence, int64_t token)> body,
       ChunkRule rule);
 
-  template <class Parameters>
-  void dispatch(const Kernel& kernel, const Parameters& parameters, int64_t groups,
+  template <class Parameters, class Constants>
+  void dispatch(vulkan::Kernel<Parameters, Constants> kernel,
+                const std::type_identity_t<Parameters>& parameters, int64_t groups,
                 Order order = Order::AfterEarlier) {
     static_assert(sizeof(Parameters) <= 128, "Vulkan guarantees 128 bytes of push constants");
-    record(kernel, std::as_bytes(std::span(&parameters, 1)), groups, order);
+    kernel.NATIVE_HALF = device().features.native_half;
+    record(kernel.specialization(), std::as_bytes(std::span(&parameters, 1)), groups, order);
   }
 
   // Copies between two bound tensors of the given sizes.
@@ -120,7 +108,8 @@ class Launch {
   Address pack(const Boxes& boxes);
   Address repack_on_device(const Boxes& boxes);
   double load_of(c10::ArrayRef<View> views);
-  void record(const Kernel& kernel, std::span<const std::byte> push, int64_t groups, Order order);
+  void record(const vulkan::Specialization& kernel, std::span<const std::byte> push, int64_t groups,
+              Order order);
   void submit();
 
   Context& context_;

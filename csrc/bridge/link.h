@@ -45,7 +45,7 @@ class Link {
   // The most that one submission should stage.
   virtual int64_t staging_budget() const = 0;
 
-  // Submits the recording that the queue has closed, and finishes `scope` in order with it.
+  // Submits what the queue has recorded, and finishes `scope` in order with it.
   virtual void submit(Scope scope) = 0;
 
   // Releases cached memory. The queue is idle.

@@ -2,21 +2,14 @@
 #include <algorithm>
 
 #include "bridge/launch.h"
+#include "shaders/common/strided_copy.h"
 
 namespace gpuops::bridge {
 namespace {
 
-constexpr size_t kKernelDims = 4;
-constexpr int64_t kMaxUnits = int64_t{1} << 31;
+namespace shader = shaders::copy;
 
-struct Parameters {
-  Address to;
-  Address from;
-  std::array<uint64_t, kKernelDims> to_strides;
-  std::array<uint64_t, kKernelDims> from_strides;
-  std::array<uint32_t, kKernelDims> sizes;
-  uint32_t units;
-};
+constexpr int64_t kMaxUnits = int64_t{1} << 31;
 
 // Strides are in bytes.
 struct Axis {
@@ -53,10 +46,10 @@ void dispatch_copy(Launch& launch, Address to, Address from, c10::SmallVector<Ax
                    uint32_t unit) {
   int64_t units = 1;
   for (const Axis& axis : axes) units *= axis.size;
-  if (axes.size() > kKernelDims || units > kMaxUnits) {
+  if (axes.size() > shader::MAX_DIMS || units > kMaxUnits) {
     const Axis outer = axes.pop_back_val();
     const int64_t step =
-        axes.size() < kKernelDims ? std::max<int64_t>(1, kMaxUnits / (units / outer.size)) : 1;
+        axes.size() < shader::MAX_DIMS ? std::max<int64_t>(1, kMaxUnits / (units / outer.size)) : 1;
     for (int64_t i = 0; i < outer.size; i += step) {
       auto part = axes;
       if (step > 1) {
@@ -66,15 +59,16 @@ void dispatch_copy(Launch& launch, Address to, Address from, c10::SmallVector<Ax
     }
     return;
   }
-  Parameters parameters{.to = to, .from = from, .units = static_cast<uint32_t>(units)};
+  shader::Parameters parameters{.to = to, .from = from, .units = static_cast<uint32_t>(units)};
   for (size_t d = 0; d < axes.size(); ++d) {
-    parameters.sizes.at(d) = static_cast<uint32_t>(axes[d].size);
-    parameters.to_strides.at(d) = axes[d].to_stride;
-    parameters.from_strides.at(d) = axes[d].from_stride;
+    parameters.sizes[d] = static_cast<uint32_t>(axes[d].size);
+    parameters.to_strides[d] = axes[d].to_stride;
+    parameters.from_strides[d] = axes[d].from_stride;
   }
   const uint32_t threads = std::min(256U, launch.device().max_threads);
-  launch.dispatch({"strided_copy", threads, {unit, static_cast<uint32_t>(axes.size())}}, parameters,
-                  ceil_div(units, threads));
+  launch.dispatch(
+      shader::strided_copy({.THREADS = threads, .UNIT_BYTES = unit, .DIMS = axes.size()}),
+      parameters, ceil_div(units, threads));
 }
 
 }  // namespace

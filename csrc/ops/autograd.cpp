@@ -4,6 +4,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 
 #include "bridge/resident.h"
+#include "ops/checks.h"
 
 namespace gpuops::ops {
 namespace {
@@ -24,8 +25,7 @@ struct NoSecondDerivative : torch::autograd::Function<NoSecondDerivative> {
 }  // namespace
 
 bool needs_grad(const char* op, const Tensor& tensor) {
-  TORCH_CHECK(!tensor._fw_grad(0).defined(), op, " does not support forward-mode differentiation");
-  if (!c10::GradMode::is_enabled() || !tensor.requires_grad()) return false;
+  if (!wants_grad(op, tensor)) return false;
   TORCH_CHECK(!tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper), op,
               " cannot be differentiated by torch.func, which takes no C++ autograd function; use "
               "torch.autograd.grad or backward");

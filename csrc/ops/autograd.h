@@ -10,7 +10,7 @@ namespace gpuops::ops {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// Also refuses torch.func, and forward-mode AD, whose tangent would otherwise be dropped silently.
+// `wants_grad` for an op that has a derivative, which torch.func cannot use.
 bool needs_grad(const char* op, const Tensor& tensor);
 
 // Whether something may be recording or replaying ops, so that memory must not be touched directly.

@@ -23,6 +23,11 @@ bool has_real_memory(const Tensor& tensor) {
 
 }  // namespace
 
+bool wants_grad(std::string_view op, const Tensor& tensor) {
+  TORCH_CHECK(!tensor._fw_grad(0).defined(), op, " does not support forward-mode differentiation");
+  return c10::GradMode::is_enabled() && tensor.requires_grad();
+}
+
 void check_dense(std::string_view op, std::string_view name, const Tensor& tensor) {
   TORCH_CHECK(!tensor.is_nested(), op, ": expected ", name, " to be dense, got a nested tensor");
   TORCH_CHECK(tensor.layout() == at::kStrided, op, ": expected ", name, " to be dense, got a ",

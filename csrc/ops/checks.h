@@ -33,6 +33,9 @@ class Checker {
   c10::Device device_;
 };
 
+// Refuses forward-mode AD, whose tangent would otherwise be dropped silently.
+bool wants_grad(std::string_view op, const Tensor& tensor);
+
 // Refuses sparse, nested and quantized tensors.
 void check_dense(std::string_view op, std::string_view name, const Tensor& tensor);
 

@@ -2,9 +2,6 @@
 
 #include <ATen/ops/zeros.h>
 
-#include <algorithm>
-#include <bit>
-
 namespace gpuops::ops {
 
 std::string dtype_name(at::ScalarType type) {
@@ -22,14 +19,9 @@ Tensor materialized(const Tensor& tensor) {
 }
 
 uint32_t float_type(const Tensor& tensor) {
-  if (!tensor.defined()) return 3;
-  if (tensor.scalar_type() == at::kFloat) return 0;
-  return tensor.scalar_type() == at::kHalf ? 1 : 2;
-}
-
-uint32_t workgroup_size(const bridge::DeviceInfo& device, int64_t wanted, int64_t most) {
-  const uint32_t covering = std::bit_ceil(u32(std::min(wanted, most)));
-  return std::min(std::max(covering, device.subgroup_size), std::bit_floor(device.max_threads));
+  if (!tensor.defined()) return ABSENT;
+  if (tensor.scalar_type() == at::kFloat) return FLOAT32;
+  return tensor.scalar_type() == at::kHalf ? FLOAT16 : BFLOAT16;
 }
 
 }  // namespace gpuops::ops

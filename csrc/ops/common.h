@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "bridge/launch.h"
+#include "ops/planning.h"
 
 namespace gpuops::ops {
 
@@ -17,12 +18,8 @@ bool is_float_type(at::ScalarType type);
 // It may be undefined.
 Tensor materialized(const Tensor& tensor);
 
-// The TYPE constant of shaders/common/floats.glsl; ABSENT for an undefined tensor.
+// As shaders know it; ABSENT for an undefined tensor.
 uint32_t float_type(const Tensor& tensor);
-
-inline uint32_t u32(int64_t value) {
-  return static_cast<uint32_t>(value);
-}
 
 inline Tensor or_undefined(const OptionalTensor& tensor) {
   return tensor.value_or(Tensor());
@@ -31,8 +28,5 @@ inline Tensor or_undefined(const OptionalTensor& tensor) {
 inline OptionalTensor or_none(const Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
-
-// A power of two that covers `wanted` threads, between one subgroup and `most`.
-uint32_t workgroup_size(const bridge::DeviceInfo& device, int64_t wanted, int64_t most);
 
 }  // namespace gpuops::ops

@@ -1,7 +1,6 @@
 #include "ops/registration.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
@@ -29,9 +28,9 @@ void for_tensor_arguments(const c10::OperatorHandle& op, torch::jit::Stack& stac
   }
 }
 
-std::string short_name(const c10::OperatorHandle& op) {
+std::string_view short_name(const c10::OperatorHandle& op) {
   if (op.schema().name() == "gpuops::_cross_entropy_single_pass") return "fused_cross_entropy_";
-  return op.schema().name().substr(std::string_view("gpuops::").size());
+  return std::string_view(op.schema().name()).substr(std::string_view("gpuops::").size());
 }
 
 bool is_written(const c10::Argument& argument) {
@@ -123,10 +122,8 @@ void bump_versions_boxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys
 void refuse_grad_boxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                        torch::jit::Stack* stack) {
   for_tensor_arguments(op, *stack, [&](const c10::Argument& argument, const Tensor& tensor) {
-    TORCH_CHECK(!tensor._fw_grad(0).defined(), short_name(op),
-                " does not support forward-mode differentiation");
-    TORCH_CHECK(!c10::GradMode::is_enabled() || !tensor.requires_grad(), short_name(op),
-                " is not differentiable, but ", argument.name(),
+    TORCH_CHECK(!wants_grad(short_name(op), tensor), short_name(op), " is not differentiable, but ",
+                argument.name(),
                 " requires grad; call it under torch.no_grad(), or detach the tensor");
   });
   const at::AutoDispatchBelowAutograd below;
@@ -134,6 +131,30 @@ void refuse_grad_boxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 }  // namespace
+
+const c10::IValue& Arguments::operator[](std::string_view name) const {
+  static const c10::IValue none;
+  const auto* found = std::ranges::find(list, name, &List::value_type::first);
+  return found == list.end() ? none : found->second;
+}
+
+std::vector<Tensor> Arguments::pass_to(const c10::OperatorHandle& op, const List& more) && {
+  list.append(more);
+  torch::jit::Stack stack;
+  for (const c10::Argument& argument : op.schema().arguments())
+    stack.push_back((*this)[argument.name()]);
+  op.callBoxed(stack);
+  return c10::fmap(stack, [](const c10::IValue& result) { return result.toTensor(); });
+}
+
+Arguments pop_arguments(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  Arguments arguments;
+  for (auto named = op.schema().arguments().rbegin(); named != op.schema().arguments().rend();
+       ++named) {
+    arguments.list.emplace_back(named->name(), torch::jit::pop(stack));
+  }
+  return arguments;
+}
 
 torch::CppFunction bump_versions() {
   return torch::CppFunction::makeFromBoxedFunction<&bump_versions_boxed>();

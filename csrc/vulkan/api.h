@@ -14,8 +14,9 @@ struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Any call may run out of memory. `thrower` then throws what the runtime's user wants to catch; the
-// default is an Error.
+// Any call may run out of memory. `thrower` then throws what the runtime's user wants to catch,
+// which must derive from this too. The default is an Error.
+struct OutOfMemory {};
 void on_out_of_memory(void (*thrower)(const std::string& message));
 [[noreturn]] void throw_out_of_memory(const std::string& message);
 

@@ -64,9 +64,8 @@ Buffer::Buffer(const Device& device, uint64_t size, VkExternalMemoryHandleTypeFl
 
 std::shared_ptr<Buffer> Buffer::allocate(const Device& device, uint64_t size, Placement placement) {
   const DeviceInfo& info = device.info();
-  // A discrete GPU's driver may grant more than it advertises; lavapipe would crash.
   const uint64_t largest =
-      std::min(info.is_software() ? info.max_allocation_bytes : info.memory_bytes,
+      std::min(info.tuning.grants_oversize_memory ? info.memory_bytes : info.max_allocation_bytes,
                device.physical().max_buffer_bytes);
   if (size > largest) {
     throw_out_of_memory("gpuops: one allocation can hold " + std::to_string(largest) + " bytes");

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "vulkan/kernel.h"
+
 namespace gpuops::vulkan {
 
 #ifdef VK_KHR_shader_bfloat16
@@ -60,8 +62,7 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
                                   VkPhysicalDevice handle, const std::set<std::string>& extensions,
                                   DeviceInfo& info) {
   if (!extensions.contains(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME)) return;
-  // Lavapipe lists them at 16 lanes too, and crashes compiling them.
-  if (info.is_software() && info.subgroup_size != 8) return;
+  if (!is_built("cooperative_matrix") || !has_working_matrices(info)) return;
   CooperativeMatrixFeatures supported;
   VkPhysicalDeviceFeatures2 core{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2};
   VkPhysicalDeviceVulkan12Features v12{.sType =
@@ -81,7 +82,7 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
           instance, handle, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR",
           VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR);
   info.float16_shape = subgroup_shape(shapes, VK_COMPONENT_TYPE_FLOAT16_KHR);
-  if (supported.bfloat16.shaderBFloat16CooperativeMatrix != VK_FALSE) {
+  if (supported.bfloat16.shaderBFloat16CooperativeMatrix != VK_FALSE && is_built("bfloat16")) {
     info.bfloat16_shape = subgroup_shape(shapes, VK_COMPONENT_TYPE_BFLOAT16_KHR);
   }
   if (v12.shaderInt8 != VK_FALSE)
@@ -100,6 +101,7 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
           instance, handle, "vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV",
           VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_FLEXIBLE_DIMENSIONS_PROPERTIES_NV);
   info.features.cooperative_matrix2 =
+      is_built("cooperative_matrix2") &&
       has_workgroup_shape(flexible, VK_COMPONENT_TYPE_FLOAT16_KHR) &&
       (info.bfloat16_shape.m == 0 || has_workgroup_shape(flexible, VK_COMPONENT_TYPE_BFLOAT16_KHR));
 }

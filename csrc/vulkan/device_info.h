@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "vulkan/tuning.h"
+
 namespace gpuops::vulkan {
 
 // In order of preference.
@@ -44,9 +46,11 @@ struct DeviceInfo {
   std::string driver;
   std::string api_version;
   DeviceKind kind = DeviceKind::Software;
+  uint32_t vendor = 0;  // the PCI number
   std::array<uint8_t, 16> uuid{};
   std::vector<std::string> missing;  // required features that the device lacks
   Features features;
+  Tuning tuning;
 
   uint64_t memory_bytes = 0;
   uint64_t max_allocation_bytes = 0;

@@ -1,28 +1,70 @@
-// A shader with its specialization: all that selects a pipeline.
+// A shader with values for its constants. shaders/common/interface.h declares them with these
+// types.
 #pragma once
 
-#include <algorithm>
 #include <array>
-#include <compare>
+#include <bit>
+#include <concepts>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 
 namespace gpuops::vulkan {
 
-struct Kernel {
-  std::string_view shader;               // the name of a .comp file; a string literal
-  uint32_t threads = 1;                  // constant_id 0, the workgroup size
-  std::array<uint32_t, 16> constants{};  // constant_id 1 and up
+constexpr uint32_t kMaxConstants = 24;
 
-  void set_from(uint32_t constant_id, std::initializer_list<uint32_t> values) {
-    std::ranges::copy(values, constants.begin() + (constant_id - 1));
+// All that selects a pipeline. The names are string literals.
+struct Specialization {
+  std::string_view shader;
+  std::string_view variant;                         // see shaders/variants.cmake
+  std::array<uint32_t, kMaxConstants> constants{};  // by constant_id
+
+  uint32_t threads() const { return constants[0]; }
+  std::string name() const {
+    return std::string(shader).append(variant.empty() ? "" : "_").append(variant);
   }
+  auto operator<=>(const Specialization&) const = default;
+};
 
-  auto operator<=>(const Kernel&) const = default;
+template <uint32_t Id, class Type>
+  requires(Id < kMaxConstants)
+struct Constant {
+  template <std::integral Given>
+    requires(std::same_as<Given, bool> == std::same_as<Type, bool>)
+  constexpr Constant(Given given) : value(static_cast<uint32_t>(given)) {}
+  constexpr operator Type() const { return static_cast<Type>(value); }
+
+  uint32_t id = Id;
+  uint32_t value;
+};
+
+template <class Parameters, class Constants>
+struct Kernel : Constants {
+  std::string_view shader;
+  std::string_view variant;
+
+  Specialization specialization() const {
+    using Pairs = std::array<std::array<uint32_t, 2>, sizeof(Constants) / 8>;
+    Specialization made{shader, variant};
+    for (const auto [id, value] : std::bit_cast<Pairs, Constants>(*this))
+      made.constants[id] = value;
+    return made;
+  }
+};
+
+template <class Parameters, class Constants>
+struct Shader {
+  std::string_view name;
+
+  Kernel<Parameters, Constants> operator()(Constants values, std::string_view variant = {}) const {
+    return {values, name, variant};
+  }
 };
 
 // The SPIR-V that the build embedded; empty if it built no such shader.
-std::span<const uint32_t> embedded_spirv(std::string_view shader);
+std::span<const uint32_t> embedded_spirv(std::string_view name);
+// Whether the build has the variants with this need.
+bool is_built(std::string_view need);
 
 }  // namespace gpuops::vulkan

@@ -9,7 +9,6 @@
 namespace gpuops::vulkan {
 namespace {
 
-constexpr uint32_t kNvidia = 0x10DE;
 constexpr const char* kPortabilitySubset = "VK_KHR_portability_subset";
 
 // The feature structures, for querying and for enabling. It points into itself once chained.
@@ -89,9 +88,6 @@ void inspect_properties(const InstanceApi& api, PhysicalDevice& physical) {
   info.timestamp_period_ns = limits.timestampPeriod;
   physical.max_allocations = limits.maxMemoryAllocationCount;
   physical.max_grid_width = limits.maxComputeWorkGroupCount[0];
-  // Vulkan promises neither and offers no query, so they are on only where they are tested.
-  info.features.native_half = all.properties.vendorID == kNvidia;
-  info.features.concurrent_groups = all.properties.vendorID == kNvidia;
 
   constexpr VkSubgroupFeatureFlags kSubgroupOperations = VK_SUBGROUP_FEATURE_ARITHMETIC_BIT |
                                                          VK_SUBGROUP_FEATURE_BALLOT_BIT |
@@ -261,6 +257,7 @@ PhysicalDevice inspect(VkInstance instance, const InstanceApi& api, VkPhysicalDe
   info.index = index;
   info.name = basic.deviceName;
   info.kind = kind_of(basic.deviceType);
+  info.vendor = basic.vendorID;
   info.api_version = std::to_string(VK_API_VERSION_MAJOR(basic.apiVersion)) + "." +
                      std::to_string(VK_API_VERSION_MINOR(basic.apiVersion)) + "." +
                      std::to_string(VK_API_VERSION_PATCH(basic.apiVersion));
@@ -268,10 +265,10 @@ PhysicalDevice inspect(VkInstance instance, const InstanceApi& api, VkPhysicalDe
     info.missing.emplace_back("Vulkan 1.2");
     return physical;
   }
-  info.features.unified_memory = info.kind == DeviceKind::Integrated || info.is_software();
   const std::set<std::string> extensions = extensions_of(api, handle);
   inspect_features(api, extensions, physical);
   inspect_properties(api, physical);
+  tune(info);
   inspect_memory(api, physical);
   choose_queue_family(api, physical);
   inspect_cooperative_matrices(instance, api, handle, extensions, info);

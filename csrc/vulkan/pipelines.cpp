@@ -23,7 +23,7 @@ Pipelines::Pipelines(const Device& device) : device_(device) {
   layout_ = {device, device.api().CreatePipelineLayout, create, "vkCreatePipelineLayout"};
 }
 
-VkPipeline Pipelines::get(const Kernel& kernel, uint64_t user, uint64_t completed) {
+VkPipeline Pipelines::get(const Specialization& kernel, uint64_t user, uint64_t completed) {
   auto found = cache_.find(kernel);
   if (found == cache_.end()) {
     make_room(completed);
@@ -43,13 +43,13 @@ void Pipelines::make_room(uint64_t completed) {
   }
 }
 
-Pipelines::Pipeline Pipelines::compile(const Kernel& kernel) const {
-  const auto spirv = embedded_spirv(kernel.shader);
-  if (spirv.empty()) throw Error("gpuops: this build has no shader " + std::string(kernel.shader));
+Pipelines::Pipeline Pipelines::compile(const Specialization& kernel) const {
+  const auto spirv = embedded_spirv(kernel.name());
+  if (spirv.empty()) throw Error("gpuops: this build has no shader " + kernel.name());
   const DeviceInfo& info = device_.info();
-  if (kernel.threads > info.max_threads) {
-    throw Error("gpuops: " + std::string(kernel.shader) + " needs workgroups of " +
-                std::to_string(kernel.threads) + " threads, but " + info.name + " allows " +
+  if (kernel.threads() > info.max_threads) {
+    throw Error("gpuops: " + kernel.name() + " needs workgroups of " +
+                std::to_string(kernel.threads()) + " threads, but " + info.name + " allows " +
                 std::to_string(info.max_threads));
   }
   const VkShaderModuleCreateInfo source{.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
@@ -58,8 +58,7 @@ Pipelines::Pipeline Pipelines::compile(const Kernel& kernel) const {
   const Owned<VkShaderModule, &DeviceApi::DestroyShaderModule> shader(
       device_, device_.api().CreateShaderModule, source, "vkCreateShaderModule");
 
-  std::vector<uint32_t> values{kernel.threads};
-  values.insert(values.end(), kernel.constants.begin(), kernel.constants.end());
+  const auto& values = kernel.constants;
   std::vector<VkSpecializationMapEntry> entries;
   entries.reserve(values.size());
   for (uint32_t id = 0; id < values.size(); ++id) {
@@ -78,7 +77,7 @@ Pipelines::Pipeline Pipelines::compile(const Kernel& kernel) const {
                 .pName = "main",
                 .pSpecializationInfo = &specialization},
       .layout = layout()};
-  if (info.features.full_subgroups && kernel.threads % info.subgroup_size == 0) {
+  if (info.features.full_subgroups && kernel.threads() % info.subgroup_size == 0) {
     create.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT_EXT;
   }
   VkPipeline pipeline = VK_NULL_HANDLE;

@@ -17,7 +17,7 @@ class Pipelines {
 
   VkPipelineLayout layout() const { return layout_.get(); }
   // For the submission numbered `user`. Those up to `completed` need their pipelines no more.
-  VkPipeline get(const Kernel& kernel, uint64_t user, uint64_t completed);
+  VkPipeline get(const Specialization& kernel, uint64_t user, uint64_t completed);
 
  private:
   using Pipeline = Owned<VkPipeline, &DeviceApi::DestroyPipeline>;
@@ -27,12 +27,12 @@ class Pipelines {
     uint64_t last_user = 0;
   };
 
-  Pipeline compile(const Kernel& kernel) const;
+  Pipeline compile(const Specialization& kernel) const;
   void make_room(uint64_t completed);
 
   const Device& device_;
   Owned<VkPipelineLayout, &DeviceApi::DestroyPipelineLayout> layout_;
-  std::map<Kernel, Entry> cache_;
+  std::map<Specialization, Entry> cache_;
 };
 
 }  // namespace gpuops::vulkan

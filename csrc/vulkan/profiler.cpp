@@ -35,7 +35,7 @@ bool profiling() {
   return open_profiles > 0;
 }
 
-void Stopwatch::before(VkCommandBuffer commands, const Kernel& kernel, uint64_t groups) {
+void Stopwatch::before(VkCommandBuffer commands, const Specialization& kernel, uint64_t groups) {
   const size_t index = kernels_.size();
   if (device_.info().features.timestamps && index % kKernelsPerPool == 0) {
     const VkQueryPoolCreateInfo create{.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
@@ -47,10 +47,8 @@ void Stopwatch::before(VkCommandBuffer commands, const Kernel& kernel, uint64_t 
     device_.api().CmdResetQueryPool(commands, pools_[index / kKernelsPerPool].get(), 0,
                                     create.queryCount);
   }
-  kernels_.push_back({.name = std::string(kernel.shader),
-                      .gpu_us = NAN,
-                      .threads = kernel.threads,
-                      .groups = groups});
+  kernels_.push_back(
+      {.name = kernel.name(), .gpu_us = NAN, .threads = kernel.threads(), .groups = groups});
   stamp(commands, 0);
 }
 

@@ -27,7 +27,7 @@ class Stopwatch {
  public:
   explicit Stopwatch(const Device& device) : device_(device) {}
 
-  void before(VkCommandBuffer commands, const Kernel& kernel, uint64_t groups);
+  void before(VkCommandBuffer commands, const Specialization& kernel, uint64_t groups);
   void after(VkCommandBuffer commands);
   // Adds the times to the running profiles. The command buffer must have completed.
   void report();

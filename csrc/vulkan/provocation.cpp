@@ -1,5 +1,6 @@
 #include "vulkan/provocation.h"
 
+#include "shaders/common/strided_copy.h"
 #include "vulkan/instance.h"
 
 namespace gpuops::vulkan {
@@ -20,19 +21,14 @@ void write_twice_without_barrier(const Device& device, Queue& queue) {
   queue.discard();
 }
 
-// The second word lies past the buffer's end, but within its page.
+// The word that it reads lies past the buffer's end, but within its page.
 void read_past_a_buffer(const Device& device, Queue& queue) {
-  struct SumParameters {
-    uint64_t values;
-    uint64_t sums;
-    uint64_t divisor;
-    uint32_t count;
-  };
   const auto word = Buffer::allocate(device, 4, Placement::Host);
-  const SumParameters parameters{.values = word->address(), .sums = word->address(), .count = 2};
+  const shaders::copy::Parameters parameters{
+      .to = word->address(), .from = word->address() + 4, .sizes = {1}, .units = 1};
   queue.use(word);
-  queue.dispatch({"sum", 128, {1}}, std::as_bytes(std::span(&parameters, 1)), 1, false);
-  queue.close();
+  queue.dispatch(shaders::copy::strided_copy({.UNIT_BYTES = 4}).specialization(),
+                 std::as_bytes(std::span(&parameters, 1)), 1, false);
   queue.wait(queue.submit());
 }
 

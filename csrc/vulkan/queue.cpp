@@ -42,13 +42,21 @@ Queue::Batch::Batch(const Device& device) : stopwatch(device) {
         "vkAllocateCommandBuffers");
 }
 
-Queue::Queue(const Device& device)
-    : device_(device), pipelines_(device), progress_(device, false), bindings_(device, false) {
+Queue::Queue(const Device& device, std::function<void()> reclaim)
+    : device_(device),
+      reclaim_(std::move(reclaim)),
+      pipelines_(device),
+      progress_(device, false),
+      bindings_(device, false) {
   device.api().GetDeviceQueue(device.handle(), device.queue_family(), 0, &handle_);
 }
 
 Queue::Batch& Queue::recording() {
-  if (recording_) return *recording_;
+  if (!recording_) retrying([this] { begin_recording(); });
+  return *recording_;
+}
+
+void Queue::begin_recording() {
   if (in_flight_.size() >= kMaxInFlight) wait(in_flight_.front()->ticket);
   if (idle_.empty()) idle_.push_back(std::make_unique<Batch>(device_));
   const Batch& batch = *idle_.back();
@@ -60,7 +68,6 @@ Queue::Batch& Queue::recording() {
   recording_ = std::move(idle_.back());
   idle_.pop_back();
   phase_ = Phase::Start;
-  return *recording_;
 }
 
 VkCommandBuffer Queue::enter(Phase phase, bool may_overlap) {
@@ -120,7 +127,7 @@ void Queue::write(const Span& to, std::span<const std::byte> bytes) {
                                 bytes.size(), bytes.data());
 }
 
-void Queue::dispatch(const Kernel& kernel, std::span<const std::byte> push, uint64_t groups,
+void Queue::dispatch(const Specialization& kernel, std::span<const std::byte> push, uint64_t groups,
                      bool independent) {
   if (groups == 0) return;
   // Shaders number their workgroups row by row (`group_index`) and ignore the surplus.
@@ -132,19 +139,20 @@ void Queue::dispatch(const Kernel& kernel, std::span<const std::byte> push, uint
   const uint64_t width = ceil_div(groups, height);
 
   const DeviceApi& api = device_.api();
-  VkPipeline pipeline = pipelines_.get(kernel, submitted_ + 1, submitted_ - in_flight_.size());
+  VkPipeline pipeline = retrying(
+      [&] { return pipelines_.get(kernel, submitted_ + 1, submitted_ - in_flight_.size()); });
   const bool timed = profiling();
   VkCommandBuffer commands = enter(Phase::Dispatch, independent && !timed);
   api.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
   api.CmdPushConstants(commands, pipelines_.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0,
                        static_cast<uint32_t>(push.size()), push.data());
-  if (timed) recording_->stopwatch.before(commands, kernel, groups);
+  if (timed) retrying([&] { recording_->stopwatch.before(commands, kernel, groups); });
   api.CmdDispatch(commands, static_cast<uint32_t>(width), static_cast<uint32_t>(height), 1);
   if (timed) recording_->stopwatch.after(commands);
   ++counters.dispatches;
 }
 
-void Queue::close() {
+void Queue::end_recording() {
   const Batch& batch = recording();
   barrier(device_, batch.commands, VK_PIPELINE_STAGE_HOST_BIT,
           VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT);
@@ -155,6 +163,7 @@ void Queue::close() {
 }
 
 Queue::Ticket Queue::submit(const Handshake* handshake) {
+  end_recording();
   Batch& batch = *recording_;
   // Slot 0 is the queue's own progress; slot 1 is used only with a handshake.
   const uint32_t waits = handshake != nullptr ? 1 : 0;
@@ -178,7 +187,9 @@ Queue::Ticket Queue::submit(const Handshake* handshake) {
                           .pCommandBuffers = &batch.commands,
                           .signalSemaphoreCount = 1 + waits,
                           .pSignalSemaphores = semaphores.data()};
-  device_.check(device_.api().QueueSubmit(handle_, 1, &info, VK_NULL_HANDLE), "vkQueueSubmit");
+  retrying([&] {
+    device_.check(device_.api().QueueSubmit(handle_, 1, &info, VK_NULL_HANDLE), "vkQueueSubmit");
+  });
   batch.ticket = ++submitted_;
   in_flight_.push_back(std::move(recording_));
   ++counters.submissions;

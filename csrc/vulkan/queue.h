@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -23,7 +24,19 @@ class Queue {
     uint64_t start;
   };
 
-  explicit Queue(const Device& device);
+  // `reclaim` frees whatever is cached.
+  Queue(const Device& device, std::function<void()> reclaim);
+
+  // Runs `step`, and if memory runs out, once more after reclaiming some.
+  template <class Step>
+  auto retrying(const Step& step) {
+    try {
+      return step();
+    } catch (const OutOfMemory&) {
+      reclaim_();
+      return step();
+    }
+  }
 
   // Declares that the submission being recorded touches `buffer`, and keeps it alive until then.
   void use(const std::shared_ptr<const Buffer>& buffer);
@@ -36,11 +49,9 @@ class Queue {
   // A few words, which the command itself carries.
   void write(const Span& to, std::span<const std::byte> bytes);
   void download(const Span& from, const Span& to, uint64_t bytes);
-  void dispatch(const Kernel& kernel, std::span<const std::byte> push, uint64_t groups,
+  void dispatch(const Specialization& kernel, std::span<const std::byte> push, uint64_t groups,
                 bool independent);
 
-  // Ends the recording. Unlike this, the `submit` that follows may be tried again if it fails.
-  void close();
   Ticket submit(const Handshake* handshake = nullptr);
   // Forgets what was recorded since the last submission.
   void discard();
@@ -70,6 +81,8 @@ class Queue {
   };
 
   Batch& recording();
+  void begin_recording();
+  void end_recording();
   VkCommandBuffer enter(Phase phase, bool may_overlap);
   void copy(const Span& from, const Span& to, uint64_t bytes, Phase phase);
   void transfer_ownership(const Buffer& buffer, bool acquire);
@@ -77,6 +90,7 @@ class Queue {
   void retire(Ticket completed);
 
   const Device& device_;
+  std::function<void()> reclaim_;
   VkQueue handle_ = VK_NULL_HANDLE;
   Pipelines pipelines_;
   Timeline progress_;

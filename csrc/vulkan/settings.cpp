@@ -1,5 +1,6 @@
 #include "vulkan/settings.h"
 
+#include <atomic>
 #include <charconv>
 #include <cstdlib>
 #include <map>
@@ -11,8 +12,6 @@ namespace gpuops::vulkan {
 namespace {
 
 using Overrides = std::map<std::string, int64_t, std::less<>>;
-
-std::mutex overrides_mutex;
 
 Overrides parse_overrides() {
   Overrides parsed;
@@ -29,8 +28,14 @@ Overrides parse_overrides() {
   return parsed;
 }
 
-Overrides& overrides() {
-  static auto* const instance = new Overrides(parse_overrides());
+struct Settings {
+  std::mutex mutex;
+  Overrides overrides = parse_overrides();
+  std::atomic<bool> any = !overrides.empty();  // spares ordinary runs the mutex
+};
+
+Settings& settings() {
+  static auto* const instance = new Settings;
   return *instance;
 }
 
@@ -48,18 +53,19 @@ std::vector<std::string> environment_list(const char* variable) {
 }
 
 int64_t tuned(std::string_view name, int64_t chosen) {
-  const std::scoped_lock lock(overrides_mutex);
-  const auto found = overrides().find(name);
-  return found == overrides().end() ? chosen : found->second;
+  auto& [mutex, overrides, any] = settings();
+  if (!any) return chosen;
+  const std::scoped_lock lock(mutex);
+  const auto found = overrides.find(name);
+  return found == overrides.end() ? chosen : found->second;
 }
 
 void set_tuning(const std::string& name, std::optional<int64_t> value) {
-  const std::scoped_lock lock(overrides_mutex);
-  if (value) {
-    overrides()[name] = *value;
-  } else {
-    overrides().erase(name);
-  }
+  auto& [mutex, overrides, any] = settings();
+  const std::scoped_lock lock(mutex);
+  overrides.erase(name);
+  if (value) overrides[name] = *value;
+  any = !overrides.empty();
 }
 
 }  // namespace gpuops::vulkan

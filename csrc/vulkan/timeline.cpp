@@ -32,11 +32,8 @@ uint64_t Timeline::value() const {
 }
 
 void Timeline::wait(uint64_t target) const {
-  // Waking from a sleep takes longer than a small kernel, so poll first. A software driver needs
-  // the core for itself.
   using Clock = std::chrono::steady_clock;
-  const std::chrono::microseconds patience(
-      tuned("poll_us", device_.info().is_software() ? 0 : 500));
+  const std::chrono::microseconds patience(tuned("poll_us", device_.info().tuning.poll_us));
   for (const auto deadline = Clock::now() + patience; Clock::now() < deadline;) {
     if (value() >= target) return;
   }

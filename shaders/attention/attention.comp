@@ -4,16 +4,7 @@
 // so one read of a key serves them all. WAYS teams take turns over a token's keys, KEYS at a time,
 // each with an online softmax of its own, and merge at the end. With SPLIT, so do `splits`
 // workgroups, through attention_merge.comp. Teams of more than one thread need full subgroups.
-#version 460
-#include "../common/base.glsl"
-
 #include "attention.glsl"
-
-layout(constant_id = 8) const uint ROWS = 4;  // at most 4
-layout(constant_id = 9) const bool SPLIT = false;
-layout(constant_id = 10) const uint LANES = 8;
-layout(constant_id = 11) const uint KEYS = 2;
-layout(constant_id = 12) const uint WAYS = 16;
 
 const uint TEAMS = THREADS / LANES;
 const uint STEP = WAYS * KEYS;

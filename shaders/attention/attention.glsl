@@ -1,18 +1,11 @@
-// What cached_attention's kernels share. Mirrors csrc/ops/attention/kernels.cpp.
+// What cached_attention's kernels share.
 //
 // Splits take turns over the keys, a step each, so that neighbouring workgroups read neighbouring
 // memory. A dispatch covers some consecutive tokens of some sequences. Its keys are numbered from
 // the earliest that its first token sees. Scores are kept in base 2.
+#include "parameters.h"
 #include "../common/fault.glsl"
 #include "../common/floats.glsl"
-
-const uint INT8 = 4;
-
-layout(constant_id = 3) const uint CACHE_TYPE = FLOAT32;
-layout(constant_id = 4) const uint K_DIM = 128;
-layout(constant_id = 5) const uint V_DIM = 128;
-layout(constant_id = 6) const bool WHOLE_VECTORS = true;  // every head of the query and the caches
-layout(constant_id = 7) const bool CAPPED = false;
 
 const uint CACHE_BYTES = CACHE_TYPE == INT8 ? 1 : CACHE_TYPE == FLOAT32 ? 4 : 2;
 const uint CACHE_ITEMS = 16 / CACHE_BYTES;
@@ -24,55 +17,7 @@ const float SLACK = 6;
 const uint K_PADDED = (K_DIM + 31) / 32 * 32;
 const uint V_PADDED = (V_DIM + 31) / 32 * 32;
 
-// [sequence, token, head, item], with strides in bytes.
-struct Heads {
-  Address address;
-  uint64_t sequence;
-  uint64_t token;
-  uint64_t head;
-  uint64_t item;
-};
-
-// An index for each sequence. Without an address, `otherwise` serves for all.
-struct Indices {
-  Address address;
-  uint stride;
-  uint item_bytes;
-  int64_t otherwise;
-};
-
-layout(buffer_reference, buffer_reference_align = 8) readonly buffer Problem {
-  Indices starts;
-  Indices firsts;
-  Heads k;
-  Heads v;
-  Heads k_scales;
-  Heads v_scales;
-  Address start_fault;
-  Address first_fault;
-  int64_t last_start;
-  uint capacity;
-  int window;
-};
-
-struct Parameters {
-  Problem problem;
-  Heads q;
-  Address result;      // contiguous [sequence, token, query head, V_DIM]
-  Address k_gathered;  // [sequence, head, `gathered`, K_PADDED]; or the splits' maxima and sums
-  Address v_gathered;  // the same with V_PADDED; or the splits' results
-  uint first_sequence;
-  uint first_token;
-  uint sequences;
-  uint tokens;
-  uint heads;  // of the caches
-  uint group;  // query heads for each
-  uint gathered;
-  uint splits;
-  float scale;
-  float softcap;
-};
-PUSH_CONSTANTS(Parameters p);
+PUSH_CONSTANTS(Parameters);
 
 struct Band {
   uint slot;  // of key 0
@@ -183,6 +128,6 @@ void store_part(uint64_t row, bool splits, uint split, uint quad, vec4 total, fl
     return;
   }
   uint64_t part = row * p.splits + split;
-  Vector(p.v_gathered + (part * HEAD_QUADS + quad) * 16).value = floatBitsToUint(total);
-  if (quad == 0) Pair(p.k_gathered + part * 8).value = floatBitsToUint(vec2(top, sum));
+  Vector(p.split_results + (part * HEAD_QUADS + quad) * 16).value = floatBitsToUint(total);
+  if (quad == 0) Pair(p.split_softmaxes + part * 8).value = floatBitsToUint(vec2(top, sum));
 }

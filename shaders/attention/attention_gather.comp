@@ -5,12 +5,7 @@
 // 0 times either is NaN. So such a value becomes 0, and its key NaN, which a mask can hide.
 //
 // A thread for each vector of a head, and so a few keys for each workgroup.
-#version 460
-#include "../common/base.glsl"
-
 #include "attention.glsl"
-
-layout(constant_id = 8) const uint TILE_KEYS = 64;  // the matrix kernel reads whole tiles
 
 const uint KEY_THREADS = (K_PADDED > V_PADDED ? K_PADDED : V_PADDED) / CACHE_ITEMS;
 const uint GROUP_KEYS = THREADS / KEY_THREADS;

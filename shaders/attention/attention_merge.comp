@@ -1,11 +1,8 @@
-// Merges the splits of attention.comp. A workgroup for each query head of each token; WAYS threads
-// share each quad of it.
-#version 460
-#include "../common/base.glsl"
-
+// Merges the splits of attention.comp. A workgroup for each query head of each token; SHARERS
+// threads share each quad of it.
 #include "attention.glsl"
 
-const uint WAYS = THREADS / HEAD_QUADS;
+const uint SHARERS = THREADS / HEAD_QUADS;
 const uint HELD = 4;
 
 struct Part {
@@ -26,8 +23,8 @@ Part merged(Part a, Part b) {
 
 Part load_part(uint row, uint split, uint quad) {
   uint64_t part = uint64_t(row) * p.splits + min(split, p.splits - 1);
-  vec2 softmax = uintBitsToFloat(Pair(p.k_gathered + part * 8).value);
-  vec4 total = uintBitsToFloat(Vector(p.v_gathered + (part * HEAD_QUADS + quad) * 16).value);
+  vec2 softmax = uintBitsToFloat(Pair(p.split_softmaxes + part * 8).value);
+  vec4 total = uintBitsToFloat(Vector(p.split_results + (part * HEAD_QUADS + quad) * 16).value);
   return split < p.splits ? Part(total, softmax.x, softmax.y) : EMPTY;
 }
 
@@ -37,14 +34,14 @@ void main() {
   uint quad = gl_LocalInvocationIndex % HEAD_QUADS;
   uint way = gl_LocalInvocationIndex / HEAD_QUADS;
   Part part = EMPTY;
-  for (uint first = way; first < p.splits; first += HELD * WAYS) {
+  for (uint first = way; first < p.splits; first += HELD * SHARERS) {
     Part held[HELD];
     [[unroll]] for (uint i = 0; i < HELD; ++i)
-      held[i] = load_part(row, first + i * WAYS, quad);
+      held[i] = load_part(row, first + i * SHARERS, quad);
     [[unroll]] for (uint i = 0; i < HELD; ++i)
       part = merged(part, held[i]);
   }
-  [[dont_unroll]] for (uint left = min(WAYS, p.splits); left > 1; left = (left + 1) / 2) {
+  [[dont_unroll]] for (uint left = min(SHARERS, p.splits); left > 1; left = (left + 1) / 2) {
     uint kept = (left + 1) / 2;
     if (way >= kept && way < left) parts[gl_LocalInvocationIndex] = part;
     barrier();

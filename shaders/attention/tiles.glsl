@@ -2,9 +2,6 @@
 // through the gathered keys, TILE_KEYS at a time. See attention_gather.comp.
 #include "attention.glsl"
 
-layout(constant_id = 8) const uint TILE_KEYS = 64;
-layout(constant_id = 9) const uint TILE_TOKENS = 64;
-
 struct Tile {
   uint sequence;
   uint query_head;

@@ -1,4 +1,7 @@
 // What every kernel starts with: the workgroup, and memory by device address.
+//
+// Some kernels nearly fill NVIDIA's registers, where even unused code in a shared file can make
+// them spill. Run the benchmarks after changing anything in this folder.
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_shader_16bit_storage : require
@@ -12,14 +15,7 @@
 // SignedZeroInfNanPreserve for 32-bit floats. Without it the compiler may assume there is no NaN.
 spirv_execution_mode(capabilities = [4466], 4461, 32);
 
-layout(local_size_x_id = 0) in;
-layout(constant_id = 0) const uint THREADS = 1;
-
 #define Address uint64_t
-#define PUSH_CONSTANTS(member)                  \
-  layout(push_constant) uniform PushConstants { \
-    member;                                     \
-  }
 
 layout(buffer_reference, buffer_reference_align = 1) buffer Byte {
   uint8_t value;
@@ -47,7 +43,8 @@ Address at(Address base, uint index, uint item_bytes) {
   return base + uint64_t(index) * item_bytes;
 }
 
-// The grid is folded into two axes and may end with surplus workgroups.
+// An axis holds 65,535 workgroups, so the grid is folded into two, and may end with surplus
+// workgroups.
 uint group_index() {
   return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x;
 }
@@ -82,7 +79,8 @@ uvec4 load_unaligned(Address address, uint bytes) {
   return mix(low, low >> 16 | uvec4(low.yzw, high.x) << 16, bvec4(skew & 2u));
 }
 
-// Bit copies of 1, 2, 4, 8 or 16 bytes. Narrow stores are real ones: they spare their neighbours.
+// Bit copies of 1, 2, 4, 8 or 16 bytes. Narrow stores are real ones: changing part of a word
+// would race with the thread that writes the rest.
 uvec4 load_unit(Address address, uint bytes) {
   if (bytes == 16) return Vector(address).value;
   if (bytes == 8) return uvec4(Pair(address).value, 0, 0);

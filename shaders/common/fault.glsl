@@ -1,10 +1,4 @@
 // Tells the host of an index that is out of range. Any one of several may win.
-layout(buffer_reference, buffer_reference_align = 8) buffer Fault {
-  int64_t index;
-  int64_t limit;
-  uint raised;
-};
-
 void raise_fault(Address slot, int64_t index, uint limit) {
   Fault(slot).index = index;
   Fault(slot).limit = int64_t(limit);

@@ -1,14 +1,5 @@
 // The three floating types, to and from float32. A vector is 16 bytes; a quad is four elements.
 
-// Mirrors `float_type` in csrc/ops/common.h.
-const uint FLOAT32 = 0;
-const uint FLOAT16 = 1;
-const uint BFLOAT16 = 2;
-const uint ABSENT = 3;
-
-layout(constant_id = 1) const uint TYPE = FLOAT32;
-layout(constant_id = 2) const bool NATIVE_HALF = false;
-
 const uint ITEM_BYTES = TYPE == FLOAT32 ? 4 : 2;
 const uint VECTOR_ITEMS = 16 / ITEM_BYTES;
 const uint VECTOR_QUADS = VECTOR_ITEMS / 4;

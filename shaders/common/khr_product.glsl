@@ -4,18 +4,8 @@
 // steps along k. Operands pass through shared memory as lines of vectors, and the next step's are
 // fetched into registers meanwhile.
 //
-// The includer defines TILE_M, TILE_N, TILE_K, ELEMENT_BYTES, A_ALONG_K, B_ALONG_K and OWN_SUMS,
-// and the functions declared below.
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-
-layout(constant_id = 10) const uint SHAPE_M = 16;
-layout(constant_id = 11) const uint SHAPE_N = 16;
-layout(constant_id = 12) const uint SHAPE_K = 16;
-layout(constant_id = 13) const uint GRID_M = 2;
-layout(constant_id = 14) const uint GRID_N = 2;
-layout(constant_id = 15) const uint WAYS = 1;
-layout(constant_id = 16) const bool WHOLE_TILES = false;  // along all three dimensions
+// The includer has the constants of product.h, and defines ELEMENT_BYTES, A_ALONG_K, B_ALONG_K,
+// OWN_SUMS and the functions declared below.
 
 // The line of an operand's `index`th vector in a step, and its place in that line. It only moves
 // the index's bits about, so a place is the sum of a thread's own and a constant one.

@@ -1,20 +1,8 @@
 // Copies bits between two layouts of up to four dimensions, innermost first. A thread moves one
 // unit. Addresses and strides are multiples of UNIT_BYTES.
-#version 460
-#include "base.glsl"
+#include "strided_copy.h"
 
-layout(constant_id = 1) const uint UNIT_BYTES = 16;
-layout(constant_id = 2) const uint DIMS = 1;
-
-struct Parameters {
-  Address to;
-  Address from;
-  uint64_t to_strides[4];
-  uint64_t from_strides[4];
-  uint sizes[4];
-  uint units;
-};
-PUSH_CONSTANTS(Parameters p);
+PUSH_CONSTANTS(Parameters);
 
 void main() {
   uint rest = group_index() * THREADS + gl_LocalInvocationIndex;

@@ -1,20 +1,10 @@
 // result[row, column] = code * scale[row] + offset[row], from int8 tiles to contiguous rows.
 // A thread for each four columns; `row_groups` workgroups for each row.
-#version 460
-#include "../common/base.glsl"
+#include "packing.h"
 #include "../common/floats.glsl"
 #include "tiles.glsl"
 
-struct Parameters {
-  Tiles tiles;
-  Address scale;
-  Address offset;
-  Address result;
-  uint rows;
-  uint columns;
-  uint row_groups;
-};
-PUSH_CONSTANTS(Parameters p);
+PUSH_CONSTANTS(DequantizeParameters);
 
 void main() {
   uint row = group_index() / p.row_groups;

@@ -1,15 +1,9 @@
 // sums[j, row] = the sum of the row's codes in column tile j, for tiles whose rows do not map onto
 // the lanes of a subgroup. A thread for each sum; a workgroup has THREADS rows of one column tile.
-#version 460
-#include "../common/base.glsl"
+#include "packing.h"
 #include "tiles.glsl"
 
-struct Parameters {
-  Tiles tiles;
-  Address sums;
-  uint64_t sums_stride;  // in bytes, between column tiles
-};
-PUSH_CONSTANTS(Parameters p);
+PUSH_CONSTANTS(SumParameters);
 
 void main() {
   uint row_groups = ceil_div(p.tiles.padded_rows, THREADS);

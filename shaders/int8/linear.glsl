@@ -1,43 +1,18 @@
-// What int8_linear's kernels share. Mirrors csrc/ops/int8/linear_kernels.cpp.
+// What int8_linear's kernels share.
 //
 //   result[m, n] = sX sW acc + sX oW sumX + oX sW sumW + k oX oW + bias,  acc = X[m, :] . W[n, :]
 //
 // Both operands' codes lie in 64 x 32 tiles padded with zeros. The integer sums are exact and the
 // rest is one fixed expression, so every kernel gives the same bits.
 // Grid: a workgroup for each TILE_M x TILE_N results.
+#include "linear.h"
 #include "../common/bands.glsl"
 #include "../common/floats.glsl"
 #include "../common/rows.glsl"
 
-layout(constant_id = 3) const uint BIAS_TYPE = ABSENT;
-layout(constant_id = 4) const uint TILE_M = 64;
-layout(constant_id = 5) const uint TILE_N = 64;
-// The kernel sums the codes as it reads them, which spares it a dispatch and their partial sums.
-layout(constant_id = 6) const bool OWN_SUMS = false;
-
-const uint PACK_ROWS = 64;
-const uint PACK_COLUMNS = 32;
 const uint PACK_BYTES = PACK_ROWS * PACK_COLUMNS;
 
-struct Operand {
-  Address codes;
-  Address sums;  // int32, one a row; unused with OWN_SUMS
-  Address scale;
-  Address offset;
-};
-
-struct Parameters {
-  Operand x;
-  Operand w;
-  Rows floats;  // x, for a kernel that quantizes it
-  Address bias;
-  Address result;
-  uint result_stride;
-  uint m;
-  uint n;
-  uint k;
-};
-PUSH_CONSTANTS(Parameters p);
+PUSH_CONSTANTS(Parameters);
 
 // For the tile's rows, then its columns: scale, offset, sum of codes, and a column's bias.
 shared vec4 terms[TILE_M + TILE_N];

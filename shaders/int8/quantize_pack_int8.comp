@@ -4,45 +4,13 @@
 // consecutive vectors of one row, and the next LANES threads the next row, which is the order of
 // the bytes in a tile. Rows of up to HELD vectors a thread stay in registers between finding the
 // range and writing the codes; longer ones are read again, backwards.
-#version 460
-#include "../common/base.glsl"
+#include "packing.h"
 #include "../common/floats.glsl"
 #include "codes.glsl"
 #include "tiles.glsl"
 #include "../common/rows.glsl"
 
-const uint GIVEN = 0;
-const uint FROM_RANGE = 1;
-const uint SYMMETRIC = 2;
-
-layout(constant_id = 3) const uint SCALES = GIVEN;
-layout(constant_id = 4) const uint TILE_COLUMNS = 32;
-layout(constant_id = 5) const uint GROUP_ROWS = 8;
-layout(constant_id = 6) const uint LANES = 4;
-layout(constant_id = 7) const uint HELD = 4;
-// Subgroups are full, and LANES vectors are one row of a tile. Else int8_tile_sums.comp follows.
-layout(constant_id = 8) const bool SUMS = false;
-layout(constant_id = 9) const bool WHOLE_VECTORS = true;  // rows are aligned and end with a vector
-layout(constant_id = 10) const uint TILE_ROWS = 64;
-// A row is one whole batch of whole tiles. Instructions bound this kernel, and checks are many of
-// them.
-layout(constant_id = 11) const bool EXACT = false;
-
-struct Parameters {
-  Rows x;
-  Tiles tiles;
-  Address sums;
-  uint64_t sums_stride;  // in bytes, between column tiles
-  Address scale;
-  Address offset;
-  Address given_scale;
-  Address given_offset;  // or 0
-  uint given_scale_stride;
-  uint given_offset_stride;
-  uint rows;
-  uint columns;
-};
-PUSH_CONSTANTS(Parameters p);
+PUSH_CONSTANTS(QuantizeParameters);
 
 const uint ROW_THREADS = THREADS / GROUP_ROWS;
 const uint BATCH_VECTORS = ROW_THREADS * HELD;

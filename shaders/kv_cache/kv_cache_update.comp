@@ -2,37 +2,10 @@
 //
 // A thread moves the same unit of TOKENS consecutive tokens, so that its three divisions serve
 // several loads in flight. Addresses and strides (in bytes) are multiples of UNIT_BYTES.
-#version 460
-#include "../common/base.glsl"
+#include "parameters.h"
 #include "../common/fault.glsl"
 
-const uint IN_ORDER = 0;   // no positions: `cache` points at the first slot
-const uint STARTS = 1;     // a position for each sequence
-const uint PER_TOKEN = 2;  // a position for each token
-
-layout(constant_id = 1) const uint UNIT_BYTES = 16;
-layout(constant_id = 2) const uint TOKENS = 4;
-layout(constant_id = 3) const uint POSITIONS = IN_ORDER;
-layout(constant_id = 4) const uint INDEX_BYTES = 8;
-layout(constant_id = 5) const bool RING = false;
-
-struct Parameters {
-  Address cache;
-  Address value;
-  Address positions;
-  Address fault;
-  uint64_t cache_strides[4];
-  uint64_t value_strides[4];
-  uint threads;
-  uint tokens;  // of each sequence, in this dispatch
-  uint heads;
-  uint units;  // of each head
-  uint capacity;
-  uint position_stride;  // between sequences
-  uint tokens_before;    // of each sequence, in other dispatches; modulo the capacity on a ring
-  uint whole_length;     // of each sequence
-};
-PUSH_CONSTANTS(Parameters p);
+PUSH_CONSTANTS(Parameters);
 
 const uint SKIP = 0xFFFFFFFFu;
 

@@ -4,31 +4,13 @@
 // still in registers when the softmax is known, so a part of one batch is read once and written
 // once. Longer parts are read again backwards, while they are most likely to be cached.
 // Needs the targets that cross_entropy_targets.comp left in the state.
-#version 460
-#include "../common/base.glsl"
-#include "problem.glsl"
-
-layout(constant_id = 10) const bool GRADIENT = false;
-layout(constant_id = 11) const bool SPLIT = false;  // parts > 1
-// These are one rank's classes: `loss.losses` gets a Shard for each valid row, and nothing else is
-// written.
-layout(constant_id = 12) const bool SHARD = false;
-
-struct Parameters {
-  RowProblem row;
-  LossProblem loss;
-  Address mailboxes;  // SPLIT: a summary for each part of each row, filled with UNSENT
-  uint patience;
-  uint first_class;  // SHARD
-};
-PUSH_CONSTANTS(Parameters p);
-
+#include "parameters.h"
+PUSH_CONSTANTS(LossParameters);
 #include "result.glsl"
 
 layout(buffer_reference, buffer_reference_align = 4) volatile buffer Mailbox {
   uint word;
 };
-const uint UNSENT = 0xFFFFFFFFu;  // no summary word has this value
 const uint NO_PART = MAX_PARTS;
 shared uint missing_part;
 

@@ -2,22 +2,8 @@
 // With RESCALE the logits already hold the single-pass gradient, and are only multiplied.
 //
 // Grid: rows * parts independent workgroups (see row.glsl).
-#version 460
-#include "../common/base.glsl"
-#include "problem.glsl"
-
-layout(constant_id = 8) const bool RESCALE = false;
-layout(constant_id = 9) const
-    bool ALIGNED = true;  // both rows start at the same offset in a vector
-
-struct Parameters {
-  RowProblem row;
-  Address gradient;  // contiguous, or 0 to overwrite the logits
-  Address upstream;  // or 0 for the state's stored_scale
-  uint upstream_stride;
-};
-PUSH_CONSTANTS(Parameters p);
-
+#include "parameters.h"
+PUSH_CONSTANTS(BackwardParameters);
 #include "row.glsl"
 
 const uint CACHE_LINE = 128;

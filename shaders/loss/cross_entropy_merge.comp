@@ -1,16 +1,7 @@
 // Each row's loss and state, from the shards that the ranks have exchanged. A thread for each row.
 // `row.classes` counts the classes of all ranks, and `row.parts` the ranks.
-#version 460
-#include "../common/base.glsl"
-#include "problem.glsl"
-
-struct Parameters {
-  RowProblem row;
-  LossProblem loss;
-  Address shards;  // [ranks, rows]
-};
-PUSH_CONSTANTS(Parameters p);
-
+#include "parameters.h"
+PUSH_CONSTANTS(MergeParameters);
 #include "result.glsl"
 
 void main() {

@@ -1,29 +1,11 @@
 // Checks each target and writes it to its row's state. sums[g] is the weight of the targets among
 // workgroup g's THREADS * PER_THREAD rows: the denominator of the mean.
-#version 460
-#include "../common/base.glsl"
-#include "state.glsl"
+#include "parameters.h"
 #include "../common/fault.glsl"
 #include "../common/floats.glsl"
 #include "reduce.glsl"
 
-// TYPE is that of the class weights, or ABSENT.
-layout(constant_id = 3) const uint PER_THREAD = 8;
-layout(constant_id = 4) const uint INDEX_BYTES = 8;
-
-struct Parameters {
-  Address target;
-  Address weight;
-  Address state;
-  Address sums;
-  Address fault;
-  int64_t ignore_index;
-  uint rows;
-  uint classes;  // of all ranks
-  uint first_class;
-  uint own_classes;
-};
-PUSH_CONSTANTS(Parameters p);
+PUSH_CONSTANTS(TargetParameters);
 
 void main() {
   uint first = group_index() * THREADS * PER_THREAD;
@@ -47,7 +29,7 @@ void main() {
     } else if (uint(target) >= p.own_classes) {
       target = ON_ANOTHER_RANK;
     } else {
-      total += TYPE == ABSENT ? 1 : load_float(TYPE, p.weight, target);
+      total += WEIGHT_TYPE == ABSENT ? 1 : load_float(WEIGHT_TYPE, p.weight, target);
     }
     State(at(p.state, row, STATE_BYTES)).target = target;
   }

@@ -2,17 +2,6 @@
 // `row`, and a LossProblem `loss`.
 #include "summary.glsl"
 
-layout(constant_id = 9) const bool CHOOSE_SCALE = false;
-
-// What one rank knows of a row whose classes are split across ranks. Without the target, the last
-// two are 0. Mirrors kShardWords in csrc/ops/loss/op.h.
-layout(buffer_reference, buffer_reference_align = 4) buffer Shard {
-  Summary summary;
-  float target_x;
-  float target_weight;
-};
-const uint SHARD_BYTES = 32;
-
 // Drivers' log has an absolute error near 1, which would swamp the loss of a confident row.
 float accurate_log(float x) {
   if (!(x < 1.5 && x > 0.5)) return log(x);

@@ -6,12 +6,8 @@
 // and overwriting it need no barrier.
 //
 // The including kernel declares the push constants `p`, whose `row` is a RowProblem.
-
-layout(constant_id = 3) const uint HELD = 4;
-layout(constant_id = 4) const uint WEIGHT_TYPE = ABSENT;
-layout(constant_id = 5) const bool SMOOTHED = false;
-layout(constant_id = 6) const bool SCALED = false;
-layout(constant_id = 7) const bool CAPPED = false;
+#include "../common/floats.glsl"
+#include "../common/rows.glsl"
 
 const uint BATCH_VECTORS = THREADS * HELD;
 

@@ -1,17 +1,8 @@
 // sums[g] = the sum of workgroup g's THREADS * PER_THREAD values, over *divisor if there is one.
-#version 460
-#include "../common/base.glsl"
+#include "parameters.h"
 #include "reduce.glsl"
 
-layout(constant_id = 1) const uint PER_THREAD = 8;
-
-struct Parameters {
-  Address values;
-  Address sums;
-  Address divisor;
-  uint count;
-};
-PUSH_CONSTANTS(Parameters p);
+PUSH_CONSTANTS(SumParameters);
 
 void main() {
   uint first = group_index() * THREADS * PER_THREAD;

@@ -2,17 +2,6 @@
 #include "row.glsl"
 #include "reduce.glsl"
 
-layout(constant_id = 8) const bool ARGMAX = false;
-
-struct Summary {
-  float top;     // the largest x; finite, so that a run of -inf gives no NaN
-  float sum;     // of exp(x - top)
-  float gap;     // SMOOTHED: the sum of w * (top - x), whose terms cannot cancel
-  float weight;  // SMOOTHED: the sum of w
-  uint best;     // ARGMAX: the largest order_key
-  uint best_class;
-};
-
 const uint NO_CLASS = 0x7FFFFFFFu;
 const Summary NOTHING = Summary(-FLOAT_MAX, 0, 0, 0, 0, NO_CLASS);
 
@@ -110,8 +99,6 @@ uint summary_word(Summary s, uint word) {
   return floatBitsToUint(isnan(field) ? FLOAT_NAN : field);
 }
 
-// Mirrors kMaxParts in csrc/ops/loss/kernels.cpp.
-const uint MAX_PARTS = 64;
 // One slot for each subgroup, then one for each part.
 shared uint summaries[(MAX_SUBGROUPS + MAX_PARTS) * SUMMARY_WORDS];
 

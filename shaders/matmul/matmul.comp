@@ -2,8 +2,6 @@
 //
 // Tiles are square, with (TILE_M / 8)^2 threads that each sum 8 x 8 results. The next step's
 // operands are fetched into registers while this step's are multiplied out of shared memory.
-#version 460
-#include "../common/base.glsl"
 #include "matmul.glsl"
 
 const uint SIDE_QUADS = TILE_M / 4;

@@ -1,37 +1,15 @@
 // What the matrix product's kernels share: result[m, n] = a[m, k] b[k, n] + addend, summed in
-// float32. Mirrors csrc/ops/matmul/kernels.cpp.
+// float32.
 //
 // Each operand is contiguous along one dimension, with 16-byte aligned lines `stride` elements
 // apart. A line may be read, and a line of the result written, up to the end of its last vector.
 // Grid: a workgroup for each tile of the result, times the splits of k. Each split has a result of
 // its own.
+#include "parameters.h"
 #include "../common/bands.glsl"
 #include "../common/floats.glsl"
 
-layout(constant_id = 3) const bool FLOAT_RESULT = true;  // else it has the operands' TYPE
-layout(constant_id = 4) const bool ADDEND = false;
-layout(constant_id = 5) const bool A_ALONG_K = true;  // whether k is the contiguous dimension
-layout(constant_id = 6) const bool B_ALONG_K = true;
-layout(constant_id = 7) const uint TILE_M = 128;
-layout(constant_id = 8) const uint TILE_N = 128;
-layout(constant_id = 9) const uint TILE_K = 16;
-
-struct Parameters {
-  Address a;
-  Address b;
-  Address result;
-  Address addend;        // float32
-  uint64_t split_bytes;  // between the splits' results
-  uint a_stride;
-  uint b_stride;
-  uint result_stride;
-  uint addend_stride;  // 0 repeats one row
-  uint m;
-  uint n;
-  uint k;
-  uint split_k;  // a multiple of TILE_K
-};
-PUSH_CONSTANTS(Parameters p);
+PUSH_CONSTANTS(Parameters);
 
 struct Tile {
   uint m;

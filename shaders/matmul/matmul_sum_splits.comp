@@ -1,25 +1,10 @@
 // result[row, column] = addend[row, column] + the sum over layers of values[layer, row, column], in
 // float32 and in order. A thread for each four columns; lines are aligned and padded as in
 // matmul.glsl. TYPE is the result's.
-#version 460
-#include "../common/base.glsl"
+#include "parameters.h"
 #include "../common/floats.glsl"
 
-layout(constant_id = 3) const bool ADDEND = false;
-
-struct Parameters {
-  Address values;
-  Address addend;  // float32
-  Address result;
-  uint64_t layer_bytes;
-  uint value_stride;
-  uint addend_stride;
-  uint result_stride;
-  uint layers;
-  uint rows;
-  uint row_quads;
-};
-PUSH_CONSTANTS(Parameters p);
+PUSH_CONSTANTS(SumParameters);
 
 vec4 load_quad(Address base, uint64_t index) {
   return uintBitsToFloat(Vector(base + index * 4).value);

@@ -104,7 +104,7 @@ class CudaLink final : public Link {
     CUDA_EXTERNAL_SEMAPHORE_SIGNAL_PARAMS signal{};
     signal.params.fence.value = handshake.start;
     GPUOPS_CUDA(cuSignalExternalSemaphoresAsync, &semaphore_, &signal, 1, stream_);
-    context_.retrying([&] { context_.queue.submit(&handshake); });
+    context_.queue.submit(&handshake);
     loss_watch_->expect(handshake.start + 1);
     CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS wait{};
     wait.params.fence.value = handshake.start + 1;

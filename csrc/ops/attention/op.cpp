@@ -94,7 +94,7 @@ bool has_addressable_caches(const Problem& problem) {
 
 // Checks the positions that the host can see. The kernel checks CUDA ones, which spares a wait,
 // unless the cache must be staged: then the wait buys a copy of the filled part alone.
-Reach find_reach(const Problem& problem) {
+KeyRange find_keys(const Problem& problem) {
   const Tensor& given = problem.positions.tensor;
   const bool on_cpu = problem.query.is_cpu();
   if (on_cpu && problem.first_pos.defined()) {
@@ -128,7 +128,7 @@ void run(const Checker& check, const Problem& problem, const std::array<Tensor, 
   check.dimension("cache positions", problem.capacity());
   TORCH_CHECK(problem.query.size(2) <= 65536, kOp, ": expected at most 65536 query heads, got ",
               problem.query.size(2));
-  const Reach reach = find_reach(problem);
+  const KeyRange keys = find_keys(problem);
   std::optional<kv_cache::Update> update;
   if (fresh[0].defined()) {
     const at::TensorList scales =
@@ -147,7 +147,7 @@ void run(const Checker& check, const Problem& problem, const std::array<Tensor, 
   }
   bridge::Launch launch(result.device());
   if (update) update->record(launch);
-  if (result.numel() > 0) record(launch, problem, reach, result);
+  if (result.numel() > 0) record(launch, problem, keys, result);
   launch.finish();
 }
 
@@ -183,25 +183,23 @@ Tensor attend(const Tensor& query, const Tensor& k_cache, const Tensor& v_cache,
   return result;
 }
 
+template <class Position>
+void define(torch::Library& m, const char* name, const char* position_type) {
+  m.def(schema(
+      name, "(Tensor query, Tensor(a!) k_cache, Tensor(b!) v_cache, ", position_type,
+      " input_pos, *, Tensor? key=None, Tensor? value=None, float? scale=None, int? window=None, "
+      "bool ring=False, float? softcap=None, Tensor? first_pos=None, Tensor(c!)? k_scales=None, "
+      "Tensor(d!)? v_scales=None) -> Tensor"));
+  implement<&attend<false, Position>, &attend<true, Position>>(m, name);
+  m.impl(name, c10::DispatchKey::ADInplaceOrView, bump_versions());
+}
+
 }  // namespace
 
 // Tensor positions come first, or the int overload would swallow a one-element tensor.
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
-  const auto define = [&](const std::string& name, const char* position_type, auto* kernel,
-                          auto* meta) {
-    std::string schema = name;
-    schema.append("(Tensor query, Tensor(a!) k_cache, Tensor(b!) v_cache, ").append(position_type);
-    schema.append(
-        " input_pos, *, Tensor? key=None, Tensor? value=None, float? scale=None, int? window=None, "
-        "bool ring=False, float? softcap=None, Tensor? first_pos=None, Tensor(c!)? k_scales=None, "
-        "Tensor(d!)? v_scales=None) -> Tensor");
-    m.def(schema.c_str());
-    implement(m, name.c_str(), kernel, meta);
-    m.impl(name.c_str(), c10::DispatchKey::ADInplaceOrView, bump_versions());
-  };
-  define("cached_attention.tensor", "Tensor", &attend<false, const Tensor&>,
-         &attend<true, const Tensor&>);
-  define(kOp, "SymInt", &attend<false, c10::SymInt>, &attend<true, c10::SymInt>);
+  define<const Tensor&>(m, "cached_attention.tensor", "Tensor");
+  define<c10::SymInt>(m, kOp, "SymInt");
 }
 
 }  // namespace gpuops::ops::attention

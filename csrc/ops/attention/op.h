@@ -25,13 +25,13 @@ struct Problem {
 };
 
 // What the host knows of the positions that a call reads.
-struct Reach {
+struct KeyRange {
   bridge::Chunk slots;  // holds them all
   int64_t longest;      // at least the count of any one sequence
 };
 
 // Dispatches the kernels that fill the contiguous `result`. The arguments have been checked, except
 // for CUDA positions.
-void record(bridge::Launch& launch, const Problem& problem, Reach reach, const Tensor& result);
+void record(bridge::Launch& launch, const Problem& problem, KeyRange keys, const Tensor& result);
 
 }  // namespace gpuops::ops::attention

@@ -8,19 +8,7 @@
 namespace gpuops::ops::int8 {
 namespace {
 
-using bridge::Address;
-
 constexpr const char* kOp = "dequantize_int8";
-
-struct Parameters {
-  Tiles tiles;
-  Address scale;
-  Address offset;
-  Address result;
-  uint32_t rows;
-  uint32_t columns;
-  uint32_t row_groups;
-};
 
 template <bool kMeta>
 Tensor dequantize(const Tensor& data, const Tensor& partial_sums, const Tensor& scale,
@@ -56,14 +44,15 @@ void launch_dequantize(const Tensor& codes, const Tensor& scale, const Tensor& o
   const Address scales = launch.dense(bridge::read(scale));
   const Address offsets = launch.dense(bridge::read(offset));
   const auto dequantize_chunk = [&](bridge::Chunk chunk) {
-    const Parameters parameters{.tiles = bind_tiles(launch, data, chunk),
-                                .scale = scales + chunk.first * 4,
-                                .offset = offsets + chunk.first * 4,
-                                .result = launch.dense(rows.narrow(0, chunk.first, chunk.count)),
-                                .rows = u32(chunk.count),
-                                .columns = u32(columns),
-                                .row_groups = u32(row_groups)};
-    launch.dispatch({kOp, threads, {float_type(result), launch.device().features.native_half}},
+    const packing::DequantizeParameters parameters{
+        .tiles = bind_tiles(launch, data, chunk),
+        .scale = scales + chunk.first * 4,
+        .offset = offsets + chunk.first * 4,
+        .result = launch.dense(rows.narrow(0, chunk.first, chunk.count)),
+        .rows = u32(chunk.count),
+        .columns = u32(columns),
+        .row_groups = u32(row_groups)};
+    launch.dispatch(packing::dequantize_int8({.THREADS = threads, .TYPE = float_type(result)}),
                     parameters, chunk.count * row_groups);
   };
   launch.for_chunks(result.size(0), {data, rows}, dequantize_chunk, {.multiple = codes.size(2)});
@@ -94,7 +83,7 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   m.def(
       "dequantize_int8(Tensor data, Tensor partial_sums, Tensor scale, Tensor offset, "
       "SymInt columns, ScalarType? dtype=None) -> Tensor");
-  implement(m, kOp, &dequantize<false>, &dequantize<true>);
+  implement<&dequantize<false>, &dequantize<true>>(m, kOp);
 }
 
 }  // namespace gpuops::ops::int8

@@ -1,123 +1,13 @@
-// Chooses and dispatches int8_linear's kernels. See shaders/int8/linear.glsl.
-#include <algorithm>
-#include <bit>
-
+// Records int8_linear's kernels.
 #include "ops/int8/linear_op.h"
-#include "ops/khr_product.h"
 
 namespace gpuops::ops::int8 {
 namespace {
 
-using bridge::Address;
 using bridge::Chunk;
 using bridge::Layout;
-using bridge::tuned;
-
-constexpr uint32_t kLeastKhrStep = 64;  // the padded rows must hold one
-
-struct Operand {
-  Address codes;
-  Address sums;
-  Address scale;
-  Address offset;
-};
-
-struct Parameters {
-  Operand x;
-  Operand w;
-  bridge::Rows floats;
-  Address bias;
-  Address result;
-  uint32_t result_stride;
-  uint32_t m;
-  uint32_t n;
-  uint32_t k;
-};
-
-struct SumParameters {
-  Address partial_sums;
-  uint64_t stride;
-  Address totals;
-  uint32_t row_tiles;
-  uint32_t column_tiles;
-};
-
-struct Plan {
-  bridge::Kernel kernel;  // without the constants that all the kernels share
-  uint32_t tile_m;
-  uint32_t tile_n;
-  bool own_sums = false;
-  bool quantizes = false;
-};
-
-Plan plan_rows(const bridge::DeviceInfo& device, const Parameters& p, bool floating, bool dot,
-               int64_t item_size) {
-  const bool software = device.is_software();
-  const uint32_t rows = std::min(std::bit_ceil(p.m), 8U);
-  // Each workgroup quantizes x for itself, so there are no more of them than fill a GPU.
-  const uint32_t wanted = software ? 16 : std::clamp(std::bit_floor(p.n / 128), 8U, 64U);
-  const uint32_t threads = workgroup_size(device, 1024,
-                                          tuned("int8.threads", software      ? 32
-                                                                : wanted < 64 ? 256
-                                                                              : 512));
-  const uint32_t columns = std::min(u32(tuned("int8.n", wanted)), threads / 2);
-  const uint32_t staged_vectors = round_up(ceil_div(p.k, 16), 64);
-  const bool quantizes = floating && p.k > 0 && p.m <= tuned("int8.fused_rows", software ? 0 : 4) &&
-                         rows * staged_vectors * 16 + 4 * kKiB <= device.max_shared_bytes;
-  Plan plan{
-      {dot ? "int8_linear_rows_dot" : "int8_linear_rows", threads}, rows, columns, true, quantizes};
-  plan.kernel.set_from(7,
-                       {u32(tuned("int8.held", software ? 1 : 4)), quantizes ? staged_vectors : 0,
-                        quantizes && has_whole_vectors(p.floats, p.k * item_size)});
-  return plan;
-}
-
-Plan plan_khr(const bridge::DeviceInfo& device, const Parameters& p) {
-  const vulkan::MatrixShape shape = device.int8_shape;
-  // Lavapipe takes many seconds to compile more matrices.
-  const bool roomy = !device.is_software() && device.max_shared_bytes >= 32 * kKiB;
-  const uint32_t span = roomy ? 4 : 2;
-  KhrProduct product{shape};
-  Plan plan{{"int8_linear_khr"}, 2 * span * shape.m, 2 * span * shape.n};
-  const bool spacious = roomy && device.max_shared_bytes >= 48 * kKiB;
-  uint32_t tile_k = spacious ? 128 : kLeastKhrStep;
-  if (p.m <= span * shape.m) {
-    // A narrow tile and long steps keep much of the weight in flight.
-    const bool wide = spacious && p.n >= 8192 && device.max_threads >= 8 * device.subgroup_size;
-    product = {shape, 1, wide ? 4U : 2U, 2};
-    plan = {plan.kernel, std::max(shape.m, std::bit_ceil(p.m)), product.grid_n * shape.n, true};
-    tile_k = wide && p.m <= 16 ? 512 : roomy ? 256 : kLeastKhrStep;
-  }
-  if (device.is_software()) tile_k = std::max<uint32_t>(kPackColumns, product.ways * shape.k);
-  tile_k = std::min(u32(tuned("int8.k", tile_k)), std::bit_floor(round_up(p.k, kPackColumns)));
-  // The padding makes a narrow tile whole.
-  const bool whole = p.k % tile_k == 0 && (plan.own_sums || p.m % plan.tile_m == 0) &&
-                     p.n % plan.tile_n == 0 && p.result_stride % 4 == 0;
-  plan.kernel.set_from(7, {tile_k});
-  plan.kernel.set_from(KhrProduct::kWholeTilesId, {whole});
-  product.configure(plan.kernel, device);
-  return plan;
-}
-
-Plan plan_linear(const bridge::DeviceInfo& device, const Parameters& p, bool floating,
-                 int64_t item_size) {
-  // 1 allows dot products, and 2 matrices too. Lavapipe's matrices are the slower.
-  const int64_t allowed = tuned("int8.extensions", device.is_software() ? 1 : 2);
-  const bool dot = device.features.integer_dot && allowed > 0;
-  const bool khr = allowed > 1 && p.k > kLeastKhrStep - kPackColumns &&
-                   can_run_khr(device, "int8_linear_khr", device.int8_shape);
-  if (p.m <= tuned("int8.few_rows", khr ? 4 : 16))
-    return plan_rows(device, p, floating, dot, item_size);
-  if (khr) return plan_khr(device, p);
-  const uint32_t span =
-      u32(tuned("int8.span", device.is_software() && device.max_threads >= 256 ? 4 : 8));
-  Plan plan{{dot ? "int8_linear_tiles_dot" : "int8_linear_tiles",
-             u32(kPackRows * kPackRows) / (span * span)},
-            kPackRows,
-            kPackRows};
-  plan.kernel.set_from(7, {span});
-  return plan;
-}
+using product::Operand;
+using product::Parameters;
 
 // The kernels read codes a vector at a time.
 Packed aligned(Packed packed) {
@@ -154,18 +44,21 @@ class Multiplier {
                    .m = u32(chunk.count),
                    .n = u32(features.count),
                    .k = u32(linear_.columns)};
-      Plan plan = plan_linear(launch_.device(), p, floating, y.item_size);
-      if (!plan.own_sums) p.w.sums = row_sums(linear_.weight, features);
+      LinearKernel kernel =
+          plan_linear(launch_.device(), {p.m, p.n, p.k, floating, p.result_stride % 4 == 0});
+      const bool quantizes = kernel.STAGED_VECTORS > 0;
+      if (!kernel.OWN_SUMS) p.w.sums = row_sums(linear_.weight, features);
       if (!floating) {
         p.x = bind(linear_.packed_x, chunk);
-        if (!plan.own_sums) p.x.sums = row_sums(linear_.packed_x, chunk);
-      } else if (!plan.quantizes) {
-        p.x = quantize(p, !plan.own_sums);
+        if (!kernel.OWN_SUMS) p.x.sums = row_sums(linear_.packed_x, chunk);
+      } else if (!quantizes) {
+        p.x = quantize(p, !kernel.OWN_SUMS);
       }
-      plan.kernel.set_from(1, {float_type(result), launch_.device().features.native_half,
-                               float_type(linear_.bias), plan.tile_m, plan.tile_n, plan.own_sums});
-      launch_.dispatch(plan.kernel, p,
-                       int64_t{ceil_div(p.m, plan.tile_m)} * ceil_div(p.n, plan.tile_n));
+      kernel.TYPE = float_type(result);
+      kernel.BIAS_TYPE = float_type(linear_.bias);
+      kernel.WHOLE_VECTORS = quantizes && has_whole_vectors(p.floats, p.k * y.item_size);
+      launch_.dispatch(kernel, p,
+                       int64_t{ceil_div(p.m, kernel.TILE_M)} * ceil_div(p.n, kernel.TILE_N));
     };
     // Keeps a chunk's codes, and its results, under 1 GiB.
     const int64_t max_rows = kGiB / std::max(linear_.columns, result.size(1) * y.item_size);
@@ -200,18 +93,19 @@ class Multiplier {
   }
 
   Address row_sums(Address partial_sums, uint64_t stride, int64_t padded_rows) {
-    const SumParameters p{partial_sums, stride, launch_.scratch(padded_rows * 4),
-                          u32(padded_rows / kPackRows), u32(column_tiles_)};
-    const bridge::DeviceInfo& device = launch_.device();
-    launch_.dispatch(
-        {"int8_row_sums", workgroup_size(device, 1024, device.is_software() ? 64 : 1024)}, p,
-        p.row_tiles);
+    const product::SumParameters p{.partial_sums = partial_sums,
+                                   .stride = stride,
+                                   .totals = launch_.scratch(padded_rows * 4),
+                                   .row_tiles = u32(padded_rows / kPackRows),
+                                   .column_tiles = u32(column_tiles_)};
+    const uint32_t threads = workgroup_size(launch_.device(), launch_.device().tuning.widest_group);
+    launch_.dispatch(product::int8_row_sums({.THREADS = threads}), p, p.row_tiles);
     return p.totals;
   }
 
   Operand quantize(const Parameters& p, bool with_sums) {
     const int64_t padded_rows = round_up<int64_t>(p.m, kPackRows);
-    const QuantizeParameters q{
+    const packing::QuantizeParameters q{
         .x = p.floats,
         .tiles = {launch_.scratch(padded_rows * column_tiles_ * kPackColumns), kPackRows,
                   kPackColumns, u32(column_tiles_), u32(padded_rows)},
@@ -221,7 +115,7 @@ class Multiplier {
         .offset = launch_.scratch(padded_rows * 4),
         .rows = p.m,
         .columns = p.k};
-    dispatch_quantize(launch_, linear_.x, Scales::FromRange, q);
+    dispatch_quantize(launch_, linear_.x, packing::FROM_RANGE, q);
     return {q.tiles.data, with_sums ? row_sums(q.sums, q.sums_stride, padded_rows) : 0, q.scale,
             q.offset};
   }

@@ -189,18 +189,18 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   const std::string rest =
       "Tensor data, Tensor partial_sums, Tensor scale, Tensor offset, SymInt columns, Tensor? "
       "bias=None) -> Tensor";
-  m.def(("int8_linear(Tensor x, " + rest).c_str());
-  m.def(("int8_linear.packed(Tensor x_data, Tensor x_partial_sums, Tensor x_scale, Tensor "
-         "x_offset, SymInt x_columns, " +
-         rest)
-            .c_str());
+  m.def(schema("int8_linear(Tensor x, ", rest));
+  m.def(
+      schema("int8_linear.packed(Tensor x_data, Tensor x_partial_sums, Tensor x_scale, Tensor "
+             "x_offset, SymInt x_columns, ",
+             rest));
   m.def(
       "_int8_linear_backward(Tensor upstream, Tensor data, Tensor scale, Tensor offset, SymInt "
       "columns) -> Tensor");
-  implement(m, kOp, &of_floats<false>, &of_floats<true>, torch::CppFunction(&of_floats_autograd));
-  implement(m, "int8_linear.packed", &of_packed<false>, &of_packed<true>,
-            torch::CppFunction(&of_packed_autograd));
-  implement(m, "_int8_linear_backward", &input_gradient<false>, &input_gradient<true>);
+  implement<&of_floats<false>, &of_floats<true>>(m, kOp, torch::CppFunction(&of_floats_autograd));
+  implement<&of_packed<false>, &of_packed<true>>(m, "int8_linear.packed",
+                                                 torch::CppFunction(&of_packed_autograd));
+  implement<&input_gradient<false>, &input_gradient<true>>(m, "_int8_linear_backward");
 }
 
 }  // namespace gpuops::ops::int8

@@ -5,10 +5,6 @@
 
 namespace gpuops::ops::int8 {
 
-// The tile that the product's kernels take.
-constexpr int64_t kPackRows = 64;
-constexpr int64_t kPackColumns = 32;
-
 // `x` is either floating, or undefined with `packed_x` in its place.
 struct Linear {
   Tensor x;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/checks.h"
+#include "ops/int8/plan.h"
 
 namespace gpuops::ops::int8 {
 
@@ -15,17 +16,9 @@ struct Packed {
   Tensor offset;
 };
 
-// Mirrors `Tiles` in shaders/int8/tiles.glsl.
-struct Tiles {
-  bridge::Address data;
-  uint32_t tile_rows;
-  uint32_t tile_columns;
-  uint32_t column_tiles;
-  uint32_t padded_rows;
-};
-
 // Binds the row tiles that hold `chunk`, which starts at a tile.
-inline Tiles bind_tiles(bridge::Launch& launch, const bridge::View& data, bridge::Chunk chunk) {
+inline packing::Tiles bind_tiles(bridge::Launch& launch, const bridge::View& data,
+                                 bridge::Chunk chunk) {
   const int64_t tile_rows = data.sizes[2];
   const int64_t row_tiles = ceil_div(chunk.count, tile_rows);
   return {.data = launch.dense(data.narrow(0, chunk.first / tile_rows, row_tiles)),
@@ -53,26 +46,9 @@ inline bool has_whole_vectors(const bridge::Rows& rows, int64_t row_bytes) {
   return (rows.address | rows.row_stride | rows.run_stride | row_bytes) % 16 == 0;
 }
 
-// These two mirror shaders/int8/quantize_pack_int8.comp.
-enum class Scales : uint8_t { Given, FromRange, Symmetric };
-struct QuantizeParameters {
-  bridge::Rows x;
-  Tiles tiles;
-  bridge::Address sums;
-  uint64_t sums_stride;
-  bridge::Address scale;
-  bridge::Address offset;
-  bridge::Address given_scale;
-  bridge::Address given_offset;
-  uint32_t given_scale_stride;
-  uint32_t given_offset_stride;
-  uint32_t rows;
-  uint32_t columns;
-};
-
 // Quantizes some bound rows of `x`.
-void dispatch_quantize(bridge::Launch& launch, const Tensor& x, Scales mode,
-                       const QuantizeParameters& p);
+void dispatch_quantize(bridge::Launch& launch, const Tensor& x, uint32_t scales,
+                       const packing::QuantizeParameters& p);
 
 // Fills `packed`. `scale` and `offset` are float32 or undefined.
 void record_quantize(bridge::Launch& launch, const Tensor& x, const Tensor& scale,

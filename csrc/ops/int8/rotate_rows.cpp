@@ -77,7 +77,7 @@ Tensor differentiable(const Tensor& x, int64_t block_size) {
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   // Saved modules name it, so its schema is as fixed as a public one.
   m.def("_rotate_rows(Tensor x, int block_size) -> Tensor");
-  implement(m, kOp, &rotate_rows<false>, &rotate_rows<true>, torch::CppFunction(&differentiable));
+  implement<&rotate_rows<false>, &rotate_rows<true>>(m, kOp, torch::CppFunction(&differentiable));
 }
 
 }  // namespace gpuops::ops

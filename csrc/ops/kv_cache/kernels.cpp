@@ -8,33 +8,18 @@
 #include "ops/checks.h"
 #include "ops/kv_cache/op.h"
 #include "ops/memory/op.h"
+#include "shaders/kv_cache/parameters.h"
 
 namespace gpuops::ops::kv_cache {
 namespace {
 
-using bridge::Address;
+namespace shader = shaders::kv_cache;
 using bridge::Layout;
 using bridge::Strided;
 using bridge::View;
+using shader::Parameters;
 
 constexpr const char* kFault = "kv_cache_update: input_pos {} does not fit a cache of {} positions";
-
-struct Parameters {
-  Address cache;
-  Address value;
-  Address positions;
-  Address fault;
-  std::array<uint64_t, 4> cache_strides;
-  std::array<uint64_t, 4> value_strides;
-  uint32_t threads;
-  uint32_t tokens;
-  uint32_t heads;
-  uint32_t units;
-  uint32_t capacity;
-  uint32_t position_stride;
-  uint32_t tokens_before;
-  uint32_t whole_length;
-};
 
 // Tokens [token, token + count) of every sequence go to consecutive slots.
 struct Run {
@@ -68,7 +53,7 @@ class Writer {
   void copy(const View& to, const View& from) {
     for_boxes(from, {to, from}, [&](const View& box, int64_t sequence, int64_t token) {
       const View target = to.narrow(0, sequence, box.sizes[0]).narrow(1, token, box.sizes[1]);
-      dispatch(launch_.strided(target), box, {}, 0);
+      dispatch(launch_.strided(target), box, {}, shader::IN_ORDER);
     });
   }
 
@@ -110,7 +95,7 @@ class Writer {
                                   .tokens_before = u32(token % std::max<int64_t>(capacity, 1)),
                                   .whole_length = u32(value.sizes[1])};
       dispatch({cache.address + sequence * cache.strides[0] * value.item_size, cache.strides}, box,
-               parameters, positions_.per_token() ? 2 : 1);
+               parameters, positions_.per_token() ? shader::PER_TOKEN : shader::STARTS);
     });
   }
 
@@ -125,13 +110,13 @@ class Writer {
     for (int d = 3; d >= 0; --d) {
       sizes.at(d) = box.sizes[d];
       if (sizes.at(d) == 1 && d != 1) continue;
-      p.cache_strides.at(d) = cache.strides[d] * box.item_size;
-      p.value_strides.at(d) = value.strides[d] * box.item_size;
-      if (d >= 2 && (d == 3 || sizes[3] == 1) && std::cmp_equal(p.cache_strides.at(d), run) &&
-          std::cmp_equal(p.value_strides.at(d), run)) {
+      p.cache_strides[d] = cache.strides[d] * box.item_size;
+      p.value_strides[d] = value.strides[d] * box.item_size;
+      if (d >= 2 && (d == 3 || sizes[3] == 1) && std::cmp_equal(p.cache_strides[d], run) &&
+          std::cmp_equal(p.value_strides[d], run)) {
         run *= std::exchange(sizes.at(d), 1);
       } else {
-        offsets |= p.cache_strides.at(d) | p.value_strides.at(d);
+        offsets |= p.cache_strides[d] | p.value_strides[d];
       }
     }
     const int64_t unit = widest_access(offsets | run);
@@ -140,20 +125,21 @@ class Writer {
       p.cache_strides[3] = p.value_strides[3] = unit;
     }
 
-    const int64_t tokens_per_thread = bridge::tuned("kv_cache.tokens", sizes[1] == 1 ? 1 : 2);
+    const int64_t tokens_per_thread = tuned("kv_cache.tokens", sizes[1] == 1 ? 1 : 2);
     const int64_t threads = sizes[0] * ceil_div(sizes[1], tokens_per_thread) * sizes[2] * sizes[3];
     p.threads = u32(threads);
     p.tokens = u32(sizes[1]);
     p.heads = u32(sizes[2]);
     p.units = u32(sizes[3]);
-    const uint32_t group =
-        workgroup_size(launch_.device(), 1024, bridge::tuned("kv_cache.threads", 128));
-    const bool scattered = position_mode != 0;
+    const uint32_t group = workgroup_size(launch_.device(), tuned("kv_cache.threads", 128));
+    const bool scattered = position_mode != shader::IN_ORDER;
     launch_.dispatch(
-        {"kv_cache_update",
-         group,
-         {u32(unit), u32(tokens_per_thread), position_mode,
-          scattered ? u32(positions_.tensor.element_size()) : 0, scattered && positions_.ring}},
+        shader::kv_cache_update({.THREADS = group,
+                                 .UNIT_BYTES = unit,
+                                 .TOKENS = tokens_per_thread,
+                                 .POSITIONS = position_mode,
+                                 .INDEX_BYTES = scattered ? positions_.tensor.element_size() : 0,
+                                 .RING = scattered && positions_.ring}),
         p, ceil_div(threads, group), std::exchange(order_, bridge::Order::Independent));
   }
 

@@ -88,14 +88,23 @@ void update_many(at::TensorList caches, at::TensorList values, Position input_po
 // annotations, of which it assumes the worst. The twin calls the real overload.
 void define_script_twin(const std::string& overload, const std::string& position_type) {
   const auto call_real_overload = [overload](torch::jit::Stack& stack) {
-    c10::Dispatcher::singleton()
-        .findSchemaOrThrow("gpuops::kv_cache_update", overload.c_str())
-        .callBoxed(stack);
+    find_op("gpuops::kv_cache_update", overload.c_str()).callBoxed(stack);
   };
   torch::jit::registerOperator(
       {"gpuops::kv_cache_update.script_" + overload + "(Tensor[] cache, Tensor[] value, " +
            position_type + " input_pos, *, bool ring=False, Tensor[]? scales=None) -> ()",
        torch::jit::Operation(call_real_overload), c10::AliasAnalysisKind::CONSERVATIVE});
+}
+
+template <class Position>
+void define(torch::Library& m, const char* one, const char* many, const char* position_type) {
+  for (const auto& [name, list] : {std::pair(one, ""), std::pair(many, "[]")}) {
+    m.def(schema(name, "(Tensor(a!)", list, " cache, Tensor", list, " value, ", position_type,
+                 " input_pos, *, bool ring=False, Tensor(b!)", list, "? scales=None) -> ()"));
+    m.impl(name, c10::DispatchKey::ADInplaceOrView, bump_versions());
+  }
+  implement<&update_one<false, Position>, &update_one<true, Position>>(m, one);
+  implement<&update_many<false, Position>, &update_many<true, Position>>(m, many);
 }
 
 }  // namespace
@@ -145,22 +154,8 @@ void check_memory(const Checker& check, at::TensorList caches, at::TensorList sc
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   define_script_twin("list_tensor", "Tensor");
   define_script_twin("list", "int");
-  const auto define = [&](const std::string& name, const std::string& list,
-                          const char* position_type, auto* kernel, auto* meta) {
-    m.def((name + "(Tensor(a!)" + list + " cache, Tensor" + list + " value, " + position_type +
-           " input_pos, *, bool ring=False, Tensor(b!)" + list + "? scales=None) -> ()")
-              .c_str());
-    implement(m, name.c_str(), kernel, meta);
-    m.impl(name.c_str(), c10::DispatchKey::ADInplaceOrView, bump_versions());
-  };
-  using c10::SymInt;
-  define("kv_cache_update.tensor", "", "Tensor", &update_one<false, const Tensor&>,
-         &update_one<true, const Tensor&>);
-  define("kv_cache_update.list_tensor", "[]", "Tensor", &update_many<false, const Tensor&>,
-         &update_many<true, const Tensor&>);
-  define("kv_cache_update", "", "SymInt", &update_one<false, SymInt>, &update_one<true, SymInt>);
-  define("kv_cache_update.list", "[]", "SymInt", &update_many<false, SymInt>,
-         &update_many<true, SymInt>);
+  define<const Tensor&>(m, "kv_cache_update.tensor", "kv_cache_update.list_tensor", "Tensor");
+  define<c10::SymInt>(m, "kv_cache_update", "kv_cache_update.list", "SymInt");
 }
 
 }  // namespace gpuops::ops::kv_cache

@@ -11,7 +11,7 @@
 namespace gpuops::ops::cross_entropy {
 namespace {
 
-using Results = std::tuple<Tensor, Tensor, Tensor>;  // the loss, lse and prediction
+using Results = std::vector<Tensor>;  // the loss, lse and prediction
 
 Results results_of(const Outputs& outputs) {
   return {outputs.loss, outputs.lse, outputs.prediction};
@@ -164,42 +164,28 @@ Results single_pass(const Inputs& in, std::optional<double> grad_scale) {
                                                         : SinglePass{grad_scale.value_or(1)});
 }
 
-Results with_stats(const Tensor& logits, GPUOPS_LOSS_PARAMETERS, GPUOPS_LOSS_EXTRAS) {
-  return safe(without_gradients(GPUOPS_LOSS_INPUTS(logits)));
+Results safe_op(const Arguments& arguments) {
+  return safe(without_gradients(inputs_from(arguments)));
 }
 
-Results with_stats_(const Tensor& logits, GPUOPS_LOSS_PARAMETERS, std::optional<double> grad_scale,
-                    GPUOPS_LOSS_EXTRAS) {
-  return single_pass(without_gradients(GPUOPS_LOSS_INPUTS(logits)), grad_scale);
-}
-
-Tensor fused_cross_entropy(const Tensor& logits, GPUOPS_LOSS_PARAMETERS) {
-  return std::get<0>(with_stats(logits, target, weight, ignore_index, reduction, label_smoothing,
-                                z_loss, softcap, logit_scale, normalizer, false, "", 0, 1));
-}
-
-Tensor fused_cross_entropy_(const Tensor& logits, GPUOPS_LOSS_PARAMETERS,
-                            std::optional<double> grad_scale) {
-  return std::get<0>(with_stats_(logits, target, weight, ignore_index, reduction, label_smoothing,
-                                 z_loss, softcap, logit_scale, normalizer, grad_scale, false, "", 0,
-                                 1));
+Results single_pass_op(const Arguments& arguments) {
+  return single_pass(without_gradients(inputs_from(arguments)),
+                     arguments["grad_scale"].toOptional<double>());
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
-  m.def("fused_cross_entropy(Tensor logits, " GPUOPS_LOSS_SCHEMA ") -> Tensor",
-        &fused_cross_entropy);
-  m.def("fused_cross_entropy_(Tensor(a!) logits, " GPUOPS_LOSS_SCHEMA
-        ", float? grad_scale=None) -> Tensor",
-        &fused_cross_entropy_);
+  const std::string safe =
+      "(Tensor logits, Tensor target, Tensor? weight=None, *, " + kOptionsSchema;
+  const std::string in_place = "(Tensor(a!) logits, Tensor target, Tensor? weight=None, *, " +
+                               kOptionsSchema + ", float? grad_scale=None";
+  m.def(schema("fused_cross_entropy", safe, ") -> Tensor"), kernel_of<&safe_op>());
+  m.def(schema("fused_cross_entropy_", in_place, ") -> Tensor"), kernel_of<&single_pass_op>());
   // Saved modules name these two, so their schemas are as fixed as the public ones.
-  m.def("_fused_cross_entropy_stats(Tensor logits, " GPUOPS_LOSS_SCHEMA GPUOPS_LOSS_EXTRAS_SCHEMA
-        ") -> (Tensor, Tensor, Tensor)",
-        &with_stats);
-  m.def("_fused_cross_entropy_stats_(Tensor(a!) logits, " GPUOPS_LOSS_SCHEMA
-        ", float? grad_scale=None" GPUOPS_LOSS_EXTRAS_SCHEMA ") -> (Tensor, Tensor, Tensor)",
-        &with_stats_);
+  const std::string with_stats = kPrivateSchema + ") -> (Tensor, Tensor, Tensor)";
+  m.def(schema("_fused_cross_entropy_stats", safe, with_stats), kernel_of<&safe_op>());
+  m.def(schema("_fused_cross_entropy_stats_", in_place, with_stats), kernel_of<&single_pass_op>());
   // Under inference_mode these come before the decomposition, and so would torch's fallback.
   for (const char* name : {"fused_cross_entropy_", "_fused_cross_entropy_stats_"}) {
     for (const auto key : {c10::DispatchKey::ZeroTensor, c10::DispatchKey::Negative}) {

@@ -121,23 +121,23 @@ Tensor autocast(const char* name, const Tensor& tensor) {
   return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
 }
 
-std::tuple<Tensor, Tensor, Tensor> with_stats(const Tensor& input, const Tensor& head,
-                                              const OptionalTensor& bias,
-                                              std::optional<int64_t> chunk_rows,
-                                              GPUOPS_LOSS_PARAMETERS, GPUOPS_LOSS_EXTRAS) {
-  const Problem problem{autocast("input", input), autocast("linear_weight", head),
-                        autocast("linear_bias", or_undefined(bias)),
-                        cross_entropy::without_gradients(GPUOPS_LOSS_INPUTS(Tensor())), chunk_rows};
+// The loss, lse and prediction.
+std::vector<Tensor> loss_op(const Arguments& arguments) {
+  Problem problem = problem_from(arguments);
+  problem.input = autocast("input", problem.input);
+  problem.head = autocast("linear_weight", problem.head);
+  problem.bias = autocast("linear_bias", problem.bias);
+  problem.loss = cross_entropy::without_gradients(problem.loss);
   check_problem(problem);
   const Wanted wanted{needs_grad(kOp, problem.input), needs_grad(kOp, problem.head),
-                      bias && needs_grad(kOp, problem.bias)};
+                      problem.bias.defined() && needs_grad(kOp, problem.bias)};
   if (wanted == Wanted{}) {
     const Results results = call_forward(problem, wanted, {});
     return {results.loss, results.lse, results.prediction};
   }
   const OptionalTensor cast_bias = or_none(problem.bias);
   Results results;
-  const Tensor loss = reduction == "none"
+  const Tensor loss = problem.loss.options.reduction == "none"
                           ? LinearCrossEntropyRows::apply(problem.input, problem.head, cast_bias,
                                                           problem, wanted, &results)
                           : LinearCrossEntropy::apply(problem.input, problem.head, cast_bias,
@@ -145,29 +145,19 @@ std::tuple<Tensor, Tensor, Tensor> with_stats(const Tensor& input, const Tensor&
   return {loss, results.lse, results.prediction};
 }
 
-Tensor loss_only(const Tensor& input, const Tensor& head, const Tensor& target,
-                 const OptionalTensor& bias, const OptionalTensor& weight, int64_t ignore_index,
-                 std::string_view reduction, double label_smoothing, double z_loss,
-                 std::optional<double> softcap, double logit_scale,
-                 const OptionalTensor& normalizer, std::optional<int64_t> chunk_rows) {
-  return std::get<0>(with_stats(input, head, bias, chunk_rows, target, weight, ignore_index,
-                                reduction, label_smoothing, z_loss, softcap, logit_scale,
-                                normalizer, false, "", 0, 1));
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
+  m.def(schema("linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor target, *, "
+               "Tensor? linear_bias=None, Tensor? weight=None, ",
+               cross_entropy::kOptionsSchema, ", int? chunk_rows=None) -> Tensor"),
+        kernel_of<&loss_op>());
   m.def(
-      "linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor target, *, "
-      "Tensor? linear_bias=None, Tensor? weight=None, " GPUOPS_LOSS_OPTIONS_SCHEMA
-      ", int? chunk_rows=None) -> Tensor",
-      &loss_only);
-  m.def(
-      "_linear_cross_entropy_stats(Tensor input, Tensor linear_weight, Tensor? linear_bias, "
-      "int? chunk_rows, " GPUOPS_LOSS_SCHEMA GPUOPS_LOSS_EXTRAS_SCHEMA
-      ") -> (Tensor, Tensor, Tensor)",
-      &with_stats);
+      schema("_linear_cross_entropy_stats(Tensor input, Tensor linear_weight, Tensor? linear_bias, "
+             "int? chunk_rows, Tensor target, Tensor? weight=None, *, ",
+             cross_entropy::kOptionsSchema, cross_entropy::kPrivateSchema,
+             ") -> (Tensor, Tensor, Tensor)"),
+      kernel_of<&loss_op>());
 }
 
 }  // namespace gpuops::ops::linear_cross_entropy

@@ -20,7 +20,7 @@ using cross_entropy::Inputs;
 
 // Every chunk rereads the head and its gradient, and on CUDA costs a round trip: larger is quicker.
 int64_t rows_per_chunk(const Problem& problem, int64_t rows) {
-  const int64_t budget = bridge::tuned("logits_bytes", problem.input.is_cuda() ? kGiB : 256 * kMiB);
+  const int64_t budget = tuned("logits_bytes", problem.input.is_cuda() ? kGiB : 256 * kMiB);
   const int64_t widest = std::max({problem.loss.slice.widest, problem.head.size(1), int64_t{64}});
   const int64_t allowed = std::min(rows, matmul::most_rows(problem.input.device(), widest));
   if (problem.chunk_rows) return std::min(*problem.chunk_rows, allowed);
@@ -174,7 +174,7 @@ class ChunkRunner {
   void compute_loss(const Inputs& in, bridge::Chunk chunk, const Rows& rows) const {
     const bool differentiated = wanted_[0] || wanted_[1] || wanted_[2];
     std::optional<cross_entropy::SinglePass> single_pass;
-    if (differentiated && !upstream_.defined()) single_pass = {.grad_scale = 1};
+    if (differentiated && !upstream_.defined()) single_pass = cross_entropy::SinglePass{1};
     const Tensor state = at::empty({chunk.count, cross_entropy::kStateWords}, rows.stats.options());
     const Tensor stats = in.stats ? at::empty({chunk.count, 2}, rows.stats.options()) : Tensor();
     active_.put(rows.losses, chunk, [&](const Tensor& losses) {

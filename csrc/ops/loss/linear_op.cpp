@@ -8,21 +8,18 @@
 namespace gpuops::ops::linear_cross_entropy {
 namespace {
 
-using cross_entropy::Inputs;
-using ResultTuple = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
-
 template <bool kMeta>
-ResultTuple forward_op(const Tensor& input, const Tensor& head, const OptionalTensor& bias,
-                       std::optional<int64_t> chunk_rows, Wanted wanted,
-                       const OptionalTensor& given_upstream, GPUOPS_LOSS_PARAMETERS,
-                       GPUOPS_LOSS_EXTRAS) {
-  Problem problem{input, head, or_undefined(bias), GPUOPS_LOSS_INPUTS(Tensor()), chunk_rows};
-  const Tensor upstream = or_undefined(given_upstream);
+std::vector<Tensor> forward(const Arguments& arguments) {
+  Problem problem = problem_from(arguments);
+  const Tensor& input = problem.input;
+  const Tensor& head = problem.head;
+  const Tensor upstream = arguments.get("upstream", Tensor());
+  const auto wanted = arguments["wanted"].to<Wanted>();
   check_problem(problem);
   const Checker check(kOp, "input", input);
   if (upstream.defined()) {
     check.dtype("upstream", upstream, at::kFloat);
-    check.shape("upstream", upstream, target.sym_sizes());
+    check.shape("upstream", upstream, problem.loss.target.sym_sizes());
   }
 
   const auto gradient = [&](size_t index, const Tensor& of) {
@@ -40,13 +37,20 @@ ResultTuple forward_op(const Tensor& input, const Tensor& head, const OptionalTe
   if (!kMeta) {
     check.dimension("features", head.size(1));
     cross_entropy::prepare(check, problem.loss, head.size(0));
-    run_chunks(problem, {wanted[0], wanted[1], wanted[2] && bias.has_value()}, upstream, results);
+    run_chunks(problem, {wanted[0], wanted[1], wanted[2] && problem.bias.defined()}, upstream,
+               results);
   }
   return {results.loss,         results.lse,          results.prediction, results.gradients[0],
           results.gradients[1], results.gradients[2], results.factor};
 }
 
 }  // namespace
+
+Problem problem_from(const Arguments& given) {
+  return {given["input"].toTensor(), given["linear_weight"].toTensor(),
+          given.get("linear_bias", Tensor()), cross_entropy::inputs_from(given),
+          given["chunk_rows"].toOptional<int64_t>()};
+}
 
 void check_problem(const Problem& problem) {
   const Tensor& input = problem.input;
@@ -70,22 +74,24 @@ void check_problem(const Problem& problem) {
 }
 
 Results call_forward(const Problem& problem, Wanted wanted, const Tensor& upstream) {
-  static const auto op =
-      find_op<decltype(forward_op<false>)>("gpuops::_linear_cross_entropy_forward");
-  const Inputs& in = problem.loss;
-  const auto [loss, lse, prediction, of_input, of_head, of_bias, factor] =
-      op.call(problem.input, problem.head, or_none(problem.bias), problem.chunk_rows, wanted,
-              or_none(upstream), GPUOPS_LOSS_ARGUMENTS(in), GPUOPS_LOSS_EXTRA_ARGUMENTS(in));
-  return {loss, lse, prediction, {of_input, of_head, of_bias}, factor};
+  static const auto op = find_op("gpuops::_linear_cross_entropy_forward");
+  const std::vector<Tensor> out = cross_entropy::arguments_of(problem.loss)
+                                      .pass_to(op, {{"input", problem.input},
+                                                    {"linear_weight", problem.head},
+                                                    {"linear_bias", or_none(problem.bias)},
+                                                    {"chunk_rows", problem.chunk_rows},
+                                                    {"wanted", wanted},
+                                                    {"upstream", or_none(upstream)}});
+  return {out[0], out[1], out[2], {out[3], out[4], out[5]}, out[6]};
 }
 
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
-  m.def(
+  m.def(schema(
       "_linear_cross_entropy_forward(Tensor input, Tensor linear_weight, Tensor? linear_bias, "
-      "int? chunk_rows, bool[3] wanted, Tensor? "
-      "upstream, " GPUOPS_LOSS_SCHEMA GPUOPS_LOSS_EXTRAS_SCHEMA
-      ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
-  implement(m, "_linear_cross_entropy_forward", &forward_op<false>, &forward_op<true>);
+      "int? chunk_rows, bool[3] wanted, Tensor? upstream, Tensor target, Tensor? weight=None, *, ",
+      cross_entropy::kOptionsSchema, cross_entropy::kPrivateSchema,
+      ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"));
+  implement<&forward<false>, &forward<true>>(m, "_linear_cross_entropy_forward");
 }
 
 }  // namespace gpuops::ops::linear_cross_entropy

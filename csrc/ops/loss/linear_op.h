@@ -33,6 +33,7 @@ inline bool defers_scale(const Problem& problem, const Tensor& upstream) {
 
 // linear_op.cpp: checks, and the private op that tracing sees.
 
+Problem problem_from(const Arguments& arguments);
 void check_problem(const Problem& problem);
 // `upstream` is each row's gradient for reduction="none", or undefined.
 Results call_forward(const Problem& problem, Wanted wanted, const Tensor& upstream);

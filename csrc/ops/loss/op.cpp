@@ -15,8 +15,6 @@
 namespace gpuops::ops::cross_entropy {
 namespace {
 
-using OutputTuple = std::tuple<Tensor, Tensor, Tensor, Tensor>;
-
 bool is_finite_float(double value) {
   return std::isfinite(static_cast<float>(value));
 }
@@ -41,10 +39,15 @@ void check_options(const char* op, const Options& options) {
               options.logit_scale);
 }
 
-template <bool kMeta>
-OutputTuple forward(Inputs in, const std::optional<SinglePass>& single_pass) {
-  check_inputs(in, single_pass.has_value());
-  const Checker check(op_name(single_pass.has_value()), "logits", in.logits);
+template <bool kMeta, bool kSinglePass>
+std::vector<Tensor> forward(const Arguments& arguments) {
+  Inputs in = inputs_from(arguments);
+  std::optional<SinglePass> single_pass;
+  if (kSinglePass)
+    single_pass =
+        SinglePass{arguments["grad_scale"].toOptional<double>(), arguments["guarded"].toBool()};
+  check_inputs(in, kSinglePass);
+  const Checker check(op_name(kSinglePass), "logits", in.logits);
   if (!kMeta) prepare(check, in, in.logits.size(-1));
   const Outputs out = empty_outputs(in);
   const at::TensorOptions words = in.logits.options().dtype(at::kInt);
@@ -60,17 +63,6 @@ OutputTuple forward(Inputs in, const std::optional<SinglePass>& single_pass) {
   launch_loss(in, single_pass, out.loss, state, stats);
   if (in.stats) unpack_stats(stats, out.lse, out.prediction);
   return {out.loss, state, out.lse, out.prediction};
-}
-
-template <bool kMeta>
-OutputTuple forward_op(const Tensor& logits, GPUOPS_LOSS_PARAMETERS, GPUOPS_LOSS_EXTRAS) {
-  return forward<kMeta>(GPUOPS_LOSS_INPUTS(logits), std::nullopt);
-}
-
-template <bool kMeta>
-OutputTuple single_pass_op(const Tensor& logits, GPUOPS_LOSS_PARAMETERS,
-                           std::optional<double> grad_scale, GPUOPS_LOSS_EXTRAS, bool guarded) {
-  return forward<kMeta>(GPUOPS_LOSS_INPUTS(logits), SinglePass{grad_scale, guarded});
 }
 
 template <bool kMeta>
@@ -94,10 +86,48 @@ Tensor backward_op(const Tensor& upstream, const Tensor& logits, const Tensor& s
   return gradient;
 }
 
+Outputs outputs_from(const std::vector<Tensor>& results) {
+  return {results[0], results[1], results[2], results[3]};
+}
+
 }  // namespace
 
 const char* op_name(bool single_pass) {
   return single_pass ? "fused_cross_entropy_" : "fused_cross_entropy";
+}
+
+Inputs inputs_from(const Arguments& given) {
+  return {.logits = given.get("logits", Tensor()),
+          .target = given["target"].toTensor(),
+          .weight = given.get("weight", Tensor()),
+          .normalizer = given.get("normalizer", Tensor()),
+          .options = {.ignore_index = given["ignore_index"].toInt(),
+                      .reduction = given["reduction"].toStringRef(),
+                      .label_smoothing = given["label_smoothing"].toDouble(),
+                      .z_loss = given["z_loss"].toDouble(),
+                      .softcap = given["softcap"].toOptional<double>(),
+                      .logit_scale = given["logit_scale"].toDouble(),
+                      .group = {given.get<std::string>("group", ""), given.get<int64_t>("rank", 0),
+                                given.get<int64_t>("ranks", 1)}},
+          .stats = given.get("stats", false)};
+}
+
+Arguments arguments_of(const Inputs& in) {
+  const Options& options = in.options;
+  return {{{"logits", in.logits},
+           {"target", in.target},
+           {"weight", or_none(in.weight)},
+           {"normalizer", or_none(in.normalizer)},
+           {"ignore_index", options.ignore_index},
+           {"reduction", options.reduction},
+           {"label_smoothing", options.label_smoothing},
+           {"z_loss", options.z_loss},
+           {"softcap", options.softcap},
+           {"logit_scale", options.logit_scale},
+           {"group", options.group.name},
+           {"rank", options.group.rank},
+           {"ranks", options.group.size},
+           {"stats", in.stats}}};
 }
 
 Inputs without_gradients(Inputs in) {
@@ -173,21 +203,18 @@ void unpack_stats(const Tensor& stats, const Tensor& lse, const Tensor& predicti
 }
 
 Tensor stored_scales(const Tensor& state) {
-  return state.view(at::kFloat).select(1, kStateWords - 1);
+  return state.view(at::kFloat).select(1, offsetof(shader::State, stored_scale) / 4);
 }
 
 Outputs call_forward(const Inputs& in) {
-  static const auto op = find_op<decltype(forward_op<false>)>("gpuops::_cross_entropy_forward");
-  return std::make_from_tuple<Outputs>(
-      op.call(in.logits, GPUOPS_LOSS_ARGUMENTS(in), GPUOPS_LOSS_EXTRA_ARGUMENTS(in)));
+  static const auto op = find_op("gpuops::_cross_entropy_forward");
+  return outputs_from(arguments_of(in).pass_to(op));
 }
 
 Outputs call_single_pass(const Inputs& in, const SinglePass& single_pass) {
-  static const auto op =
-      find_op<decltype(single_pass_op<false>)>("gpuops::_cross_entropy_single_pass");
-  return std::make_from_tuple<Outputs>(
-      op.call(in.logits, GPUOPS_LOSS_ARGUMENTS(in), single_pass.grad_scale,
-              GPUOPS_LOSS_EXTRA_ARGUMENTS(in), single_pass.guarded));
+  static const auto op = find_op("gpuops::_cross_entropy_single_pass");
+  return outputs_from(arguments_of(in).pass_to(
+      op, {{"grad_scale", single_pass.grad_scale}, {"guarded", single_pass.guarded}}));
 }
 
 Tensor call_backward(const Tensor& upstream, const Tensor& logits, const Tensor& state,
@@ -198,17 +225,17 @@ Tensor call_backward(const Tensor& upstream, const Tensor& logits, const Tensor&
 }
 
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
-  m.def("_cross_entropy_forward(Tensor logits, " GPUOPS_LOSS_SCHEMA GPUOPS_LOSS_EXTRAS_SCHEMA
-        ") -> (Tensor, Tensor, Tensor, Tensor)");
-  m.def("_cross_entropy_single_pass(Tensor(a!) logits, " GPUOPS_LOSS_SCHEMA
-        ", float? grad_scale=None" GPUOPS_LOSS_EXTRAS_SCHEMA
-        ", bool guarded=False) -> (Tensor, Tensor, Tensor, Tensor)");
+  const std::string rest = "Tensor target, Tensor? weight=None, *, " + kOptionsSchema;
+  m.def(schema("_cross_entropy_forward(Tensor logits, ", rest, kPrivateSchema,
+               ") -> (Tensor, Tensor, Tensor, Tensor)"));
+  m.def(schema("_cross_entropy_single_pass(Tensor(a!) logits, ", rest, ", float? grad_scale=None",
+               kPrivateSchema, ", bool guarded=False) -> (Tensor, Tensor, Tensor, Tensor)"));
   m.def(
       "_cross_entropy_backward(Tensor upstream, Tensor logits, Tensor state, Tensor? weight, "
       "bool smoothed, float? softcap, float logit_scale) -> Tensor");
-  implement(m, "_cross_entropy_forward", &forward_op<false>, &forward_op<true>);
-  implement(m, "_cross_entropy_single_pass", &single_pass_op<false>, &single_pass_op<true>);
-  implement(m, "_cross_entropy_backward", &backward_op<false>, &backward_op<true>);
+  implement<&forward<false, false>, &forward<true, false>>(m, "_cross_entropy_forward");
+  implement<&forward<false, true>, &forward<true, true>>(m, "_cross_entropy_single_pass");
+  implement<&backward_op<false>, &backward_op<true>>(m, "_cross_entropy_backward");
   m.impl("_cross_entropy_single_pass", c10::DispatchKey::ADInplaceOrView, bump_versions());
 }
 

@@ -2,14 +2,21 @@
 #pragma once
 
 #include "ops/checks.h"
+#include "ops/loss/plan.h"
 #include "ops/loss/process_group.h"
+#include "ops/registration.h"
 
 namespace gpuops::ops::cross_entropy {
 
-// The int32 words of `State` in shaders/loss/state.glsl.
-constexpr int64_t kStateWords = 6;
-// Those of `Shard` in shaders/loss/result.glsl; the last is the target's weight.
-constexpr int64_t kShardWords = 8;
+constexpr int64_t kStateWords = shader::STATE_BYTES / 4;
+
+// The schema of `Options` and the normalizer, which every form of the loss takes.
+inline const std::string kOptionsSchema =
+    "int ignore_index=-100, str reduction=\"mean\", float label_smoothing=0., float z_loss=0., "
+    "float? softcap=None, float logit_scale=1., Tensor? normalizer=None";
+// What the private ops add, for the Python wrappers' `return_stats` and `process_group`.
+inline const std::string kPrivateSchema =
+    ", bool stats=False, str group=\"\", int rank=0, int ranks=1";
 
 // What turns a logit into the x of the loss formula, and the gradient back.
 struct Transform {
@@ -59,6 +66,9 @@ struct Outputs {
 // op.cpp: checks, and the private ops that tracing sees.
 
 const char* op_name(bool single_pass);
+// From the arguments of any form of the loss, and back.
+Inputs inputs_from(const Arguments& arguments);
+Arguments arguments_of(const Inputs& inputs);
 // Detaches the weight and the normalizer, and makes the latter float32.
 Inputs without_gradients(Inputs inputs);
 void check_inputs(const Inputs& inputs, bool single_pass);
@@ -88,40 +98,5 @@ void launch_gradient(const Tensor& upstream, const Tensor& logits, const Tensor&
                      const Tensor& weight, const Transform& transform, const Tensor& gradient);
 // Turns the gradient that the single pass stored into the one for `upstream`.
 void launch_rescale(const Tensor& upstream, const Tensor& stored, const Tensor& state);
-
-// What every form's schema has from `target` on: as C++ parameters, as a schema, and as arguments.
-#define GPUOPS_LOSS_PARAMETERS                                              \
-  const Tensor &target, const OptionalTensor &weight, int64_t ignore_index, \
-      std::string_view reduction, double label_smoothing, double z_loss,    \
-      std::optional<double> softcap, double logit_scale, const OptionalTensor &normalizer
-#define GPUOPS_LOSS_OPTIONS_SCHEMA                                                             \
-  "int ignore_index=-100, str reduction=\"mean\", float label_smoothing=0., float z_loss=0., " \
-  "float? softcap=None, float logit_scale=1., Tensor? normalizer=None"
-#define GPUOPS_LOSS_SCHEMA "Tensor target, Tensor? weight=None, *, " GPUOPS_LOSS_OPTIONS_SCHEMA
-#define GPUOPS_LOSS_ARGUMENTS(in)                                                       \
-  (in).target, or_none((in).weight), (in).options.ignore_index, (in).options.reduction, \
-      (in).options.label_smoothing, (in).options.z_loss, (in).options.softcap,          \
-      (in).options.logit_scale, or_none((in).normalizer)
-
-// What the private ops end with, for the Python wrappers' `return_stats` and `process_group`.
-#define GPUOPS_LOSS_EXTRAS bool stats, std::string_view group, int64_t rank, int64_t ranks
-#define GPUOPS_LOSS_EXTRAS_SCHEMA ", bool stats=False, str group=\"\", int rank=0, int ranks=1"
-#define GPUOPS_LOSS_EXTRA_ARGUMENTS(in) \
-  (in).stats, (in).options.group.name, (in).options.group.rank, (in).options.group.size
-
-// Gathers both sets of parameters.
-#define GPUOPS_LOSS_INPUTS(logits)             \
-  (Inputs{logits,                              \
-          target,                              \
-          or_undefined(weight),                \
-          or_undefined(normalizer),            \
-          {ignore_index,                       \
-           std::string(reduction),             \
-           label_smoothing,                    \
-           z_loss,                             \
-           softcap,                            \
-           logit_scale,                        \
-           {std::string(group), rank, ranks}}, \
-          stats})
 
 }  // namespace gpuops::ops::cross_entropy

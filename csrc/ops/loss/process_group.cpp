@@ -10,10 +10,9 @@ namespace gpuops::ops {
 // Through the dispatcher, so that the library loads with a torch that has no distributed support.
 void ProcessGroup::all_reduce(const Tensor& tensor) const {
   if (!exists() || tensor.numel() == 0) return;
-  auto& dispatcher = c10::Dispatcher::singleton();
   torch::jit::Stack stack{tensor, "sum", name};
-  dispatcher.findSchemaOrThrow("_c10d_functional::all_reduce_", "").callBoxed(stack);
-  dispatcher.findSchemaOrThrow("_c10d_functional::wait_tensor", "").callBoxed(stack);
+  find_op("_c10d_functional::all_reduce_").callBoxed(stack);
+  find_op("_c10d_functional::wait_tensor").callBoxed(stack);
 }
 
 ClassSlice exchange_class_counts(const char* op, const ProcessGroup& group, int64_t classes,

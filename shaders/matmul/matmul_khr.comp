@@ -1,6 +1,5 @@
 // The matrix product of a 16-bit `Element`. See matmul.glsl and khr_product.glsl. Operands are
 // staged in the order that they have in global memory.
-#include "../common/base.glsl"
 #include "matmul.glsl"
 
 #define Sum float

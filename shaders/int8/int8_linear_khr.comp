@@ -1,17 +1,11 @@
 // int8_linear on KHR cooperative matrices. See linear.glsl and khr_product.glsl.
-#version 460
-#extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
-#include "../../common/base.glsl"
-#include "../linear.glsl"
+#include "linear.glsl"
 
-layout(constant_id = 7) const uint TILE_K = 64;
-
-#define Element int8_t
 #define Sum int
 const uint ELEMENT_BYTES = 1;
 const bool A_ALONG_K = true;
 const bool B_ALONG_K = true;
-#include "../../common/khr_product.glsl"
+#include "../common/khr_product.glsl"
 
 uvec2 corner;
 vec4 column_terms[4];

@@ -1,14 +1,7 @@
 // Attention for many tokens on NVIDIA's workgroup-wide matrices. See tiles.glsl.
 //
 // A row's maximum and sum are matrices whose columns are all alike, which the compiler holds once.
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-#extension GL_NV_cooperative_matrix2 : require
-#include "../common/base.glsl"
-
 #include "tiles.glsl"
-
-layout(constant_id = 10) const uint UNROLL = 1;
 
 layout(buffer_reference, buffer_reference_align = 16) buffer Elements {
   Element values[];
@@ -121,9 +114,9 @@ void main() {
   uint seen_from =
       ceil_div(keys_of(tile.band, tile.token + tile.tokens - 1).x, TILE_KEYS) * TILE_KEYS;
   uint seen = max(keys_of(tile.band, tile.token).y, seen_from) - seen_from;
-  seen -= seen % (UNROLL * TILE_KEYS);
+  seen -= seen % (UNROLLED_TILES * TILE_KEYS);
   [[dont_unroll]] for (uint key = seen_from; key < seen_from + seen;) {
-    [[unroll]] for (uint i = 0; i < UNROLL; ++i, key += TILE_KEYS)
+    [[unroll]] for (uint i = 0; i < UNROLLED_TILES; ++i, key += TILE_KEYS)
       attend(key, false);
   }
   [[dont_unroll]] for (uint key = tile.first_key; key + seen < tile.end_key; key += TILE_KEYS) {

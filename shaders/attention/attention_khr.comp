@@ -2,16 +2,8 @@
 //
 // Each full subgroup has SHAPE_M tokens. Which lane holds which element of a matrix is the driver's
 // secret, so scores go through shared memory to a thread for each token, which keeps its softmax.
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-#include "../common/base.glsl"
-
 #include "tiles.glsl"
 
-layout(constant_id = 10) const uint SHAPE_M = 16;
-layout(constant_id = 11) const uint SHAPE_N = 16;
-layout(constant_id = 12) const uint SHAPE_K = 16;
-layout(constant_id = 13) const bool UNROLLED = true;
 #include "matrices.glsl"
 
 layout(buffer_reference, buffer_reference_align = 16) buffer Vectors {

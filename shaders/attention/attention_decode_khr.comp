@@ -7,20 +7,9 @@
 //
 // Int8 codes become float16, which is exact, with their items in the order that is cheapest.
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_vote : require
-#include "../common/base.glsl"
-
 #include "attention.glsl"
 
-layout(constant_id = 8) const uint ROWS = 4;
-layout(constant_id = 9) const bool SPLIT = false;
-layout(constant_id = 10) const uint SHAPE_M = 16;
-layout(constant_id = 11) const uint SHAPE_N = 16;
-layout(constant_id = 12) const uint SHAPE_K = 16;
-layout(constant_id = 13) const bool UNROLLED = true;
-layout(constant_id = 14) const bool BOTH_IN_FLIGHT = false;  // registers allow it
 #include "matrices.glsl"
 
 const bool CODES = CACHE_TYPE == INT8;

@@ -1,0 +1,131 @@
+// Chooses the kernels that quantize and multiply. See shaders/int8/linear.glsl.
+#pragma once
+
+#include "ops/planning.h"
+#include "shaders/int8/linear.h"
+#include "shaders/int8/packing.h"
+
+namespace gpuops::ops::int8 {
+
+namespace packing = shaders::packing;
+namespace product = shaders::int8_linear;
+using LinearKernel = vulkan::Kernel<product::Parameters, product::Constants>;
+
+constexpr int64_t kPackRows = product::PACK_ROWS;
+constexpr int64_t kPackColumns = product::PACK_COLUMNS;
+constexpr uint32_t kLeastKhrStep = 64;  // the padded rows must hold one
+
+inline auto plan_quantize(const DeviceInfo& device, uint32_t type, int64_t rows, int64_t columns,
+                          int64_t tile_columns) {
+  const int64_t row_bytes = columns * item_bytes(type);
+  const int64_t vectors = ceil_div(row_bytes, 16);
+  const uint32_t tile_bytes = u32(tile_columns * item_bytes(type));
+  const bool sums = device.features.full_subgroups && std::has_single_bit(tile_bytes) &&
+                    tile_bytes >= 16 && tile_bytes / 16 <= device.subgroup_size;
+  const uint32_t lanes = sums ? tile_bytes / 16 : 4;
+  // A few rows wait mostly for the kernel's code, which grows with what a thread holds.
+  const bool brief = device.tuning.few_cores || rows <= 64;
+  const int64_t most_held = tuned("quantize.most_held", brief ? 2 : vectors <= 1024 ? 5 : 8);
+  // Enough threads to hold a row in registers.
+  const int64_t row_threads =
+      std::max<int64_t>(lanes, std::bit_ceil(u32(ceil_div(vectors, most_held))));
+  const int64_t held = std::clamp<int64_t>(ceil_div(vectors, row_threads), 2, most_held);
+  // More rows make the writes to a tile adjoin, and leave fewer workgroups to take turns.
+  const bool roomy = held > 5 || (held == 4 && row_threads <= 128);
+  const int64_t wanted =
+      std::max<int64_t>(tuned("quantize.rows", roomy ? 4 : 2) * row_threads, 256);
+  const int64_t threads = workgroup_size(device, wanted, device.tuning.widest_group);
+  const int64_t group_rows = std::max<int64_t>(1, threads / row_threads);
+  return packing::quantize_pack_int8(
+      {.THREADS = threads,
+       .TYPE = type,
+       .TILE_COLUMNS = tile_columns,
+       .GROUP_ROWS = group_rows,
+       .LANES = lanes,
+       .HELD = held,
+       .SUMS = sums,
+       .EXACT = row_bytes == 16 * held * (threads / group_rows) && columns % tile_columns == 0});
+}
+
+struct LinearShape {
+  uint32_t m;
+  uint32_t n;
+  uint32_t k;
+  bool floating;        // x is still to be quantized
+  bool aligned_result;  // its rows start at multiples of four elements
+};
+
+inline LinearKernel plan_few_rows(const DeviceInfo& device, const LinearShape& shape,
+                                  std::string_view variant) {
+  const bool few_cores = device.tuning.few_cores;
+  const uint32_t rows = std::min(std::bit_ceil(shape.m), 8U);
+  // Each workgroup quantizes x for itself, so there are no more of them than fill a GPU.
+  const uint32_t wanted = few_cores ? 16 : std::clamp(std::bit_floor(shape.n / 128), 8U, 64U);
+  const uint32_t threads = workgroup_size(device, tuned("int8.threads", few_cores     ? 32
+                                                                        : wanted < 64 ? 256
+                                                                                      : 512));
+  const uint32_t staged_vectors = round_up(ceil_div(shape.k, 16), 64);
+  const bool quantizes = shape.floating && shape.k > 0 &&
+                         shape.m <= tuned("int8.fused_rows", few_cores ? 0 : 4) &&
+                         rows * staged_vectors * 16 + 4 * kKiB <= device.max_shared_bytes;
+  return product::int8_linear_rows({.THREADS = threads,
+                                    .TILE_M = rows,
+                                    .TILE_N = std::min(u32(tuned("int8.n", wanted)), threads / 2),
+                                    .OWN_SUMS = true,
+                                    .HELD = tuned("int8.held", few_cores ? 1 : 4),
+                                    .STAGED_VECTORS = quantizes ? staged_vectors : 0},
+                                   variant);
+}
+
+// NVIDIA's workgroup-wide matrices cannot load the packed tiles quickly, so these are KHR's.
+inline LinearKernel plan_matrices(const DeviceInfo& device, const LinearShape& shape,
+                                  MatrixShape matrices) {
+  const bool roomy = !device.tuning.slow_compiler && device.max_shared_bytes >= 32 * kKiB;
+  const bool spacious = roomy && device.max_shared_bytes >= 48 * kKiB;
+  const uint32_t span = roomy ? 4 : 2;
+  LinearKernel kernel =
+      product::int8_linear_khr({.TILE_M = 2 * span * matrices.m, .TILE_N = 2 * span * matrices.n});
+  uint32_t step = spacious ? 128 : kLeastKhrStep;
+  if (shape.m <= span * matrices.m) {
+    // A narrow tile and long steps keep much of the weight in flight.
+    const bool wide = spacious && shape.n >= 8192 && device.max_threads >= 8 * device.subgroup_size;
+    const uint32_t across = wide ? 4 : 2;
+    kernel = product::int8_linear_khr({.TILE_M = std::max(matrices.m, std::bit_ceil(shape.m)),
+                                       .TILE_N = across * matrices.n,
+                                       .GRID_M = 1,
+                                       .GRID_N = across,
+                                       .WAYS = 2,
+                                       .OWN_SUMS = true});
+    step = wide && shape.m <= 16 ? 512 : roomy ? 256 : kLeastKhrStep;
+  }
+  if (device.tuning.slow_compiler) step = std::max(product::PACK_COLUMNS, kernel.WAYS * matrices.k);
+  kernel.THREADS = kernel.GRID_M * kernel.GRID_N * kernel.WAYS * device.subgroup_size;
+  kernel.TILE_K =
+      std::min(u32(tuned("int8.k", step)), std::bit_floor(round_up(shape.k, kPackColumns)));
+  // The padding makes a narrow tile whole.
+  kernel.WHOLE_TILES = shape.k % kernel.TILE_K == 0 &&
+                       (kernel.OWN_SUMS || shape.m % kernel.TILE_M == 0) &&
+                       shape.n % kernel.TILE_N == 0 && shape.aligned_result;
+  return with_matrices(kernel, matrices);
+}
+
+inline LinearKernel plan_linear(const DeviceInfo& device, const LinearShape& shape) {
+  // 1 allows dot products, and 2 matrices too.
+  const int64_t allowed = tuned("int8.extensions", device.tuning.slow_matrices ? 1 : 2);
+  const std::string_view variant = device.features.integer_dot && allowed > 0 ? "dot" : "";
+  const auto matrices = allowed > 1 && shape.k > kLeastKhrStep - kPackColumns
+                            ? matrices_of(device, INT8)
+                            : std::nullopt;
+  if (shape.m <= tuned("int8.few_rows", matrices ? 4 : 16))
+    return plan_few_rows(device, shape, variant);
+  if (matrices) return plan_matrices(device, shape, *matrices);
+  const int64_t span =
+      tuned("int8.span", device.tuning.slow_compiler && device.max_threads >= 256 ? 4 : 8);
+  return product::int8_linear_tiles({.THREADS = kPackRows * kPackRows / (span * span),
+                                     .TILE_M = kPackRows,
+                                     .TILE_N = kPackRows,
+                                     .SPAN = span},
+                                    variant);
+}
+
+}  // namespace gpuops::ops::int8

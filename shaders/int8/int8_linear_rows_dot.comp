@@ -1,3 +1,0 @@
-#version 460
-#define PACKED_DOT
-#include "int8_linear_rows.glsl"
