@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves
 
 import gpuops
 from gpuops.nn import Int8Linear
-from gpuops.nn._rotation import hadamard_matrix, rotated_input
+from gpuops.nn._int8.rotation import hadamard_matrix, rotated_input
 
 with_and_without_rotation = pytest.mark.parametrize("rotate", [False, True])
 

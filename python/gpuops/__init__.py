@@ -3,18 +3,7 @@
 from gpuops import _native  # noqa: F401  # first: it checks torch's version before anything loads
 
 # isort: split
-from gpuops import nn
-from gpuops._cross_entropy import CrossEntropyStats, fused_cross_entropy, fused_cross_entropy_
-from gpuops._int8 import PackedInt8, dequantize_int8, int8_linear, quantize_pack_int8
-from gpuops._kv_cache import cached_attention, kv_cache_update
-from gpuops._linear_cross_entropy import linear_cross_entropy
-from gpuops._memory import (
-    empty_cache,
-    is_resident,
-    resident,
-    resident_allocations,
-    to_host,
-)
+from gpuops import _released_paths, nn  # noqa: F401
 from gpuops._runtime import (
     DeviceInfo,
     KernelTime,
@@ -26,6 +15,17 @@ from gpuops._runtime import (
     set_device,
     stats,
     synchronize,
+)
+from gpuops.ops.int8 import PackedInt8, dequantize_int8, int8_linear, quantize_pack_int8
+from gpuops.ops.kv_cache import cached_attention, kv_cache_update
+from gpuops.ops.linear_loss import linear_cross_entropy
+from gpuops.ops.loss import CrossEntropyStats, fused_cross_entropy, fused_cross_entropy_
+from gpuops.ops.memory import (
+    empty_cache,
+    is_resident,
+    resident,
+    resident_allocations,
+    to_host,
 )
 
 __version__ = "0.1.0"

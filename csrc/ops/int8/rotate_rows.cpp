@@ -1,4 +1,4 @@
-// Int8Linear's rotation of a few CPU rows. See python/gpuops/nn/_rotation.py.
+// Int8Linear's rotation of a few CPU rows. See python/gpuops/nn/_int8/rotation.py.
 #include <ATen/ops/empty.h>
 
 #include <bit>

@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from gpuops.nn import KVCache
-from gpuops.nn._kv_append import check_room
-from gpuops.nn._kv_format import keys_of, values_of
+from gpuops.nn._kv_cache.append import check_room
+from gpuops.nn._kv_cache.format import keys_of, values_of
 from gpuops.nn._residency import readable
 
 WRONG_CALLER = (

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from gpuops.nn._replaceable import obstacle_to_replacing
+from gpuops.nn._int8.replaceable import obstacle_to_replacing
 
 
 def obstacle_to_quantizing(model: torch.nn.Module, name: str) -> str | None:

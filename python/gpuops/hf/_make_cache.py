@@ -10,7 +10,7 @@ from gpuops.hf._attention import IMPLEMENTATIONS
 from gpuops.hf._cache import ResidentCache, ResidentLayer
 from gpuops.hf._config import unshare_config
 from gpuops.nn import KVCache
-from gpuops.nn._kv_cache import RING_SLACK, check_size
+from gpuops.nn._kv_cache.cache import RING_SLACK, check_size
 
 # Each backbone, and its attention class, which hands what the cache returns straight to the
 # attention function, with a causal mask and no bias.

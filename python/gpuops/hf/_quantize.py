@@ -15,7 +15,7 @@ from gpuops.hf._int8_model_methods import note_ties
 from gpuops.hf._int8_obstacles import obstacle_to_quantizing
 from gpuops.hf._task_heads import task_heads
 from gpuops.nn import Int8Linear
-from gpuops.nn._rotation import block_size_for
+from gpuops.nn._int8.rotation import block_size_for
 
 Model = TypeVar("Model", bound=Module)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from gpuops._cross_entropy import CrossEntropyStats, LossOptions, as_tensor, extras, unpack
 from gpuops._native import ops
+from gpuops.ops.loss import CrossEntropyStats, LossOptions, as_tensor, extras, unpack
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

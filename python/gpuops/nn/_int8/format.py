@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuops.nn._int8.rotation import BLOCK_SIZES
 from gpuops.nn._residency import readable
-from gpuops.nn._rotation import BLOCK_SIZES
 
 VERSION = 1
 TILE_ROWS, TILE_COLUMNS = 64, 32

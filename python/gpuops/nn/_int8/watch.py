@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuops.nn._int8_format import WEIGHT_FIELDS, check_stored, rotation_of
-from gpuops.nn._rotation import block_size_of
+from gpuops.nn._int8.format import WEIGHT_FIELDS, check_stored, rotation_of
+from gpuops.nn._int8.rotation import block_size_of
 
 
 def stamp_of(buffers: Mapping[str, Any]) -> list[int]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpuops.nn._kv_append import write
+from gpuops.nn._kv_cache.append import write
 from gpuops.nn._residency import readable, resident
 
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gpuops._int8 import PackedInt8, dequantize_int8, quantize_pack_int8
-from gpuops.nn._int8_format import (
+from gpuops.nn._int8.format import (
     PACKED_FIELDS,
     STORED_FIELDS,
     WEIGHT_FIELDS,
@@ -20,18 +19,9 @@ from gpuops.nn._int8_format import (
     packed_layout,
     rotation_of,
 )
-from gpuops.nn._int8_guard import Int8Tiles, guarded, not_a_matrix, not_trainable, unguarded
-from gpuops.nn._int8_watch import (
-    assert_rotation,
-    checked_rotation,
-    is_traced,
-    rotation_when_compiled,
-    script_stamp_of,
-    stamp_of,
-)
-from gpuops.nn._replaceable import obstacle_to_replacing
-from gpuops.nn._residency import is_resident, kept, readable, resident, resident_copy, to_host
-from gpuops.nn._rotation import (
+from gpuops.nn._int8.guard import Int8Tiles, guarded, not_a_matrix, not_trainable, unguarded
+from gpuops.nn._int8.replaceable import obstacle_to_replacing
+from gpuops.nn._int8.rotation import (
     block_size_for,
     block_size_of,
     hadamard_matrix,
@@ -39,6 +29,16 @@ from gpuops.nn._rotation import (
     rotated_exactly,
     rotated_input,
 )
+from gpuops.nn._int8.watch import (
+    assert_rotation,
+    checked_rotation,
+    is_traced,
+    rotation_when_compiled,
+    script_stamp_of,
+    stamp_of,
+)
+from gpuops.nn._residency import is_resident, kept, readable, resident, resident_copy, to_host
+from gpuops.ops.int8 import PackedInt8, dequantize_int8, quantize_pack_int8
 
 # The packed fields, then bias, format, hadamard, rotation and training.
 ScriptState = tuple[list[Tensor], Tensor | None, Tensor, Tensor | None, int, bool]

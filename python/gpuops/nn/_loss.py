@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Final
 import torch
 from torch import Tensor
 
-from gpuops._cross_entropy import CrossEntropyStats, extras
 from gpuops._native import ops
+from gpuops.ops.loss import CrossEntropyStats, extras
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -7,11 +7,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from gpuops.nn._kv_append import append, move, traced_append
-from gpuops.nn._kv_center import centered, refuse_softcap, traced_centered
-from gpuops.nn._kv_format import FIELDS, FLOATS, as_vectors, restore, stored_form
-from gpuops.nn._kv_gather import checked_sources, gather
-from gpuops.nn._kv_tracing import check_readable, makes_graph
+from gpuops.nn._kv_cache.append import append, move, traced_append
+from gpuops.nn._kv_cache.center import centered, refuse_softcap, traced_centered
+from gpuops.nn._kv_cache.format import FIELDS, FLOATS, as_vectors, restore, stored_form
+from gpuops.nn._kv_cache.gather import checked_sources, gather
+from gpuops.nn._kv_cache.tracing import check_readable, makes_graph
 from gpuops.nn._residency import kept, readable, resident_copy, resident_zeros
 
 STORAGE = ("k_cache", "v_cache", "k_scales", "v_scales")

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuops._kv_cache import kv_cache_update
-from gpuops.nn._int8_format import described
-from gpuops.nn._kv_append import converted, move
+from gpuops.nn._int8.format import described
+from gpuops.nn._kv_cache.append import converted, move
 from gpuops.nn._residency import readable
+from gpuops.ops.kv_cache import kv_cache_update
 
 # Version 2 adds key_offsets. A cache without them writes version 1, which every release reads.
 VERSIONS = (1, 2)

@@ -1,0 +1,17 @@
+"""Keeps the module paths that released pickles name."""
+
+import sys
+
+from gpuops.ops import int8, kv_cache, linear_loss, loss, memory
+
+sys.modules.update(
+    {
+        "gpuops._cross_entropy": loss,
+        "gpuops._int8": int8,
+        "gpuops._kv_cache": kv_cache,
+        "gpuops._linear_cross_entropy": linear_loss,
+        "gpuops._memory": memory,
+    }
+)
+# `torch.serialization.safe_globals` allows a class by this path alone.
+loss.CrossEntropyStats.__module__ = "gpuops._cross_entropy"

@@ -1,0 +1,1 @@
+"""`Int8Linear` and its parts."""

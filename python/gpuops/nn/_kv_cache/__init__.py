@@ -1,0 +1,1 @@
+"""`KVCache` and its parts."""

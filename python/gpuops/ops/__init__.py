@@ -1,0 +1,1 @@
+"""Typed wrappers over `torch.ops.gpuops`, by family. `gpuops` itself has their public names."""
