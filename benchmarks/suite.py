@@ -6,17 +6,12 @@ from collections.abc import Iterator
 import torch
 
 import gpuops
-from benchmarks import (
-    cached_attention,
-    cross_entropy,
-    first_call,
-    int8_linear,
-    kv_cache_update,
-    linear_cross_entropy,
-    quantize_pack_int8,
-    scaling,
-)
+from benchmarks import first_call, scaling
+from benchmarks.attention import cached_attention
 from benchmarks.harness import HAS_CUDA, Case, Measurement
+from benchmarks.int8 import int8_linear, quantize_pack_int8
+from benchmarks.kv_cache import kv_cache_update
+from benchmarks.loss import cross_entropy, linear_cross_entropy
 
 MODULES = (
     cross_entropy,

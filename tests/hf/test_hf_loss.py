@@ -1,7 +1,6 @@
 import copy
 import inspect
 import pickle
-from pathlib import Path
 
 import peft
 import pytest
@@ -20,6 +19,7 @@ from hf_models import (
     make_batch,
     tiny_model,
 )
+from paths import FIXTURES
 from placement import run_python
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -208,7 +208,7 @@ def test_a_copy_is_patched_and_independent(duplicate):
 
 
 def test_a_model_pickled_by_an_earlier_release_keeps_its_patch():
-    model = torch.load(Path(__file__).parent / "fixtures/patched_llama.pt", weights_only=False)
+    model = torch.load(FIXTURES / "patched_llama.pt", weights_only=False)
     # A newer transformers expects attributes that its own older pickles lack.
     for stored, fresh in zip(model.modules(), type(model)(model.config).modules(), strict=True):
         vars(stored).update(vars(fresh) | vars(stored))

@@ -1,13 +1,10 @@
 """Pickles name functions and classes by the module that held them when they were written."""
 
-from pathlib import Path
-
 import torch
+from paths import FIXTURES
 from placement import run_python
 
 import gpuops.hf  # noqa: F401
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def test_every_public_name_unpickles_before_any_import():

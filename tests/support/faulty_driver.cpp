@@ -1,5 +1,6 @@
 // A Vulkan layer that makes the driver beneath it fail, lack a feature or have small limits.
-// tests/faulty_driver.py compiles it and sets `gpuops_faults`. It serves one device a process.
+// tests/support/faulty_driver.py compiles it and sets `gpuops_faults`. It serves one device a
+// process.
 #include <vulkan/vk_layer.h>
 
 #include <algorithm>
@@ -10,7 +11,7 @@
 #include <string_view>
 #include <utility>
 
-// Mirrored by `Faults` in tests/faulty_driver.py. Zero turns each off.
+// Mirrored by `Faults` in tests/support/faulty_driver.py. Zero turns each off.
 struct Faults {
   // Read when the runtime first asks about the device.
   int64_t hide_int64;

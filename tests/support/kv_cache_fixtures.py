@@ -1,12 +1,10 @@
 """What fixtures/kv_cache_* hold. Run it to write a missing file."""
 
-from pathlib import Path
-
 import torch
+from paths import FIXTURES
 
 from gpuops.nn import KVCache
 
-FIXTURES = Path(__file__).parent / "fixtures"
 HELD = 11
 KINDS = {
     "v1_float": {"max_seq": 16, "dtype": torch.float32},

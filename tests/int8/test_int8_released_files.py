@@ -1,19 +1,16 @@
 """Files that gpuops 0.1.0 wrote. test_int8_stored_form.py has its rotated layer and state dict."""
 
-from pathlib import Path
-
 import pytest
 import safetensors.torch
 import torch
 import transformers
 from int8_layers import COLUMNS, assert_resident, assert_right_output, fixture_layer
 from int8_reference import check_packed
+from paths import FIXTURES
 from torch.testing import assert_close
 
 import gpuops
 import gpuops.hf
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.mark.parametrize(

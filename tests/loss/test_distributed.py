@@ -24,7 +24,7 @@ def test_under_torchrun(ranks):
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TEST_PLACEMENTS": ",".join(PLACEMENTS)}
     environment.pop("GPUOPS_DEVICE", None)
-    worker = Path(__file__).with_name("distributed_worker.py")
+    worker = SUPPORT / "distributed_worker.py"
     result = subprocess.run(
         [*launcher, *address, worker], env=environment, capture_output=True, text=True, timeout=280
     )

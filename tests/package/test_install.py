@@ -6,15 +6,14 @@ scripts/check-install does the real installs, which take minutes.
 import email
 import shutil
 import tarfile
-from pathlib import Path
 
 import pytest
 import torch
+from paths import ROOT
 from placement import run_python
 
 import gpuops
 
-ROOT = Path(__file__).parents[1]
 FOLDERS = "benchmarks cmake csrc docs examples python/gpuops scripts shaders tests"
 FILES = "CMakeLists.txt MANIFEST.in Makefile README.md pyproject.toml requirements-dev.txt setup.py"
 # Other workers write there during a copy.

@@ -1,13 +1,13 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import train_and_generate
 from corpus import read_text
+from paths import ROOT
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 TEXT = "Caf\u00e9 \u201cprose\u201d,\n\nin two paragraphs.\n"
 
 

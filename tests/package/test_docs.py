@@ -18,12 +18,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from hf_models import VOCABULARY, tiny_model
+from paths import ROOT
 from torch.testing import assert_close
 
 import gpuops
 import gpuops.hf
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = ROOT / "docs/reference.md"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)

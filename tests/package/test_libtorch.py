@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 from libtorch.save_module import Step
+from paths import ROOT
 
 from gpuops import _native
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "libtorch"
+EXAMPLE = ROOT / "examples" / "libtorch"
 RESULTS = ["loss", "hidden.grad", "weight.grad", "bias.grad", "cache", "scale", "offset", "codes"]
 
 

@@ -3,7 +3,6 @@
 import copy
 import pickle
 import re
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -23,14 +22,13 @@ from int8_layers import (
     snapshot,
 )
 from module_copies import ResidentReads, reloaded
+from paths import FIXTURES
 from placement import host, same_bits
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import gpuops
 from gpuops.nn import Int8Linear
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def loaded_into(empty, state, **options):

@@ -1,5 +1,6 @@
 """The places where a tensor can live, and helpers that hide the difference."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -75,7 +76,7 @@ def call_in_new_process(function, *arguments, **environment):
     result = run_python(
         f"""
         import sys
-        sys.path.insert(0, {os.path.dirname(__file__)!r})
+        sys.path[:0] = {[os.path.dirname(__file__), os.path.dirname(inspect.getfile(function))]!r}
         from {function.__module__} import {function.__name__} as function
         from gpuops import _C
         function(*{arguments!r})
