@@ -9,6 +9,7 @@ from attention_reference import assert_attention, attention_reference
 from hypothesis import given
 from hypothesis import strategies as st
 from int8_reference import assert_linear, check_computed_scales, check_packed, codes_of
+from kv_cache_reference import random_bits, write_token_by_token
 from linear_reference import assert_gradients, head, linear_reference
 from loss_reference import EVERYTHING, assert_gradient, assert_loss, problem, reference
 from placement import FLOATS, host, same_bits
@@ -22,7 +23,6 @@ from strategies import (
     specializing,
     sprinkle,
 )
-from test_kv_cache_update import random_bits, write_token_by_token
 
 import gpuops
 from gpuops import _C

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from attention_reference import attention_reference
+from kv_caches import COPIES, assert_same_state, loaded_into, make
 from module_copies import ResidentReads
 from placement import host
-from test_kv_cache_module import COPIES, assert_same_state, loaded_into, make
 from torch.testing import assert_close
 
 import gpuops

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch._inductor.config
-from test_kv_cache_module import Tokens, assert_resident, assert_same_state, filled, make
+from kv_caches import Tokens, assert_resident, assert_same_state, filled, make
 from torch.fx.experimental.proxy_tensor import make_fx
 
 TRACERS = {

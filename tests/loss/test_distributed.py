@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from paths import SUPPORT
 from placement import PLACEMENTS, run_python
 
 import gpuops
