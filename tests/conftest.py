@@ -3,6 +3,7 @@ from collections import defaultdict
 
 import pytest
 import torch
+from described_devices import Planner
 from placement import PLACEMENTS
 
 import gpuops
@@ -60,6 +61,11 @@ def seeded_and_validated():
 @pytest.fixture(params=["cpu", "cuda"][: 1 + torch.cuda.is_available()])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def planner(tmp_path_factory):
+    return Planner(tmp_path_factory.mktemp("planner"))
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "bridge/launch.h"
-#include "shaders/common/strided_copy.h"
+#include "shaders/common/strided_copy.comp"
 
 namespace gpuops::bridge {
 namespace {

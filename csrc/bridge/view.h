@@ -44,8 +44,7 @@ struct View {
   View narrow(int64_t dim, int64_t start, int64_t length) const;
   // The same sizes, contiguous, at `where`.
   View packed_at(std::byte* where) const;
-  // The same elements in the same order with the fewest dimensions; the last `kept` stay as they
-  // are.
+  // The same elements in the same order with the fewest dimensions, apart from the last `kept`.
   View coalesced(int64_t kept = 0) const;
 };
 

@@ -52,8 +52,7 @@ void refuse_not_dense_boxed(const c10::OperatorHandle& op, torch::jit::Stack* st
   TORCH_INTERNAL_ASSERT(false, "only a tensor that is not dense leads here");
 }
 
-// torch's own fallback takes an op's first result for the tensor that it wrote, and copies it
-// there.
+// torch's own fallback takes an op's first result for the tensor that it wrote, and copies it.
 void materialize_boxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                        torch::jit::Stack* stack) {
   for_tensor_arguments(op, *stack, [&](const c10::Argument& argument, const Tensor& tensor) {

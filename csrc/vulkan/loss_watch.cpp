@@ -17,8 +17,7 @@ std::timed_mutex& driver_mutex() {
   return *instance;
 }
 
-// Vulkan has no query for it, but reading any timeline fails. `probe` is one that nothing else
-// uses.
+// Vulkan has no query for it, but reading any timeline fails. Nothing else uses `probe`.
 void wait_for_loss(const Device& device, const Timeline& probe) {
   while (!device.is_lost()) {
     std::this_thread::sleep_for(500ms);

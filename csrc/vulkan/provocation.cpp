@@ -1,6 +1,6 @@
 #include "vulkan/provocation.h"
 
-#include "shaders/common/strided_copy.h"
+#include "shaders/common/strided_copy.comp"
 #include "vulkan/instance.h"
 
 namespace gpuops::vulkan {

@@ -41,9 +41,8 @@ class Queue {
   // Declares that the submission being recorded touches `buffer`, and keeps it alive until then.
   void use(const std::shared_ptr<const Buffer>& buffer);
 
-  // Uploads, fills and writes may overlap each other, and so may downloads. Every other command
-  // runs after all the earlier ones, except a dispatch marked `independent` of the dispatch before
-  // it.
+  // Uploads, fills and writes may overlap each other, and so may downloads. Any other command
+  // waits for all earlier ones, except a dispatch that is `independent` of the one before it.
   void upload(const Span& from, const Span& to, uint64_t bytes);
   void fill(const Span& to, uint64_t bytes, uint32_t word);
   // A few words, which the command itself carries.

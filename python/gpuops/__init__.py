@@ -16,8 +16,9 @@ from gpuops._runtime import (
     stats,
     synchronize,
 )
+from gpuops.ops.attention import cached_attention
 from gpuops.ops.int8 import PackedInt8, dequantize_int8, int8_linear, quantize_pack_int8
-from gpuops.ops.kv_cache import cached_attention, kv_cache_update
+from gpuops.ops.kv_cache import kv_cache_update
 from gpuops.ops.linear_loss import linear_cross_entropy
 from gpuops.ops.loss import CrossEntropyStats, fused_cross_entropy, fused_cross_entropy_
 from gpuops.ops.memory import (

@@ -2,7 +2,7 @@
 
 import sys
 
-from gpuops.ops import int8, kv_cache, linear_loss, loss, memory
+from gpuops.ops import attention, int8, kv_cache, linear_loss, loss, memory
 
 sys.modules.update(
     {
@@ -15,3 +15,4 @@ sys.modules.update(
 )
 # `torch.serialization.safe_globals` allows a class by this path alone.
 loss.CrossEntropyStats.__module__ = "gpuops._cross_entropy"
+vars(kv_cache)["cached_attention"] = attention.cached_attention

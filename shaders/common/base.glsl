@@ -43,8 +43,7 @@ Address at(Address base, uint index, uint item_bytes) {
   return base + uint64_t(index) * item_bytes;
 }
 
-// An axis holds 65,535 workgroups, so the grid is folded into two, and may end with surplus
-// workgroups.
+// An axis holds 65,535 workgroups, so the grid is folded, and may end with surplus ones.
 uint group_index() {
   return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x;
 }

@@ -1,5 +1,4 @@
-// The dot product of 16 codes with 16 codes: four instructions with PACKED_DOT, else plain
-// integers.
+// The dot product of 16 codes with 16 codes: four instructions if PACKED_DOT is defined.
 #ifdef PACKED_DOT
 // OpSDot; format 0 is four bytes in a word.
 // clang-format off

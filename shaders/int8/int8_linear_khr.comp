@@ -10,9 +10,9 @@ const bool B_ALONG_K = true;
 uvec2 corner;
 vec4 column_terms[4];
 
-// Eight neighbouring threads read one cache line: the two vectors of four rows of a packed tile.
-// Staged four vectors apart, those fall into different banks. The order along k is free, as long as
-// both operands have the same.
+// NVIDIA's L1 bounds this kernel, and slows if eight neighbouring threads read two cache lines. So
+// they read one: the two vectors of four rows of a packed tile. Staged four vectors apart, those
+// fall into different banks. The order along k is free, as long as both operands have the same.
 uint staged_place(uint vector) {
   return TILE_K < 128 ? vector : vector & ~7u | vector >> 1 & 3u | vector << 2 & 4u;
 }

@@ -1,4 +1,3 @@
-
 // Where `row` starts in the first column tile. The next is `tile_bytes` further on.
 Address tile_row_address(Tiles tiles, uint row) {
   uint row_tile = row / tiles.tile_rows;

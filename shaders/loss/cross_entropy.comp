@@ -1,8 +1,8 @@
 // Each row's loss and state and, with GRADIENT, dLoss/dLogits written over the logits.
 //
-// Grid: rows * parts workgroups (see row.glsl). The last batch of a part is
-// still in registers when the softmax is known, so a part of one batch is read once and written
-// once. Longer parts are read again backwards, while they are most likely to be cached.
+// Grid: rows * parts workgroups (see row.glsl). The last batch of a part is still in registers when
+// the softmax is known, so a part of one batch is read once and written once. Longer parts are read
+// again backwards, while they are most likely to be cached.
 // Needs the targets that cross_entropy_targets.comp left in the state.
 #include "parameters.h"
 PUSH_CONSTANTS(LossParameters);

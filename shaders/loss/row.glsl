@@ -107,8 +107,7 @@ vec4 gradient(vec4 logits, vec4 weights, Factors f, bool is_target) {
   return SCALED ? g * p.row.logit_scale : g;
 }
 
-// The target's own gradient goes in afterwards, over what these write, by the thread that handles
-// it.
+// The target's own gradient goes in afterwards, from the thread that handles its class.
 void store_batch_gradient(Walk walk, uint first, uint end, Factors f, bool only_rescale) {
   [[unroll]] for (uint i = 0; i < HELD; ++i) {
     uint vector = first + THREAD + i * THREADS;

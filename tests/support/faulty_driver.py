@@ -3,9 +3,9 @@
 import ctypes
 import json
 import os
-import subprocess
-from pathlib import Path
 
+from compiling import compile_cpp
+from paths import SUPPORT
 from placement import call_in_new_process
 
 LAYER = "VK_LAYER_GPUOPS_faulty_driver"
@@ -50,13 +50,7 @@ class FaultyDriver:
     def __init__(self, folder):
         self.folder = folder
         self.library = folder / "libfaulty_driver.so"
-        source = Path(__file__).with_suffix(".cpp")
-        # After the system's, since a prefix may hold other libraries' headers too.
-        sdk = os.environ.get("VULKAN_SDK")
-        headers = ["-idirafter", f"{sdk}/include"] if sdk else []
-        compiler = os.environ.get("CXX", "c++")
-        command = [compiler, "-std=c++20", "-shared", "-fPIC", *headers, source, "-o", self.library]
-        subprocess.run(command, check=True)
+        compile_cpp(self.library, "-shared", "-fPIC", SUPPORT / "faulty_driver.cpp")
         layer = {
             "name": LAYER,
             "type": "GLOBAL",

@@ -7,9 +7,8 @@ namespace {
 
 constexpr const char* kAdvice =
     "gpuops was built without cuda.h, so it cannot take this device's tensors. With an NVIDIA "
-    "card, "
-    "reinstall it beside a CUDA build of torch or with CUDA_HOME set. With a ROCm build of torch, "
-    "pass CPU tensors: they reach the same GPU through Vulkan.";
+    "card, reinstall it beside a CUDA build of torch or with CUDA_HOME set. With a ROCm build of "
+    "torch, pass CPU tensors: they reach the same GPU through Vulkan.";
 
 }  // namespace
 

@@ -219,6 +219,7 @@ void launch_loss(const Inputs& in, const std::optional<SinglePass>& single_pass,
     launch_sharded_loss(in, single_pass, loss, state, stats);
     return;
   }
+  // One submission for all three steps: a switch between CUDA and Vulkan costs about 0.3 ms.
   Launch launch(in.logits.device());
   const Address weight = launch.dense(bridge::read(in.weight));
   const Address states = launch.dense(bridge::write(state));

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpuops._native import ops
-from gpuops.ops.loss import CrossEntropyStats, extras
+from gpuops.ops.loss import CrossEntropyStats, group_arguments
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -70,7 +70,7 @@ class CrossEntropyLoss(torch.nn.Module):
         self.logit_scale = float(logit_scale)
         self.return_stats = return_stats
         self.inplace = inplace
-        group = extras(False, process_group)
+        group = {} if process_group is None else group_arguments(process_group)
         self.group: str = str(group.get("group", ""))
         self.rank: int = group.get("rank", 0)
         self.ranks: int = group.get("ranks", 1)

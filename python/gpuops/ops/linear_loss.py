@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from gpuops._native import ops
-from gpuops.ops.loss import CrossEntropyStats, LossOptions, as_tensor, extras, unpack
+from gpuops.ops.loss import CrossEntropyStats, LossOptions, call_loss
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -85,21 +85,4 @@ def linear_cross_entropy(
         # FSDP2 keeps its shards in float32 under mixed precision.
         linear_weight = gathered(linear_weight, input.dtype)
         linear_bias = None if linear_bias is None else gathered(linear_bias, input.dtype)
-    options: dict[str, Any] = {
-        "weight": weight,
-        "ignore_index": ignore_index,
-        "reduction": reduction,
-        "label_smoothing": label_smoothing,
-        "z_loss": z_loss,
-        "softcap": softcap,
-        "logit_scale": logit_scale,
-        "normalizer": as_tensor(normalizer, input),
-    }
-    if private := extras(return_stats, process_group):
-        results = ops._linear_cross_entropy_stats.default(
-            input, linear_weight, linear_bias, chunk_rows, target, **options, **private
-        )
-        return unpack(results, return_stats)
-    return ops.linear_cross_entropy.default(
-        input, linear_weight, target, linear_bias=linear_bias, chunk_rows=chunk_rows, **options
-    )
+    return call_loss(ops.linear_cross_entropy, ops._linear_cross_entropy_stats, input, **locals())

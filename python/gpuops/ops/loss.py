@@ -30,29 +30,32 @@ class LossOptions(TypedDict, total=False):
     process_group: "ProcessGroup | None"
 
 
-def as_tensor(number: Tensor | float | None, like: Tensor) -> Tensor | None:
-    """A plain number as a float32 scalar beside `like`, made without waiting for a GPU."""
-    if number is None or isinstance(number, Tensor):
-        return number
-    return torch.full((), number, dtype=torch.float32, device=like.device)
-
-
-def extras(return_stats: bool, process_group: "ProcessGroup | None") -> dict[str, Any]:
-    """The arguments that only the private ops have. Empty if the public op will do."""
-    if process_group is None:
-        return {"stats": True} if return_stats else {}
+def group_arguments(process_group: "ProcessGroup") -> dict[str, Any]:
     return {
-        "stats": return_stats,
         "group": process_group.group_name,
         "rank": torch.distributed.get_rank(process_group),
         "ranks": torch.distributed.get_world_size(process_group),
     }
 
 
-def unpack(results: Any, return_stats: bool) -> Tensor | tuple[Tensor, CrossEntropyStats]:
-    if isinstance(results, Tensor):
-        return results
-    loss, lse, prediction = results
+def call_loss(
+    public: Any,
+    private: Any,
+    like: Tensor,
+    /,
+    normalizer: Tensor | float | None,
+    return_stats: bool,
+    process_group: "ProcessGroup | None",
+    **arguments: Any,
+) -> Tensor | tuple[Tensor, CrossEntropyStats]:
+    """Passes a wrapper's arguments on by name. Only the private op has statistics and groups."""
+    if normalizer is not None and not isinstance(normalizer, Tensor):
+        normalizer = torch.full((), normalizer, dtype=torch.float32, device=like.device)
+    if process_group is not None:
+        arguments |= group_arguments(process_group)
+    elif not return_stats:
+        return public.default(normalizer=normalizer, **arguments)
+    loss, lse, prediction = private.default(normalizer=normalizer, stats=return_stats, **arguments)
     return (loss, CrossEntropyStats(lse, prediction)) if return_stats else loss
 
 
@@ -107,22 +110,7 @@ def fused_cross_entropy(
         process_group: Each rank holds a consecutive slice of the classes and of `weight`, in
             rank order. Targets are global class numbers, the same on every rank.
     """
-    private = extras(return_stats, process_group)
-    op = ops._fused_cross_entropy_stats if private else ops.fused_cross_entropy
-    results = op.default(
-        logits,
-        target,
-        weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        softcap=softcap,
-        logit_scale=logit_scale,
-        normalizer=as_tensor(normalizer, logits),
-        **private,
-    )
-    return unpack(results, return_stats)
+    return call_loss(ops.fused_cross_entropy, ops._fused_cross_entropy_stats, logits, **locals())
 
 
 @overload
@@ -168,20 +156,4 @@ def fused_cross_entropy_(
     reaches the loss equals `grad_scale`. None means 1. For float16 logits under autograd, the op
     replaces a scale under which small gradients would flush to zero, or large ones overflow.
     """
-    private = extras(return_stats, process_group)
-    op = ops._fused_cross_entropy_stats_ if private else ops.fused_cross_entropy_
-    results = op.default(
-        logits,
-        target,
-        weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        softcap=softcap,
-        logit_scale=logit_scale,
-        normalizer=as_tensor(normalizer, logits),
-        grad_scale=grad_scale,
-        **private,
-    )
-    return unpack(results, return_stats)
+    return call_loss(ops.fused_cross_entropy_, ops._fused_cross_entropy_stats_, logits, **locals())
