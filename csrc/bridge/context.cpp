@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "bridge/cuda/interop.h"
-#include "bridge/host_link.h"
 #include "shaders/common/interface.h"
 
 namespace gpuops::bridge {

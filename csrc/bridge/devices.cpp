@@ -13,7 +13,6 @@
 #include "bridge/cuda/interop.h"
 #include "bridge/resident_ranges.h"
 #include "vulkan/instance.h"
-#include "vulkan/provocation.h"
 
 namespace gpuops::bridge {
 namespace {

@@ -1,5 +1,4 @@
-#include "bridge/host_link.h"
-
+// CPU tensors: resident, imported for one call, or staged in overlapping chunks.
 #include <ATen/Parallel.h>
 
 #include <chrono>

@@ -9,6 +9,8 @@
 
 namespace gpuops::bridge {
 
+class Context;
+
 // What some bindings hold, and what remains to be done for them, in this order.
 struct Scope {
   std::vector<std::shared_ptr<const vulkan::Buffer>> buffers;
@@ -53,6 +55,8 @@ class Link {
   // Releases what torch itself has cached on the device, when memory has run out.
   virtual void trim_torch() {}
 };
+
+std::unique_ptr<Link> make_host_link(Context& context);
 
 // Helpers for implementing `stage`.
 

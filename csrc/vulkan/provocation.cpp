@@ -1,7 +1,7 @@
-#include "vulkan/provocation.h"
-
+// Harmless mistakes, made to prove that the validation layer is listening.
 #include "shaders/common/strided_copy.comp"
 #include "vulkan/instance.h"
+#include "vulkan/queue.h"
 
 namespace gpuops::vulkan {
 namespace {

@@ -102,4 +102,7 @@ class Queue {
   std::vector<std::unique_ptr<Batch>> idle_;
 };
 
+// Makes one mistake for each kind of check that GPUOPS_VALIDATE turned on.
+void provoke_validation(const Device& device, Queue& queue);
+
 }  // namespace gpuops::vulkan

@@ -19,8 +19,12 @@ from gpuops._runtime import (
 from gpuops.ops.attention import cached_attention
 from gpuops.ops.int8 import PackedInt8, dequantize_int8, int8_linear, quantize_pack_int8
 from gpuops.ops.kv_cache import kv_cache_update
-from gpuops.ops.linear_loss import linear_cross_entropy
-from gpuops.ops.loss import CrossEntropyStats, fused_cross_entropy, fused_cross_entropy_
+from gpuops.ops.loss import (
+    CrossEntropyStats,
+    fused_cross_entropy,
+    fused_cross_entropy_,
+    linear_cross_entropy,
+)
 from gpuops.ops.memory import (
     empty_cache,
     is_resident,

@@ -2,14 +2,14 @@
 
 import sys
 
-from gpuops.ops import attention, int8, kv_cache, linear_loss, loss, memory
+from gpuops.ops import attention, int8, kv_cache, loss, memory
 
 sys.modules.update(
     {
         "gpuops._cross_entropy": loss,
         "gpuops._int8": int8,
         "gpuops._kv_cache": kv_cache,
-        "gpuops._linear_cross_entropy": linear_loss,
+        "gpuops._linear_cross_entropy": loss,
         "gpuops._memory": memory,
     }
 )

@@ -6,10 +6,6 @@
 
 #include "bridge/link.h"
 
-namespace gpuops::bridge {
-class Context;
-}
-
 namespace gpuops::bridge::cuda {
 
 bool built();

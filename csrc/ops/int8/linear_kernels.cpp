@@ -1,5 +1,5 @@
 // Records int8_linear's kernels.
-#include "ops/int8/linear_op.h"
+#include "ops/int8/packed.h"
 
 namespace gpuops::ops::int8 {
 namespace {

@@ -1,12 +1,11 @@
 // Schemas, checks and the straight-through gradient of int8_linear.
-#include "ops/int8/linear_op.h"
-
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include "bridge/resident.h"
 #include "ops/autograd.h"
 #include "ops/checks.h"
+#include "ops/int8/packed.h"
 #include "ops/matmul/op.h"
 #include "ops/memory/op.h"
 #include "ops/registration.h"

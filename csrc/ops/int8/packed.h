@@ -1,4 +1,4 @@
-// The packed int8 layout, as the ops that write and read it share it.
+// What the ops that write, read and multiply the packed int8 layout share.
 #pragma once
 
 #include "ops/checks.h"
@@ -57,5 +57,17 @@ void record_quantize(bridge::Launch& launch, const Tensor& x, const Tensor& scal
 // Fills the contiguous [M, K] `result`.
 void launch_dequantize(const Tensor& codes, const Tensor& scale, const Tensor& offset,
                        const Tensor& result);
+
+// `x` is either floating, or undefined with `packed_x` in its place.
+struct Linear {
+  Tensor x;
+  Packed packed_x;
+  Packed weight;
+  int64_t columns;
+  Tensor bias;
+};
+
+// Fills `result`, [M, N]. The arguments have been checked.
+void launch_linear(const Linear& linear, const Tensor& result);
 
 }  // namespace gpuops::ops::int8
