@@ -1,7 +1,8 @@
 SHELL := bash
 ACTIVATE := . .venv/bin/activate &&
 
-.PHONY: setup demo test test-transformers test-debian test-install lint format benchmark clean
+.PHONY: setup demo test test-transformers test-debian test-vendors test-portability test-install \
+	lint format benchmark clean
 
 setup:
 	scripts/setup
@@ -17,6 +18,12 @@ test-transformers: setup
 
 test-debian: setup
 	$(ACTIVATE) scripts/test-debian
+
+test-vendors: setup
+	$(ACTIVATE) scripts/test-vendors
+
+test-portability: setup
+	$(ACTIVATE) scripts/test-portability
 
 test-install: setup
 	$(ACTIVATE) scripts/check-install

@@ -80,8 +80,9 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
         ]
         jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
         subprocess.run(["cmake", "-S", ROOT, "-B", build, *configure], check=True)
-        subprocess.run(["cmake", "--build", build, "--parallel", jobs], check=True)
-        subprocess.run(["cmake", "--install", build, "--prefix", package], check=True)
+        release = ["--config", "Release"]  # Visual Studio's generator ignores the build type
+        subprocess.run(["cmake", "--build", build, *release, "--parallel", jobs], check=True)
+        subprocess.run(["cmake", "--install", build, *release, "--prefix", package], check=True)
         (package / "_torch_version.txt").write_text(torch["version"])
 
 

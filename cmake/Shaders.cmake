@@ -62,7 +62,7 @@ macro(variant shader variant)
       COMMENT "Compiling shader ${name}")
     list(APPEND spirv_files ${spirv}/${name}.inc)
     string(APPEND SPIRV_ARRAYS "const uint32_t ${name}[] = {\n#include \"spirv/${name}.inc\"\n};\n")
-    string(APPEND SPIRV_LOOKUPS "  if (name == \"${name}\") return ${name};\n")
+    string(APPEND SPIRV_ENTRIES "      {\"${name}\", ${name}},\n")
   endif()
 endmacro()
 

@@ -7,6 +7,8 @@
 
 #include "bridge/cuda/interop.h"
 #include "shaders/common/interface.h"
+#include "vulkan/settings.h"
+#include "vulkan/speed.h"
 
 namespace gpuops::bridge {
 namespace {
@@ -26,9 +28,8 @@ Context::Context(const vulkan::PhysicalDevice& physical)
     : device(physical),
       queue(device, [this] { reclaim(true); }),
       video_pool(source(*this, Placement::Video)),
-      resident_pool(
-          source(*this, info().features.mapped_video ? Placement::MappedVideo : Placement::Host)),
-      host_pool(source(*this, Placement::Host)),
+      resident_pool(source(*this, Placement::Resident)),
+      staging_pool(source(*this, Placement::Staging)),
       faults_(allocate(kFaultSlots * sizeof(Fault), Placement::Host)) {
   std::memset(faults_->mapped(), 0, faults_->size());
 }
@@ -53,7 +54,16 @@ void Context::reclaim(bool from_torch) {
 }
 
 void Context::trim_pools() {
-  for (vulkan::Pool* pool : {&video_pool, &resident_pool, &host_pool}) pool->trim();
+  for (vulkan::Pool* pool : {&video_pool, &resident_pool, &staging_pool}) pool->trim();
+}
+
+double Context::submission_flops(double wanted) {
+  const bool needed = wanted > vulkan::kLeastSubmissionFlops && measured_flops_ == 0;
+  if (needed && vulkan::tuned("measure_speed", info().tuning.has_watchdog ? 1 : 0) != 0) {
+    queue.wait_idle();
+    measured_flops_ = vulkan::measure_submission_flops(device);
+  }
+  return std::max(measured_flops_, vulkan::kLeastSubmissionFlops);
 }
 
 Link& Context::link(c10::Device torch_device) {

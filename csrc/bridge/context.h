@@ -27,6 +27,8 @@ class Context {
 
   Link& link(c10::Device torch_device);
   void empty_cache();
+  // The most work for one submission, measured once a call wants more than a slow GPU is given.
+  double submission_flops(double wanted);
 
   // Where a kernel records an index that is out of range. `message` is a string literal in which
   // each {} stands for the index and then the limit.
@@ -38,8 +40,8 @@ class Context {
   std::recursive_mutex mutex;  // held for a whole op
   vulkan::Queue queue;
   vulkan::Pool video_pool;
-  vulkan::Pool resident_pool;  // mapped video memory where there is any
-  vulkan::Pool host_pool;
+  vulkan::Pool resident_pool;
+  vulkan::Pool staging_pool;
 
  private:
   void reclaim(bool from_torch);
@@ -49,6 +51,7 @@ class Context {
   std::unique_ptr<Link> cuda_link_;
   std::shared_ptr<vulkan::Buffer> faults_;
   std::vector<const char*> fault_messages_;
+  double measured_flops_ = 0;
 };
 
 }  // namespace gpuops::bridge

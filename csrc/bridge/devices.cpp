@@ -1,7 +1,6 @@
 #include "bridge/devices.h"
 
 #include <c10/util/Exception.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
@@ -95,10 +94,11 @@ int device_matching(c10::Device device) {
   const auto found = std::ranges::find_if(all, [&](const DeviceInfo& info) {
     return info.uuid == uuid && info.usable() && info.features.external_memory;
   });
-  TORCH_CHECK(found != all.end(), "gpuops: no Vulkan device can share memory with ", device,
-              ". Vulkan lists ", describe(all),
-              ". NVIDIA's Vulkan driver comes with its display driver; in a container, set "
-              "NVIDIA_DRIVER_CAPABILITIES=all.");
+  TORCH_CHECK(
+      found != all.end(), "gpuops: no Vulkan device can share memory with ", device,
+      ". Vulkan lists ", describe(all),
+      ". NVIDIA's Vulkan driver comes with its display driver; in a container, set "
+      "NVIDIA_DRIVER_CAPABILITIES=all. WSL2 has no such driver, so pass CPU tensors there.");
   return found->index;
 }
 
@@ -119,7 +119,7 @@ void for_open_contexts(const Action& action) {
 std::vector<DeviceInfo> devices() {
   static std::once_flag first_use;
   std::call_once(first_use, [] {
-    pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    platform::call_in_forked_children([] { forked = true; });
     vulkan::on_out_of_memory([](const std::string& message) {
       throw OutOfMemory({__func__, __FILE__, __LINE__}, message);
     });

@@ -7,29 +7,30 @@
 #include <vector>
 
 #include "vulkan/device_info.h"
+#include "vulkan/platform.h"
 
 namespace gpuops::bridge {
 
 class Context;
 
-std::vector<vulkan::DeviceInfo> devices();
+GPUOPS_API std::vector<vulkan::DeviceInfo> devices();
 
 // Opens the device on first use. Throws an error that says what to install if there is none.
 Context& context_for(c10::Device device);
-const vulkan::DeviceInfo& device_info(c10::Device device);
+GPUOPS_API const vulkan::DeviceInfo& device_info(c10::Device device);
 
 // Selects the device for CPU tensors.
-void set_device(int index);
-void wait_idle();
+GPUOPS_API void set_device(int index);
+GPUOPS_API void wait_idle();
 // Waits, then raises any fault that a kernel recorded.
-void synchronize();
-void empty_cache();
+GPUOPS_API void synchronize();
+GPUOPS_API void empty_cache();
 // For exit: waits for the work in flight, and then lets only this thread start more.
-void close_devices();
+GPUOPS_API void close_devices();
 
 // Vulkan objects do not survive fork(), so a child must neither use nor free them.
 bool in_forked_child();
 
-void provoke_validation();
+GPUOPS_API void provoke_validation();
 
 }  // namespace gpuops::bridge

@@ -10,6 +10,7 @@
 #include "bridge/resident_ranges.h"
 #include "vulkan/arithmetic.h"
 #include "vulkan/settings.h"
+#include "vulkan/speed.h"
 
 namespace gpuops::bridge {
 namespace {
@@ -87,23 +88,27 @@ class HostLink final : public Link {
     };
     const auto copied_through = [&](const Span& mapped) {
       if (first.reads()) gather(boxes, mapped.mapped(), copy_on_host);
+      // Even if only kernels write it: a line that the CPU still holds could overwrite their work.
+      mapped.buffer->flush(mapped.offset, bytes);
       if (first.writes()) {
-        scope.after_submission.emplace_back(
-            [boxes, packed = mapped.mapped()] { scatter(boxes, packed, copy_on_host); });
+        scope.after_submission.emplace_back([boxes, mapped, bytes] {
+          mapped.buffer->invalidate(mapped.offset, bytes);
+          scatter(boxes, mapped.mapped(), copy_on_host);
+        });
       }
       return mapped;
     };
     if (features_.unified_memory ||
         (!first.reads() &&
          bytes <= vulkan::tuned("direct_download_bytes", kLargestDirectDownload))) {
-      return copied_through(allocate(context_.host_pool));
+      return copied_through(allocate(context_.staging_pool));
     }
     if (features_.mapped_video && !first.writes() && bytes <= kLargestDirectUpload) {
       return copied_through(allocate(context_.resident_pool));
     }
 
     const std::optional<Span> imported = import_for_transfer(boxes, bytes);
-    const Span host = imported ? *imported : copied_through(allocate(context_.host_pool));
+    const Span host = imported ? *imported : copied_through(allocate(context_.staging_pool));
     const Span mirror = allocate(context_.video_pool);
     if (first.reads()) context_.queue.upload(host, mirror, bytes);
     if (first.writes()) {
@@ -113,6 +118,12 @@ class HostLink final : public Link {
   }
 
   int64_t staging_budget() const override { return kChunkBytes; }
+
+  // Without resizable BAR, kernels read resident tensors across the bus: 2 GiB take up to 0.5 s.
+  double most_flops() const override {
+    const bool across_bus = !features_.unified_memory && !features_.mapped_video;
+    return across_bus ? 2 * kGiB * vulkan::kFlopsPerByte : HUGE_VAL;
+  }
 
   void submit(Scope scope) override {
     const auto ticket = context_.queue.submit();
@@ -189,7 +200,7 @@ class HostLink final : public Link {
   void measure_routes(RouteTimes& times, int64_t bytes) {
     std::vector<std::byte> sample(bytes, std::byte{1});
     const View plain{.data = sample.data(), .sizes = {bytes}};
-    const vulkan::Block staging = context_.host_pool.allocate(bytes);
+    const vulkan::Block staging = context_.staging_pool.allocate(bytes);
     const View staged = plain.packed_at(staging.span().mapped());
     keep_best_time(times.copy_seconds, [&] { copy_on_host(staged, plain); });
     if (import(plain)) keep_best_time(times.import_seconds, [&] { import(plain); });

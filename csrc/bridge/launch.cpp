@@ -7,6 +7,7 @@
 #include "bridge/context.h"
 #include "bridge/devices.h"
 #include "bridge/interrupt.h"
+#include "vulkan/speed.h"
 
 namespace gpuops::bridge {
 namespace {
@@ -187,13 +188,25 @@ double Launch::load_of(c10::ArrayRef<View> views) {
   return std::max(
       {share(staged, tuned("staging_bytes", std::min(link_.staging_budget(), in_one_buffer))),
        share(imported, std::min(kImportWindow, in_one_buffer)),
-       share(traffic, tuned("submission_bytes", device().tuning.submission_bytes))});
+       tuned("submission_bytes", 0) != 0
+           ? share(traffic, tuned("submission_bytes", 0))
+           : submissions_for(static_cast<double>(traffic) * vulkan::kFlopsPerByte)});
+}
+
+double Launch::submissions_for(double flops) {
+  const double budget = std::min(context_.submission_flops(flops), link_.most_flops());
+  return flops / static_cast<double>(tuned("submission_flops", static_cast<int64_t>(budget)));
+}
+
+int64_t Launch::step_for(int64_t count, double flops, int64_t multiple) {
+  const auto pieces = static_cast<int64_t>(std::ceil(submissions_for(flops)));
+  return round_up(ceil_div(count, std::max<int64_t>(pieces, 1)), multiple);
 }
 
 void Launch::for_chunks(int64_t rows, c10::ArrayRef<View> views,
                         c10::function_ref<void(Chunk)> body, ChunkRule rule) {
   if (rows == 0) return;
-  const double load = std::max(load_of(views), rule.flops / device().tuning.submission_flops);
+  const double load = std::max(load_of(views), submissions_for(rule.flops));
   const int64_t chunks =
       std::max(static_cast<int64_t>(std::ceil(load)), ceil_div(rows, rule.max_rows));
   const int64_t step = round_up(ceil_div(rows, chunks), rule.multiple);

@@ -71,6 +71,8 @@ class Launch {
   // See Context::fault_slot.
   Address fault_slot(const char* message);
 
+  // How many of `count` things, which together take `flops`, one submission may hold.
+  int64_t step_for(int64_t count, double flops, int64_t multiple);
   // Covers `rows` rows with chunks, each small enough to stage, to import and to finish before a
   // watchdog fires. `views` are what the body binds chunk by chunk.
   void for_chunks(int64_t rows, c10::ArrayRef<View> views, c10::function_ref<void(Chunk)> body,
@@ -86,7 +88,8 @@ class Launch {
                 const std::type_identity_t<Parameters>& parameters, int64_t groups,
                 Order order = Order::AfterEarlier) {
     static_assert(sizeof(Parameters) <= 128, "Vulkan guarantees 128 bytes of push constants");
-    kernel.NATIVE_HALF = device().features.native_half;
+    kernel.TRUSTED_ROUNDING = device().features.native_half;
+    kernel.COSTLY_PRECISE = device().tuning.costly_precise;
     record(kernel.specialization(), std::as_bytes(std::span(&parameters, 1)), groups, order);
   }
 
@@ -107,6 +110,7 @@ class Launch {
   std::optional<Address> locate_if_cheap(const View& view);
   Address pack(const Boxes& boxes);
   Address repack_on_device(const Boxes& boxes);
+  double submissions_for(double flops);
   double load_of(c10::ArrayRef<View> views);
   void record(const vulkan::Specialization& kernel, std::span<const std::byte> push, int64_t groups,
               Order order);

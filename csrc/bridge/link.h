@@ -1,6 +1,7 @@
 // How the memory of one torch device reaches a Vulkan device.
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <vector>
 
@@ -46,6 +47,8 @@ class Link {
   virtual vulkan::Span stage(const Boxes& boxes, Scope& scope) = 0;
   // The most that one submission should stage.
   virtual int64_t staging_budget() const = 0;
+  // Limits a submission's work where its tensors are slow to reach.
+  virtual double most_flops() const { return HUGE_VAL; }
 
   // Submits what the queue has recorded, and finishes `scope` in order with it.
   virtual void submit(Scope scope) = 0;

@@ -4,7 +4,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
-#include <sys/mman.h>
 
 #include "bridge/context.h"
 #include "bridge/devices.h"
@@ -12,6 +11,7 @@
 #include "bridge/resident_ranges.h"
 #include "vulkan/arithmetic.h"
 #include "vulkan/counters.h"
+#include "vulkan/platform.h"
 #include "vulkan/settings.h"
 
 namespace gpuops::bridge {
@@ -61,8 +61,8 @@ class UnmappedAllocation {
   explicit UnmappedAllocation(size_t bytes)
       : size_(std::max<size_t>(bytes, 1)),
         block_(context_for(c10::kCPU).video_pool.allocate(size_)),
-        data_(mmap(nullptr, size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
-    TORCH_CHECK_WITH(OutOfMemoryError, data_ != MAP_FAILED, "gpuops: out of address space");
+        data_(platform::reserve_addresses(size_)) {
+    TORCH_CHECK_WITH(OutOfMemoryError, data_ != nullptr, "gpuops: out of address space");
     resident_ranges().add(data_, {.size = size_,
                                   .device_type = c10::kCPU,
                                   .context = &context_for(c10::kCPU),
@@ -71,7 +71,7 @@ class UnmappedAllocation {
 
   ~UnmappedAllocation() {
     resident_ranges().remove(data_);
-    munmap(data_, size_);
+    platform::release_addresses(data_, size_);
   }
 
   UnmappedAllocation(const UnmappedAllocation&) = delete;
@@ -146,8 +146,7 @@ at::Tensor empty_resident(at::IntArrayRef sizes, const at::TensorOptions& option
 }
 
 at::Tensor empty_for_kernels(at::IntArrayRef sizes, const at::TensorOptions& options) {
-  const bool unmapped =
-      options.device().is_cpu() && !device_info(c10::kCPU).features.unified_memory;
+  const bool unmapped = options.device().is_cpu() && !device_info(c10::kCPU).reads_resident_quickly;
   return unmapped ? empty_cpu<UnmappedAllocation>(sizes, options) : empty_resident(sizes, options);
 }
 

@@ -8,7 +8,4 @@ namespace gpuops::bridge {
 // False once the storage has been shrunk, as FSDP does to the parameters that it has sharded.
 bool lies_within_storage(const at::TensorBase& tensor);
 
-// Whether the pages under a CPU tensor refuse writes. It takes a system call.
-bool is_write_protected(const at::TensorBase& tensor);
-
 }  // namespace gpuops::bridge

@@ -4,6 +4,7 @@
 
 #include "bridge/resident.h"
 #include "bridge/storage.h"
+#include "vulkan/platform.h"
 
 namespace gpuops::ops {
 namespace {
@@ -91,9 +92,9 @@ void Checker::writable(const char* name, const Tensor& tensor) const {
   TORCH_CHECK(!bridge::overlaps_itself(bridge::read(tensor)), op_, ": expected each element of ",
               name, " to have its own memory, got one that overlaps itself (shape ", tensor.sizes(),
               ", strides ", tensor.strides(), "); clone it first");
-  // Only memory that NumPy or a file lends pays for the question.
+  // Only memory that NumPy or a file lends pays for the system call.
   TORCH_CHECK(!tensor.is_cpu() || bridge::owns_its_memory(tensor) || bridge::is_resident(tensor) ||
-                  !bridge::is_write_protected(tensor),
+                  tensor.numel() == 0 || !platform::is_write_protected(tensor.const_data_ptr()),
               op_, ": expected ", name, " to be writable, got read-only memory; clone it first");
 }
 

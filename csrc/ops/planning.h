@@ -46,6 +46,7 @@ inline std::string_view variant_for(uint32_t type) {
 
 template <class Kernel>
 Kernel with_matrices(Kernel kernel, MatrixShape shape) {
+  kernel.full_subgroups = true;
   kernel.SHAPE_M = shape.m;
   kernel.SHAPE_N = shape.n;
   kernel.SHAPE_K = shape.k;

@@ -85,6 +85,16 @@ PYBIND11_MODULE(_C, module) {
   module.def("synchronize", &bridge::synchronize, without_gil);
   module.def("wait_idle", &bridge::wait_idle, without_gil);
   module.def("empty_cache", &bridge::empty_cache, without_gil);
+  module.def("shaders", [] {
+    py::list names;
+    for (const auto& shader : vulkan::embedded_spirv()) names.append(shader.first);
+    return names;
+  });
+  module.def("feature_names", [] {
+    py::list names;
+    for (vulkan::Features none; const auto& feature : none.by_name()) names.append(feature.first);
+    return names;
+  });
   module.def("stats", &stats);
   module.def("keep_forever", [](py::handle value) { value.inc_ref(); });
   module.def("reset_peak_stats", [] {

@@ -1,10 +1,10 @@
 #include "vulkan/api.h"
 
-#include <dlfcn.h>
-
 #include <atomic>
 #include <cstdlib>
 #include <string>
+
+#include "vulkan/platform.h"
 
 namespace gpuops::vulkan {
 namespace {
@@ -16,7 +16,7 @@ std::atomic<void (*)(const std::string&)> out_of_memory_thrower{nullptr};
 const char* const kInstallAdvice =
     "Install the Vulkan loader and your GPU's Vulkan 1.2 driver (Debian and Ubuntu: `apt install "
     "libvulkan1 mesa-vulkan-drivers`, which includes the software driver lavapipe; NVIDIA's comes "
-    "with its display driver), then check with `python -m gpuops`.";
+    "with its display driver; macOS needs MoltenVK), then check with `python -m gpuops`.";
 
 void on_out_of_memory(void (*thrower)(const std::string& message)) {
   out_of_memory_thrower = thrower;
@@ -44,15 +44,16 @@ void check(VkResult result, const char* call) {
 }
 
 PFN_vkGetInstanceProcAddr open_loader() {
-  const char* const fallback = std::getenv("GPUOPS_VULKAN_LOADER");
-  for (const char* name : {"libvulkan.so.1", "libvulkan.1.dylib", "libMoltenVK.dylib", fallback}) {
-    void* library = name != nullptr ? dlopen(name, RTLD_NOW | RTLD_LOCAL) : nullptr;
+  std::vector names(platform::vulkan_loaders().begin(), platform::vulkan_loaders().end());
+  if (const char* fallback = std::getenv("GPUOPS_VULKAN_LOADER")) names.push_back(fallback);
+  for (const char* name : names) {
+    void* library = platform::open_library(name);
     if (library == nullptr) continue;
-    if (void* entry = dlsym(library, "vkGetInstanceProcAddr")) {
+    if (void* entry = platform::find_symbol(library, "vkGetInstanceProcAddr")) {
       return reinterpret_cast<PFN_vkGetInstanceProcAddr>(entry);
     }
   }
-  throw Error(std::string("gpuops: cannot open the Vulkan loader, libvulkan.so.1. ") +
+  throw Error(std::string("gpuops: cannot open the Vulkan loader, ") + names.front() + ". " +
               kInstallAdvice);
 }
 

@@ -68,6 +68,7 @@ void check(VkResult result, const char* call);
   X(DestroySemaphore) \
   X(DestroyShaderModule) \
   X(EndCommandBuffer) \
+  X(FlushMappedMemoryRanges) \
   X(FreeMemory) \
   X(GetBufferDeviceAddress) \
   X(GetBufferMemoryRequirements) \
@@ -77,6 +78,7 @@ void check(VkResult result, const char* call);
   X(GetQueryPoolResults) \
   X(GetSemaphoreCounterValue) \
   X(GetSemaphoreFdKHR) \
+  X(InvalidateMappedMemoryRanges) \
   X(MapMemory) \
   X(QueueBindSparse) \
   X(QueueSubmit) \

@@ -1,12 +1,9 @@
 #include "vulkan/buffer.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <string>
 
+#include "vulkan/arithmetic.h"
 #include "vulkan/queue.h"
 
 namespace gpuops::vulkan {
@@ -14,28 +11,26 @@ namespace {
 
 constexpr auto kHostPointer = VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT;
 constexpr auto kDescriptor = VK_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD_BIT;
-constexpr VkMemoryPropertyFlags kLocal = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
-constexpr VkMemoryPropertyFlags kCached = VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
-// Vulkan guarantees a coherent mappable type, so nothing here flushes or invalidates.
-constexpr VkMemoryPropertyFlags kMapped =
-    VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
 
-std::optional<uint32_t> memory_type(const Device& device, uint32_t allowed, Placement placement) {
-  switch (placement) {
-    case Placement::MappedVideo:
-      return device.memory_type(allowed, kLocal | kMapped, kCached);
-    case Placement::Host:
-      return device.memory_type(allowed, kMapped, kCached, kLocal);
-    default:
-      return device.memory_type(allowed, kLocal, 0, kMapped);
+std::vector<uint32_t> types_for(const Device& device, Placement placement, uint32_t allowed) {
+  return memory_types(device.physical().memory, device.info().features, placement, allowed);
+}
+
+std::shared_ptr<Memory> allocate_memory(const Device& device, uint64_t size,
+                                        std::span<const uint32_t> types, const void* next) {
+  if (types.empty()) throw Error("gpuops: " + device.info().name + " has no suitable memory type");
+  try {
+    return std::make_shared<Memory>(device, size, types.front(), next);
+  } catch (const OutOfMemory&) {
+    if (types.size() == 1) throw;
+    return allocate_memory(device, size, types.subspan(1), next);
   }
 }
 
 std::shared_ptr<Memory> try_import(const Device& device, uint64_t size,
-                                   std::optional<uint32_t> type, const void* import) {
-  if (!type) return nullptr;
+                                   const std::vector<uint32_t>& types, const void* import) {
   try {
-    return std::make_shared<Memory>(device, size, *type, import);
+    return allocate_memory(device, size, types, import);
   } catch (const std::exception&) {
     return nullptr;  // drivers refuse with any error code; the caller stages instead
   }
@@ -43,8 +38,8 @@ std::shared_ptr<Memory> try_import(const Device& device, uint64_t size,
 
 // A range rounded out to more than a page may reach into a hole, which must not be imported.
 bool is_all_mapped(const Device& device, std::byte* data, uint64_t size) {
-  static const auto page_bytes = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
-  return device.info().host_import_alignment <= page_bytes || msync(data, size, MS_ASYNC) == 0;
+  return device.info().host_import_alignment <= platform::page_bytes() ||
+         platform::is_mapped(data, size);
 }
 
 }  // namespace
@@ -73,14 +68,12 @@ std::shared_ptr<Buffer> Buffer::allocate(const Device& device, uint64_t size, Pl
   const bool exported = placement == Placement::Exported;
   auto buffer = std::make_shared<Buffer>(device, size, exported ? kDescriptor : 0);
   const VkMemoryRequirements needs = buffer->requirements();
-  const auto type = memory_type(device, needs.memoryTypeBits, placement);
-  if (!type) throw Error("gpuops: " + info.name + " has no suitable memory type");
-
   const VkExportMemoryAllocateInfo export_info{
       .sType = VK_STRUCTURE_TYPE_EXPORT_MEMORY_ALLOCATE_INFO, .handleTypes = kDescriptor};
   auto memory =
-      std::make_shared<Memory>(device, needs.size, *type, exported ? &export_info : nullptr);
-  if (placement == Placement::MappedVideo || placement == Placement::Host) {
+      allocate_memory(device, needs.size, types_for(device, placement, needs.memoryTypeBits),
+                      exported ? &export_info : nullptr);
+  if (placement != Placement::Video && !exported) {
     void* mapped = nullptr;
     const VkResult result =
         device.api().MapMemory(device.handle(), memory->handle(), 0, VK_WHOLE_SIZE, 0, &mapped);
@@ -108,7 +101,7 @@ std::shared_ptr<Buffer> Buffer::import_host(const Device& device, std::byte* dat
       .handleType = kHostPointer,
       .pHostPointer = data};
   const uint32_t allowed = needs.memoryTypeBits & pointer.memoryTypeBits;
-  auto memory = try_import(device, size, memory_type(device, allowed, Placement::Host), &import);
+  auto memory = try_import(device, size, types_for(device, Placement::Host, allowed), &import);
   if (!memory) return nullptr;
   buffer->mapped_ = data;
   buffer->bind(std::move(memory));
@@ -118,13 +111,11 @@ std::shared_ptr<Buffer> Buffer::import_host(const Device& device, std::byte* dat
 std::shared_ptr<Memory> Buffer::import_fd(const Device& device, int fd, uint64_t size) {
   // The validation layer remembers the numbers of descriptors that Vulkan once exported, and would
   // take this one for the same. Those numbers are low.
-  if (const int renumbered = fcntl(fd, F_DUPFD_CLOEXEC, 512); renumbered >= 0) {
-    close(std::exchange(fd, renumbered));
-  }
+  fd = platform::renumber_descriptor(fd, 512);
   const VkImportMemoryFdInfoKHR import{
       .sType = VK_STRUCTURE_TYPE_IMPORT_MEMORY_FD_INFO_KHR, .handleType = kDescriptor, .fd = fd};
-  auto memory = try_import(device, size, memory_type(device, ~0U, Placement::Exported), &import);
-  if (!memory) close(fd);  // only a successful import takes the descriptor
+  auto memory = try_import(device, size, types_for(device, Placement::Exported, ~0U), &import);
+  if (!memory) platform::close_descriptor(fd);  // only a successful import takes the descriptor
   return memory;
 }
 
@@ -151,6 +142,28 @@ std::shared_ptr<Buffer> Buffer::join(const Device& device, Queue& queue,
                      .pBinds = binds.data()});
   buffer->query_address();
   return buffer;
+}
+
+void Buffer::flush(uint64_t offset, uint64_t bytes) const {
+  synchronize(device_.api().FlushMappedMemoryRanges, offset, bytes);
+}
+
+void Buffer::invalidate(uint64_t offset, uint64_t bytes) const {
+  synchronize(device_.api().InvalidateMappedMemoryRanges, offset, bytes);
+}
+
+void Buffer::synchronize(PFN_vkFlushMappedMemoryRanges call, uint64_t offset,
+                         uint64_t bytes) const {
+  const Memory& memory = *pieces_.front();
+  const VkMemoryType& type = device_.physical().memory.memoryTypes[memory.type()];
+  if ((type.propertyFlags & VK_MEMORY_PROPERTY_HOST_COHERENT_BIT) != 0) return;
+  // The most that nonCoherentAtomSize may be. A pool's blocks never share one.
+  constexpr uint64_t kAtom = 256;
+  const VkMappedMemoryRange range{.sType = VK_STRUCTURE_TYPE_MAPPED_MEMORY_RANGE,
+                                  .memory = memory.handle(),
+                                  .offset = offset / kAtom * kAtom,
+                                  .size = round_up(offset % kAtom + bytes, kAtom)};
+  check(call(device_.handle(), 1, &range), "a flush of mapped memory");
 }
 
 int Buffer::export_fd() const {

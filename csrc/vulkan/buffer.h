@@ -6,17 +6,11 @@
 #include <vector>
 
 #include "vulkan/memory.h"
+#include "vulkan/memory_types.h"
 
 namespace gpuops::vulkan {
 
 class Queue;
-
-enum class Placement : uint8_t {
-  Video,        // the device's own memory
-  MappedVideo,  // the same, mapped: quick for the CPU to write, slow to read on a discrete GPU
-  Host,         // mapped system memory that the CPU caches
-  Exported,     // the device's own memory, shareable by file descriptor
-};
 
 class Buffer {
  public:
@@ -41,6 +35,10 @@ class Buffer {
   std::byte* mapped() const { return mapped_; }
   bool shared_with_other_api() const { return shared_; }
 
+  // For Placement::Staging: after the CPU has written a range, and before it reads one.
+  void flush(uint64_t offset, uint64_t bytes) const;
+  void invalidate(uint64_t offset, uint64_t bytes) const;
+
   // For Placement::Exported. The caller owns the descriptor.
   int export_fd() const;
   uint64_t allocation_size() const { return pieces_.front()->size(); }
@@ -49,6 +47,7 @@ class Buffer {
   VkMemoryRequirements requirements() const;
   void bind(std::shared_ptr<Memory> memory);
   void query_address();
+  void synchronize(PFN_vkFlushMappedMemoryRanges call, uint64_t offset, uint64_t bytes) const;
 
   const Device& device_;
   uint64_t size_;

@@ -1,6 +1,7 @@
 #include "vulkan/cooperative_matrix.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "vulkan/kernel.h"
 
@@ -61,8 +62,11 @@ bool has_workgroup_shape(const std::vector<VkCooperativeMatrixFlexibleDimensions
 void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
                                   VkPhysicalDevice handle, const std::set<std::string>& extensions,
                                   DeviceInfo& info) {
-  if (!extensions.contains(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME)) return;
-  if (!is_built("cooperative_matrix") || !has_working_matrices(info)) return;
+  const bool wants_nv2 = std::exchange(info.features.cooperative_matrix2, false);
+  if (!std::exchange(info.features.cooperative_matrix, false) || !is_built("cooperative_matrix") ||
+      !extensions.contains(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME)) {
+    return;
+  }
   CooperativeMatrixFeatures supported;
   VkPhysicalDeviceFeatures2 core{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2};
   VkPhysicalDeviceVulkan12Features v12{.sType =
@@ -70,7 +74,8 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
   chain(core, v12);
   chain(core, supported.khr);
   if (extensions.contains(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME)) chain(core, supported.bfloat16);
-  if (extensions.contains(VK_NV_COOPERATIVE_MATRIX_2_EXTENSION_NAME)) chain(core, supported.nv2);
+  if (wants_nv2 && extensions.contains(VK_NV_COOPERATIVE_MATRIX_2_EXTENSION_NAME))
+    chain(core, supported.nv2);
   api.GetPhysicalDeviceFeatures2(handle, &core);
   if ((supported.khr.cooperativeMatrix & v12.shaderFloat16 & v12.vulkanMemoryModel &
        v12.vulkanMemoryModelDeviceScope) == 0) {
@@ -101,7 +106,7 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
           instance, handle, "vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV",
           VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_FLEXIBLE_DIMENSIONS_PROPERTIES_NV);
   info.features.cooperative_matrix2 =
-      is_built("cooperative_matrix2") &&
+      info.features.cooperative_matrix && is_built("cooperative_matrix2") &&
       has_workgroup_shape(flexible, VK_COMPONENT_TYPE_FLOAT16_KHR) &&
       (info.bfloat16_shape.m == 0 || has_workgroup_shape(flexible, VK_COMPONENT_TYPE_BFLOAT16_KHR));
 }
@@ -135,8 +140,9 @@ void CooperativeMatrixFeatures::enable(const DeviceInfo& info, VkPhysicalDeviceF
 
 void inspect_cooperative_matrices(VkInstance /*instance*/, const InstanceApi& /*api*/,
                                   VkPhysicalDevice /*handle*/,
-                                  const std::set<std::string>& /*extensions*/,
-                                  DeviceInfo& /*info*/) {}
+                                  const std::set<std::string>& /*extensions*/, DeviceInfo& info) {
+  info.features.cooperative_matrix = info.features.cooperative_matrix2 = false;
+}
 
 void CooperativeMatrixFeatures::enable(const DeviceInfo& /*info*/,
                                        VkPhysicalDeviceFeatures2& /*core*/,

@@ -11,7 +11,7 @@
 
 namespace gpuops::vulkan {
 
-// Fills in the matrix features and shapes.
+// Fills in the shapes, if the matrix features are still on, and turns off those that are absent.
 void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
                                   VkPhysicalDevice handle, const std::set<std::string>& extensions,
                                   DeviceInfo& info);

@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cstdint>
 
+#include "vulkan/platform.h"
+
 namespace gpuops::vulkan {
 
 class Gauge {
@@ -34,6 +36,6 @@ struct Counters {
   Gauge imported;   // torch's CUDA memory that Vulkan holds
 };
 
-extern Counters counters;
+GPUOPS_API extern Counters counters;
 
 }  // namespace gpuops::vulkan

@@ -28,12 +28,6 @@ class Device {
   void check(VkResult result, const char* call) const;
   bool is_lost() const { return lost_; }
 
-  // Among the `allowed` types that have the `required` flags, the first that has the most of
-  // `preferred` and the fewest of `avoided`.
-  std::optional<uint32_t> memory_type(uint32_t allowed, VkMemoryPropertyFlags required,
-                                      VkMemoryPropertyFlags preferred = 0,
-                                      VkMemoryPropertyFlags avoided = 0) const;
-
  private:
   friend class Memory;
 

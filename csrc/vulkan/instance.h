@@ -6,6 +6,7 @@
 
 #include "vulkan/api.h"
 #include "vulkan/physical_device.h"
+#include "vulkan/platform.h"
 
 namespace gpuops::vulkan {
 
@@ -38,6 +39,6 @@ Validation validation();
 // Prints a finding of the runtime's own checks, and keeps it with the validation layer's.
 void report(const std::string& message);
 // Removes and returns what has been reported.
-std::vector<std::string> take_validation_messages();
+GPUOPS_API std::vector<std::string> take_validation_messages();
 
 }  // namespace gpuops::vulkan

@@ -1,14 +1,17 @@
-// A shader with values for its constants. shaders/common/interface.h declares them with these
-// types.
+// A shader with values for its constants, which shaders/common/interface.h declares.
 #pragma once
 
 #include <array>
 #include <bit>
 #include <concepts>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
+#include <tuple>
+
+#include "vulkan/platform.h"
 
 namespace gpuops::vulkan {
 
@@ -17,14 +20,18 @@ constexpr uint32_t kMaxConstants = 24;
 // All that selects a pipeline. The names are string literals.
 struct Specialization {
   std::string_view shader;
-  std::string_view variant;                         // see shaders/variants.cmake
+  std::string_view variant;  // see shaders/variants.cmake
+  bool full_subgroups = false;
   std::array<uint32_t, kMaxConstants> constants{};  // by constant_id
 
   uint32_t threads() const { return constants[0]; }
   std::string name() const {
     return std::string(shader).append(variant.empty() ? "" : "_").append(variant);
   }
-  auto operator<=>(const Specialization&) const = default;
+  bool operator<(const Specialization& other) const {
+    return std::tie(shader, variant, full_subgroups, constants) <
+           std::tie(other.shader, other.variant, other.full_subgroups, other.constants);
+  }
 };
 
 template <uint32_t Id, class Type>
@@ -43,10 +50,13 @@ template <class Parameters, class Constants>
 struct Kernel : Constants {
   std::string_view shader;
   std::string_view variant;
+  // Every subgroup has the device's `subgroup_size` lanes. Otherwise the driver chooses the width,
+  // which on Intel decides how many registers a thread has.
+  bool full_subgroups = false;
 
   Specialization specialization() const {
     using Pairs = std::array<std::array<uint32_t, 2>, sizeof(Constants) / 8>;
-    Specialization made{shader, variant};
+    Specialization made{shader, variant, full_subgroups};
     for (const auto [id, value] : std::bit_cast<Pairs, Constants>(*this))
       made.constants[id] = value;
     return made;
@@ -62,8 +72,8 @@ struct Shader {
   }
 };
 
-// The SPIR-V that the build embedded; empty if it built no such shader.
-std::span<const uint32_t> embedded_spirv(std::string_view name);
+// The SPIR-V that the build embedded, by the name of each shader and variant.
+GPUOPS_API const std::map<std::string, std::span<const uint32_t>>& embedded_spirv();
 // Whether the build has the variants with this need.
 bool is_built(std::string_view need);
 

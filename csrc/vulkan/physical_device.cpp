@@ -4,6 +4,7 @@
 #include <set>
 
 #include "vulkan/cooperative_matrix.h"
+#include "vulkan/memory_types.h"
 #include "vulkan/settings.h"
 
 namespace gpuops::vulkan {
@@ -71,9 +72,15 @@ void inspect_properties(const InstanceApi& api, PhysicalDevice& physical) {
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES};
   VkPhysicalDeviceExternalMemoryHostPropertiesEXT host{
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_MEMORY_HOST_PROPERTIES_EXT};
+  VkPhysicalDeviceSubgroupSizeControlPropertiesEXT subgroups{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_PROPERTIES_EXT};
+  VkPhysicalDeviceShaderIntegerDotProductPropertiesKHR dot{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_PROPERTIES_KHR};
   chain(all, v11);
   chain(all, v12);
   if (info.features.host_import) chain(all, host);
+  if (info.features.full_subgroups) chain(all, subgroups);
+  if (info.features.integer_dot) chain(all, dot);
   api.GetPhysicalDeviceProperties2(physical.handle, &all);
 
   const VkPhysicalDeviceLimits& limits = all.properties.limits;
@@ -81,7 +88,14 @@ void inspect_properties(const InstanceApi& api, PhysicalDevice& physical) {
   std::ranges::copy(v11.deviceUUID, info.uuid.begin());
   info.max_allocation_bytes = v11.maxMemoryAllocationSize;
   info.host_import_alignment = host.minImportedHostPointerAlignment;
-  info.subgroup_size = v11.subgroupSize;
+  info.driver_id = v12.driverID;
+  info.subgroup_size = physical.default_subgroup_size = v11.subgroupSize;
+  if ((subgroups.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) != 0) {
+    info.narrowest_subgroup = subgroups.minSubgroupSize;
+    physical.max_subgroups = subgroups.maxComputeWorkgroupSubgroups;
+  }
+  info.quick_dot = dot.integerDotProduct4x8BitPackedSignedAccelerated != VK_FALSE;
+  info.mixed_sign_dot = dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated != VK_FALSE;
   info.max_threads =
       std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]);
   info.max_shared_bytes = limits.maxComputeSharedMemorySize;
@@ -101,7 +115,6 @@ void inspect_properties(const InstanceApi& api, PhysicalDevice& physical) {
   }
 }
 
-// Follows `inspect_cooperative_matrices`.
 void inspect_vulkan13(const InstanceApi& api, uint32_t version, PhysicalDevice& physical) {
   VkPhysicalDeviceProperties2 all{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2};
   VkPhysicalDeviceVulkan13Properties v13{
@@ -113,17 +126,18 @@ void inspect_vulkan13(const InstanceApi& api, uint32_t version, PhysicalDevice& 
     physical.max_buffer_bytes = v13.maxBufferSize;
     info.max_allocation_bytes = std::min(info.max_allocation_bytes, physical.max_buffer_bytes);
   }
-  // Those kernels are SPIR-V 1.6, which needs Vulkan 1.3 and lets the driver vary the subgroup
-  // size.
+  // Those kernels are SPIR-V 1.6, which needs Vulkan 1.3 and lets subgroups vary in size.
   info.features.cooperative_matrix2 &=
       v13.minSubgroupSize == info.subgroup_size && v13.maxSubgroupSize == info.subgroup_size;
 }
 
 // An extension does not promise any handle type. Pools cannot use dedicated allocations.
 bool shares_buffers(const InstanceApi& api, VkPhysicalDevice handle,
-                    VkExternalMemoryHandleTypeFlagBits type, VkExternalMemoryFeatureFlags wanted) {
+                    VkExternalMemoryHandleTypeFlagBits type, VkExternalMemoryFeatureFlags wanted,
+                    VkBufferCreateFlags flags = 0) {
   const VkPhysicalDeviceExternalBufferInfo buffer{
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_BUFFER_INFO,
+      .flags = flags,
       .usage = kBufferUsage,
       .handleType = type};
   VkExternalBufferProperties properties{.sType = VK_STRUCTURE_TYPE_EXTERNAL_BUFFER_PROPERTIES};
@@ -147,11 +161,13 @@ bool exports_timelines(const InstanceApi& api, VkPhysicalDevice handle) {
 
 void inspect_features(const InstanceApi& api, const std::set<std::string>& extensions,
                       PhysicalDevice& physical) {
+  Features& features = physical.info.features;
   FeatureChain supported;
-  if (extensions.contains(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME)) {
+  if (features.full_subgroups && extensions.contains(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME)) {
     chain(supported.core, supported.subgroups);
   }
-  if (extensions.contains(VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME)) {
+  if (features.integer_dot &&
+      extensions.contains(VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME)) {
     chain(supported.core, supported.dot);
   }
   api.GetPhysicalDeviceFeatures2(physical.handle, &supported.core);
@@ -159,38 +175,28 @@ void inspect_features(const InstanceApi& api, const std::set<std::string>& exten
     if (*present == VK_FALSE) physical.info.missing.emplace_back(name);
   }
 
-  Features& features = physical.info.features;
   features.host_import =
-      extensions.contains(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME) &&
+      features.host_import && extensions.contains(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME) &&
       shares_buffers(api, physical.handle, VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT,
                      VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT);
   features.external_memory =
-      extensions.contains(VK_KHR_EXTERNAL_MEMORY_FD_EXTENSION_NAME) &&
+      features.external_memory && extensions.contains(VK_KHR_EXTERNAL_MEMORY_FD_EXTENSION_NAME) &&
       extensions.contains(VK_KHR_EXTERNAL_SEMAPHORE_FD_EXTENSION_NAME) &&
       shares_buffers(
           api, physical.handle, VK_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD_BIT,
           VK_EXTERNAL_MEMORY_FEATURE_EXPORTABLE_BIT | VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT) &&
       exports_timelines(api, physical.handle);
-  features.sparse_binding = supported.core.features.sparseBinding != VK_FALSE;
-  features.full_subgroups = supported.subgroups.computeFullSubgroups != VK_FALSE;
+  // Sparse buffers serve only to join imported memory.
+  features.sparse_binding =
+      features.sparse_binding && features.external_memory &&
+      supported.core.features.sparseBinding != VK_FALSE &&
+      shares_buffers(api, physical.handle, VK_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD_BIT,
+                     VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT,
+                     VK_BUFFER_CREATE_SPARSE_BINDING_BIT);
+  features.full_subgroups =
+      (supported.subgroups.computeFullSubgroups & supported.subgroups.subgroupSizeControl) != 0;
   features.integer_dot = supported.dot.shaderIntegerDotProduct != VK_FALSE;
   physical.portability_subset = extensions.contains(kPortabilitySubset);
-}
-
-void inspect_memory(const InstanceApi& api, PhysicalDevice& physical) {
-  api.GetPhysicalDeviceMemoryProperties(physical.handle, &physical.memory);
-  constexpr VkMemoryPropertyFlags kMapped =
-      VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
-  uint64_t mappable_bytes = 0;
-  for (uint32_t i = 0; i < physical.memory.memoryTypeCount; ++i) {
-    const VkMemoryType& type = physical.memory.memoryTypes[i];
-    if ((type.propertyFlags & VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT) == 0) continue;
-    const uint64_t size = physical.memory.memoryHeaps[type.heapIndex].size;
-    physical.info.memory_bytes = std::max(physical.info.memory_bytes, size);
-    if ((type.propertyFlags & kMapped) == kMapped) mappable_bytes = std::max(mappable_bytes, size);
-  }
-  // Without resizable BAR only a 256 MiB window is mappable, which is no home for tensors.
-  physical.info.features.mapped_video = mappable_bytes >= physical.info.memory_bytes / 2;
 }
 
 // Prefers a family without graphics, whose work does not queue behind the desktop's.
@@ -209,12 +215,15 @@ void choose_queue_family(const InstanceApi& api, PhysicalDevice& physical) {
   }
   physical.queue_family = static_cast<uint32_t>(best - families.begin());
   physical.timestamp_bits = best->timestampValidBits;
-  physical.info.features.timestamps = best->timestampValidBits > 0;
+  physical.info.features.timestamps &= best->timestampValidBits > 0;
   physical.info.features.sparse_binding &= (best->queueFlags & VK_QUEUE_SPARSE_BINDING_BIT) != 0;
 }
 
-void disable_features(Features& features) {
+// Each query comes only if its feature is still on, so this also avoids one that crashes.
+Features all_but_disabled() {
+  Features features;
   const auto switches = features.by_name();
+  for (const auto& known : switches) *known.second = true;
   for (const std::string& name : environment_list("GPUOPS_DISABLE")) {
     const auto found = std::ranges::find(switches, name, &std::pair<std::string, bool*>::first);
     if (found == switches.end()) {
@@ -224,6 +233,7 @@ void disable_features(Features& features) {
     }
     *found->second = false;
   }
+  return features;
 }
 
 }  // namespace
@@ -266,16 +276,18 @@ PhysicalDevice inspect(VkInstance instance, const InstanceApi& api, VkPhysicalDe
     return physical;
   }
   const std::set<std::string> extensions = extensions_of(api, handle);
+  info.features = all_but_disabled();
   inspect_features(api, extensions, physical);
   inspect_properties(api, physical);
-  tune(info);
-  inspect_memory(api, physical);
-  choose_queue_family(api, physical);
-  inspect_cooperative_matrices(instance, api, handle, extensions, info);
   inspect_vulkan13(api, basic.apiVersion, physical);
-  disable_features(info.features);
-  info.features.cooperative_matrix &= info.features.full_subgroups;
-  info.features.cooperative_matrix2 &= info.features.cooperative_matrix;
+  choose_queue_family(api, physical);
+  tune(info);
+  if (info.subgroup_size != physical.default_subgroup_size) {
+    info.max_threads = std::min(info.max_threads, info.subgroup_size * physical.max_subgroups);
+  }
+  api.GetPhysicalDeviceMemoryProperties(handle, &physical.memory);
+  describe_memory(physical.memory, info);
+  inspect_cooperative_matrices(instance, api, handle, extensions, info);
   return physical;
 }
 
@@ -294,7 +306,7 @@ VkDevice create_device(const InstanceApi& api, const PhysicalDevice& physical) {
   }
   if (features.full_subgroups) {
     extensions.push_back(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME);
-    enabled.subgroups.computeFullSubgroups = VK_TRUE;
+    enabled.subgroups.computeFullSubgroups = enabled.subgroups.subgroupSizeControl = VK_TRUE;
     chain(enabled.core, enabled.subgroups);
   }
   if (features.integer_dot) {

@@ -23,6 +23,8 @@ struct PhysicalDevice {
   uint64_t max_buffer_bytes = UINT64_MAX;
   uint32_t max_allocations = 0;
   uint32_t max_grid_width = 0;
+  uint32_t default_subgroup_size = 0;
+  uint32_t max_subgroups = 0;  // in a workgroup that asks for another size
   uint32_t timestamp_bits = 0;
 };
 

@@ -44,8 +44,7 @@ void Pipelines::make_room(uint64_t completed) {
 }
 
 Pipelines::Pipeline Pipelines::compile(const Specialization& kernel) const {
-  const auto spirv = embedded_spirv(kernel.name());
-  if (spirv.empty()) throw Error("gpuops: this build has no shader " + kernel.name());
+  const auto spirv = embedded_spirv().at(kernel.name());
   const DeviceInfo& info = device_.info();
   if (kernel.threads() > info.max_threads) {
     throw Error("gpuops: " + kernel.name() + " needs workgroups of " +
@@ -77,8 +76,12 @@ Pipelines::Pipeline Pipelines::compile(const Specialization& kernel) const {
                 .pName = "main",
                 .pSpecializationInfo = &specialization},
       .layout = layout()};
-  if (info.features.full_subgroups && kernel.threads() % info.subgroup_size == 0) {
+  VkPipelineShaderStageRequiredSubgroupSizeCreateInfoEXT width{
+      .sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO_EXT,
+      .requiredSubgroupSize = info.subgroup_size};
+  if (kernel.full_subgroups && kernel.threads() % info.subgroup_size == 0) {
     create.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT_EXT;
+    if (info.subgroup_size != device_.physical().default_subgroup_size) chain(create.stage, width);
   }
   VkPipeline pipeline = VK_NULL_HANDLE;
   check(device_.api().CreateComputePipelines(device_.handle(), VK_NULL_HANDLE, 1, &create, nullptr,

@@ -6,6 +6,7 @@
 
 #include "vulkan/device.h"
 #include "vulkan/kernel.h"
+#include "vulkan/platform.h"
 
 namespace gpuops::vulkan {
 
@@ -18,8 +19,8 @@ struct KernelTime {
 
 // Profiles nest. `start` returns the mark that `stop` takes; `stop` returns the kernels that were
 // retired in between.
-size_t start_profile();
-std::vector<KernelTime> stop_profile(size_t mark);
+GPUOPS_API size_t start_profile();
+GPUOPS_API std::vector<KernelTime> stop_profile(size_t mark);
 bool profiling();
 
 // The timestamps of one command buffer.

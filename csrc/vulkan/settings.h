@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "vulkan/platform.h"
+
 namespace gpuops::vulkan {
 
 // The comma-separated items of an environment variable.
@@ -14,6 +16,6 @@ std::vector<std::string> environment_list(const char* variable);
 
 // The override of `name`, from GPUOPS_TUNE (name=value,...) or `set_tuning`, else `chosen`.
 int64_t tuned(std::string_view name, int64_t chosen);
-void set_tuning(const std::string& name, std::optional<int64_t> value);
+GPUOPS_API void set_tuning(const std::string& name, std::optional<int64_t> value);
 
 }  // namespace gpuops::vulkan

@@ -1,71 +1,29 @@
-"""`python -m gpuops`: versions, devices, and a short check of each op."""
+"""Checks each kernel that this GPU would use against float64, and prints a report."""
 
+import argparse
+import os
 import platform
+import re
 import sys
-from collections.abc import Callable
+from itertools import groupby
 
 import torch
 
 import gpuops
 from gpuops import _C
+from gpuops._selfcheck import CASES
+from gpuops._selfcheck.runner import OPENING, Outcome, disable_value, find_cure, run_cases
+
+MOST_FAILURES_SHOWN = 5  # of each op
 
 
-def check_loss(device: str) -> None:
-    logits, target = torch.randn(16, 5003).double().requires_grad_(), torch.randint(5003, (16,))
-    expected = torch.nn.functional.cross_entropy(logits, target)
-    for loss_of in (gpuops.fused_cross_entropy, gpuops.fused_cross_entropy_):
-        loss = loss_of(logits.to(device, torch.float32), target.to(device))
-        torch.testing.assert_close(loss.cpu(), expected.float())
-        torch.testing.assert_close(
-            torch.autograd.grad(loss, logits),
-            torch.autograd.grad(expected, logits, retain_graph=True),
-            rtol=1e-4,
-            atol=0,
-        )
-
-
-def check_cache(device: str) -> None:
-    expected, value = torch.zeros(2, 8, 2, 64), torch.randn(2, 3, 2, 64)
-    cache = gpuops.resident(expected.to(device))
-    gpuops.kv_cache_update(cache, value.to(device), torch.tensor([4, -1], device=device))
-    expected[0, 4:7] = value[0]
-    torch.testing.assert_close(gpuops.to_host(cache), expected, rtol=0, atol=0)
-
-
-def check_attention(device: str) -> None:
-    query, key, value = (torch.randn(1, 70, 2, 64).half() for _ in range(3))
-    q, k, v = (t.transpose(1, 2).float() for t in (query, key, value))
-    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-    k_cache, v_cache = (gpuops.resident(t.to(device)) for t in (key, value))
-    for start in (0, 69):
-        result = gpuops.cached_attention(query[:, start:].to(device), k_cache, v_cache, start)
-        torch.testing.assert_close(
-            result.cpu().float(), expected.transpose(1, 2)[:, start:], rtol=0, atol=5e-3
-        )
-
-
-def check_int8(device: str) -> None:
-    x = torch.rand(70, 1000, device=device)
-    restored = gpuops.dequantize_int8(gpuops.quantize_pack_int8(x))
-    torch.testing.assert_close(restored, x, rtol=0, atol=0.501 / 255)
-
-
-def check_int8_linear(device: str) -> None:
-    weight = torch.randn(300, 1000)
-    packed = gpuops.quantize_pack_int8(gpuops.resident(weight.to(device)))
-    for rows in (1, 16, 130):
-        x = torch.randn(rows, 1000)
-        result, expected = gpuops.int8_linear(x.to(device), packed).cpu(), x @ weight.t()
-        assert (result - expected).norm() < 0.02 * expected.norm(), f"wrong with {rows} rows"
-
-
-CHECKS: dict[str, Callable[[str], None]] = {
-    "fused_cross_entropy": check_loss,
-    "kv_cache_update": check_cache,
-    "cached_attention": check_attention,
-    "quantize_pack_int8": check_int8,
-    "int8_linear": check_int8_linear,
-}
+def print_versions() -> None:
+    print(f"gpuops {gpuops.__version__}, torch {torch.__version__}", end=", ")
+    print(f"Python {platform.python_version()}, CUDA bridge {'' if _C.cuda_built else 'not '}built")
+    print(platform.platform())
+    for name, value in sorted(os.environ.items()):
+        if name in ("GPUOPS_DEVICE", "GPUOPS_DISABLE", "GPUOPS_TUNE", "PYTORCH_CUDA_ALLOC_CONF"):
+            print(f"{name}={value}")
 
 
 def print_devices() -> None:
@@ -76,41 +34,76 @@ def print_devices() -> None:
             print(f"  subgroups of {device.subgroup_size}; {', '.join(device.features)}")
         else:
             print(f"  unusable: it lacks {', '.join(device.missing)}")
+    print(f"CPU tensors run on device {gpuops.current_device().index}")
 
 
-def passes(name: str, check: Callable[[str], None], device: str) -> bool:
-    try:
-        with gpuops.profile() as profile:
-            check(device)
-    except (RuntimeError, AssertionError) as error:
-        print(f"  {name}: FAILED\n{error}")
-        return False
-    variants = dict.fromkeys(f"{k.name} x{k.threads}" for k in profile.kernels)
-    print(f"  {name}: ok ({', '.join(variants)})")
-    return True
+def print_outcomes(title: str, outcomes: list[Outcome]) -> None:
+    failed = [outcome for outcome in outcomes if outcome.faults]
+    verdict = f"FAILED in {len(failed)} of" if failed else "ok in"
+    kernels = dict.fromkeys(kernel for outcome in outcomes for kernel in outcome.kernels)
+    named = f" ({', '.join(kernels)})" if kernels else ""
+    print(f"  {title}: {verdict} {len(outcomes)} cases{named}")
+    for outcome in failed[:MOST_FAILURES_SHOWN]:
+        print("   ", " -> ".join([outcome.case, *outcome.kernels]))
+        for fault in outcome.faults:
+            print("     ", fault)
+
+
+def print_cure(failed: list[Outcome], device: str) -> None:
+    print("Trying the failed cases with features turned off...", flush=True)
+    # CUDA tensors cannot do without shared memory.
+    optional = [
+        name for name in _C.feature_names() if (name, device) != ("external_memory", "cuda")
+    ]
+    cured, off = find_cure(failed, device, optional)
+    if off:
+        print(f"GPUOPS_DISABLE={disable_value(off)} avoids {len(cured)} of {len(failed)} failures.")
+        print("Set it, and run this check again.")
+    elif cured:
+        print(f"{len(cured)} of {len(failed)} failures did not repeat, so this GPU is unreliable.")
+    if len(cured) < len(failed):
+        print(
+            f"No value of GPUOPS_DISABLE avoids {len(failed) - len(cured)} of {len(failed)} "
+            "failures. Update the driver, or choose another device with GPUOPS_DEVICE."
+        )
+    print("Please paste all of this output into a bug report.")
+
+
+def passes(names: list[str], device: str) -> bool:
+    print(f"{device} tensors:", flush=True)
+    outcomes = run_cases(names, device)
+    for op, own in groupby(outcomes, lambda outcome: CASES[outcome.case].op):
+        print_outcomes(op, list(own))
+    if failed := [outcome for outcome in outcomes if outcome.faults]:
+        print_cure(failed, device)
+    return not failed
 
 
 def main() -> int:
-    torch.manual_seed(0)
-    print(f"gpuops {gpuops.__version__}, torch {torch.__version__}", end=", ")
-    print(f"Python {platform.python_version()}, CUDA bridge {'' if _C.cuda_built else 'not '}built")
-    try:
-        print_devices()
-        print(f"CPU tensors run on device {gpuops.current_device().index}")
-    except RuntimeError as error:
-        print(error, file=sys.stderr)
-        return 1
+    parser = argparse.ArgumentParser("python -m gpuops", description=__doc__)
+    parser.add_argument(
+        "--only", type=re.compile, default="", metavar="REGEX", help="the cases whose names match"
+    )
+    pattern = parser.parse_args().only
+    names = [name for name, case in CASES.items() if pattern.search(name) and not case.model_size]
+    if not names:
+        ops = dict.fromkeys(case.op for case in CASES.values())
+        parser.error(f"no case matches; their names start with {', '.join(ops)}")
 
-    results = []
-    for device in ["cpu", "cuda"] if torch.cuda.is_available() and torch.version.cuda else ["cpu"]:
-        print(f"{device} tensors (kernel x threads):")
-        results += [passes(name, check, device) for name, check in CHECKS.items()]
-    if not all(results):
-        print(
-            "Update the GPU driver, choose another device with GPUOPS_DEVICE, or turn a feature "
-            "off with GPUOPS_DISABLE. Include this output in a bug report.",
-            file=sys.stderr,
-        )
+    print_versions()
+    [opened] = run_cases([OPENING], "cpu")
+    if not opened.crashed:
+        try:
+            print_devices()
+        except RuntimeError as error:
+            print(error, file=sys.stderr)
+            return 1
+    if opened.faults:
+        print_outcomes(OPENING, [opened])
+        print_cure([opened], "cpu")
+        return 1
+    devices = ["cpu", "cuda"] if torch.cuda.is_available() and torch.version.cuda else ["cpu"]
+    results = [passes(names, device) for device in devices]
     return 0 if all(results) else 1
 
 

@@ -1,5 +1,6 @@
 """Loads the native library, once it is known to match the installed torch."""
 
+import sys
 from pathlib import Path
 
 import torch
@@ -7,7 +8,8 @@ import torch
 _PACKAGE = Path(__file__).parent
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <path or git URL of gpuops>"
 
-LIBRARY = _PACKAGE / "libgpuops.so"
+_SUFFIX = {"win32": "dll", "darwin": "dylib"}.get(sys.platform, "so")
+LIBRARY = _PACKAGE / f"libgpuops.{_SUFFIX}"
 
 
 def check_torch_version(built_with: str, installed: str) -> None:

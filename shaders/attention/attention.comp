@@ -27,7 +27,7 @@ vec4 results[ROWS * V_QUADS];
 float scores[KEYS * ROWS];
 vec4 maxima;
 vec4 sums;
-// Past the last key these keep an earlier one, which gets no weight.
+// Past the last key these hold an earlier one or zeros, which get no weight.
 uvec4 k_held[KEYS * K_VECTORS];
 uvec4 v_held[KEYS * V_VECTORS];
 float k_scale[KEYS];
@@ -42,8 +42,10 @@ uint item_of(uint quad) {
   [[unroll]] for (uint u = 0; u < KEYS; ++u) {                                                  \
     uint key = first + u * WAYS;                                                                \
     uint slot = slot_of(band, key, capacity);                                                   \
+    if (!PREFETCH) held_scale[u] = 0;                                                           \
     [[unroll]] for (uint i = 0; i < vectors; ++i) {                                             \
       uint item = item_of(i * CACHE_QUADS);                                                     \
+      if (!PREFETCH) held[u * vectors + i] = uvec4(0);                                          \
       if (key < end && ((i + 1) * LANES * CACHE_ITEMS <= dim || item < dim)) {                  \
         held[u * vectors + i] =                                                                 \
             load_items(cache.address + slot * cache.token, cache.item, CACHE_BYTES, item, dim); \
@@ -63,6 +65,7 @@ void load_query(uint row, Address head) {
 }
 
 void score(uint first, uint end) {
+  if (!PREFETCH) FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first, end);
   [[unroll]] for (uint u = 0; u < KEYS; ++u) {
     [[unroll]] for (uint r = 0; r < ROWS; ++r)
       scores[u * ROWS + r] = 0;
@@ -76,7 +79,7 @@ void score(uint first, uint end) {
     [[unroll]] for (uint r = 0; CACHE_TYPE == INT8 && r < ROWS; ++r)
       scores[u * ROWS + r] *= k_scale[u];
   }
-  FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first + p.splits * STEP, end);
+  if (PREFETCH) FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first + p.splits * STEP, end);
   [[unroll]] for (uint i = 0; i < KEYS * ROWS; ++i) {
     [[unroll]] for (uint step = 1; step < LANES; step *= 2)
       scores[i] += subgroupShuffleXor(scores[i], step);
@@ -131,13 +134,15 @@ void attend(uint first, uint end, uint steps) {
     v_held[i] = uvec4(0);
   [[unroll]] for (uint u = 0; u < KEYS; ++u)
     k_scale[u] = v_scale[u] = 0;
-  FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first, end);
-  FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first, end);
+  if (PREFETCH) FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first, end);
+  if (PREFETCH) FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first, end);
   [[dont_unroll]] for (; steps > 0; --steps, first += p.splits * STEP) {
     score(first, end);
     raise_maxima();
+    if (!PREFETCH) FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first, end);
     accumulate();
-    FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first + p.splits * STEP, end);
+    if (PREFETCH)
+      FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first + p.splits * STEP, end);
   }
 }
 

@@ -6,6 +6,7 @@
 #include "parameters.h"
 #include "../common/fault.glsl"
 #include "../common/floats.glsl"
+#include "../common/modulo.glsl"
 
 const uint CACHE_BYTES = CACHE_TYPE == INT8 ? 1 : CACHE_TYPE == FLOAT32 ? 4 : 2;
 const uint CACHE_ITEMS = 16 / CACHE_BYTES;
@@ -56,7 +57,7 @@ Band band_of(uint sequence) {
   }
   start += int64_t(p.first_token);
   first = max(first, start - band.window + 1);
-  band.slot = first < int64_t(capacity) ? uint(first) : uint(uint64_t(first) % capacity);
+  band.slot = first < int64_t(capacity) ? uint(first) : modulo(uint64_t(first), capacity);
   band.own = int(max(start - first, NOTHING));
   return band;
 }

@@ -31,14 +31,14 @@ uint round_to_float16(float x) {
   float magnitude = min(abs(x), 65536.0);
   uint exponent = max(floatBitsToUint(magnitude) >> 23, 113u);
   uint anchor = (exponent + 13) << 23;
-  precise float rounded = magnitude + uintBitsToFloat(anchor);
+  float rounded = magnitude + uintBitsToFloat(anchor);
   uint bits = ((exponent - 113) << 10) + (floatBitsToUint(rounded) - anchor);
   return isnan(x) ? 0x7E00u : bits | (floatBitsToUint(x) >> 16 & 0x8000u);
 }
 
 uint pack_pair(vec2 x) {
   if (TYPE == BFLOAT16) return round_to_bfloat16(x.x) >> 16 | round_to_bfloat16(x.y) & 0xFFFF0000u;
-  return NATIVE_HALF ? packHalf2x16(x) : round_to_float16(x.x) | round_to_float16(x.y) << 16;
+  return TRUSTED_ROUNDING ? packHalf2x16(x) : round_to_float16(x.x) | round_to_float16(x.y) << 16;
 }
 
 vec4 get_quad(uint type, uvec4 vector, uint quad) {
@@ -62,14 +62,15 @@ void set_quad(inout uvec4 vector, uint quad, vec4 x) {
 }
 
 // set_quad in a third of the instructions for bfloat16, whose stores otherwise bound a kernel on
-// the fastest memory. x * 65537 has x's bfloat16 ULP, so the addition rounds to even and the
-// subtraction is exact. Denormals flush, and magnitudes from 2^112 on stop being finite.
+// the fastest memory. x - 65536 x has x's bfloat16 ULP, so the subtraction rounds to even and the
+// addition is exact. Denormals flush, and magnitudes from 2^112 on stop being finite. `precise`
+// does not cover fma, and Mesa folds these two away, so only a trusted driver gets them.
 void set_moderate_quad(inout uvec4 vector, uint quad, vec4 x) {
-  if (TYPE != BFLOAT16) {
+  if (TYPE != BFLOAT16 || !TRUSTED_ROUNDING) {
     set_quad(vector, quad, x);
     return;
   }
-  precise vec4 rounded = fma(x, vec4(-65536), fma(x, vec4(65536), x));
+  precise vec4 rounded = fma(x, vec4(65536), fma(x, vec4(-65536), x));
   uvec4 bits = floatBitsToUint(rounded);
   uvec2 words = bits.xz >> 16 | bits.yw & 0xFFFF0000u;
   vector = quad == 0 ? uvec4(words, vector.zw) : uvec4(vector.xy, words);
@@ -99,6 +100,13 @@ void store_quad(Address row, uint quad, uint length, vec4 x) {
   [[unroll]] for (uint i = 0; i < 4; ++i) {
     if (4 * quad + i < length) store_float(row, 4 * quad + i, x[i]);
   }
+}
+
+// x - y, rounded before anything else uses it. Metal's compiler is not known to regroup it.
+vec4 rounded_difference(vec4 x, float y) {
+  if (COSTLY_PRECISE) return x - y;
+  precise vec4 difference = x - y;
+  return difference;
 }
 
 // Drivers' tanh loses small arguments and may overflow to NaN on large ones.

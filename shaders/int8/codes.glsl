@@ -121,20 +121,21 @@ const float ROUNDER = 12582912.0 + 128;
 
 // For any scale and any values.
 vec4 careful_biased_codes(vec4 x, Quantizer q) {
-  precise vec4 quotient = (q.shift == 1 ? x - q.offset : shifted_difference(x, q)) * q.inverse;
-  precise vec4 biased = clamp(mix(quotient, vec4(0), isnan(quotient)), -128, 127) + ROUNDER;
-  return biased;
+  vec4 difference = q.shift == 1 ? rounded_difference(x, q.offset) : shifted_difference(x, q);
+  vec4 quotient = difference * q.inverse;
+  return clamp(mix(quotient, vec4(0), isnan(quotient)), -128, 127) + ROUNDER;
 }
 
 vec4 plain_biased_codes(vec4 x, Quantizer q) {
-  precise vec4 biased = fma(x - q.offset, vec4(q.inverse), vec4(ROUNDER));
-  return biased;
+  return fma(rounded_difference(x, q.offset), vec4(q.inverse), vec4(ROUNDER));
 }
 
 // Whether `plain_biased_codes` will do for all values between two ends.
 bool is_plain(Quantizer q, vec2 ends) {
-  vec2 codes = plain_biased_codes(ends.xyxy, q).xy - ROUNDER;
-  return q.shift == 1 && codes.x >= -128 && codes.y <= 127;
+  // On the bits, or a compiler could cancel ROUNDER and its rounding with it.
+  ivec2 codes = floatBitsToInt(plain_biased_codes(ends.xyxy, q).xy);
+  return q.shift == 1 && codes.x >= floatBitsToInt(ROUNDER - 128) &&
+         uint(codes.y) <= floatBitsToUint(ROUNDER + 127);
 }
 
 // Four codes in a word. Adds them to `sum`.

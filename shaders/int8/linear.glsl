@@ -58,6 +58,12 @@ vec4 terms_of(uint index) {
 }
 
 float corrected(vec4 x, vec4 w, int product) {
+  if (!TRUSTED_ROUNDING) {
+    // `precise` does not cover fma, whose sums Mesa would order differently in each kernel.
+    precise float y = x.y * w.y * float(p.k) + w.w + x.y * w.x * w.z + x.x * w.y * x.z +
+                      x.x * w.x * float(product);
+    return y;
+  }
   precise float y = fma(x.y * w.y, float(p.k), w.w);
   y = fma(x.y * w.x, w.z, y);
   y = fma(x.x * w.y, x.z, y);

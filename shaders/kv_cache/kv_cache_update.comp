@@ -4,6 +4,7 @@
 // several loads in flight. Addresses and strides (in bytes) are multiples of UNIT_BYTES.
 #include "parameters.h"
 #include "../common/fault.glsl"
+#include "../common/modulo.glsl"
 
 PUSH_CONSTANTS(Parameters);
 
@@ -20,9 +21,8 @@ uint slot_of(uint sequence, uint token, uint length) {
     raise_fault(p.fault, position, p.capacity);
     return SKIP;
   }
-  // GLSL leaves % undefined for negative operands.
-  if (position >= 0) return uint(uint64_t(position) % p.capacity);
-  return p.capacity - 1 - uint(uint64_t(~position) % p.capacity);
+  uint rest = modulo(uint64_t(position >= 0 ? position : ~position), p.capacity);
+  return position >= 0 ? rest : p.capacity - 1 - rest;
 }
 
 void main() {

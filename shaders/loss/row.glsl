@@ -99,7 +99,7 @@ struct Factors {
 
 vec4 gradient(vec4 logits, vec4 weights, Factors f, bool is_target) {
   vec4 slope;
-  precise vec4 below = capped(scaled(logits), slope) - f.top;
+  vec4 below = rounded_difference(capped(scaled(logits), slope), f.top);
   vec4 g = exp2(below * LOG2_E) * f.softmax;
   if (is_target) g -= f.hit;
   if (SMOOTHED) g -= weights * f.spread;

@@ -66,7 +66,7 @@ void add_vector(inout Summary s, uvec4 vector, uint c) {
   }
   raise_top(s, top);
   [[unroll]] for (uint q = 0; q < VECTOR_QUADS; ++q) {
-    precise vec4 below = x[q] - s.top;
+    vec4 below = rounded_difference(x[q], s.top);
     s.sum += sum_of(exp2(below * LOG2_E));
     if (!SMOOTHED) continue;
     vec4 weights = quad_weights(c + 4 * q);

@@ -1,6 +1,6 @@
 // The portable matrix product, for every floating type. See matmul.glsl.
 //
-// Tiles are square, with (TILE_M / 8)^2 threads that each sum 8 x 8 results. The next step's
+// Tiles are square, and each thread sums 8 rows of COLUMN_QUADS quads. The next step's
 // operands are fetched into registers while this step's are multiplied out of shared memory.
 #include "matmul.glsl"
 
@@ -60,12 +60,13 @@ void stage_block(Tile tile, Block block, uint step_k, mat4 lines) {
 void main() {
   Tile tile = own_tile();
   if (tile.surplus) return;
-  // A thread's rows are two quads half a tile apart, and so are its columns.
-  uint row_quad = gl_LocalInvocationIndex / HALF_SIDE;
-  uint column_quad = gl_LocalInvocationIndex % HALF_SIDE;
-  vec4 sums[8][2];
-  [[unroll]] for (uint i = 0; i < 8; ++i)
-    sums[i][0] = sums[i][1] = vec4(0);
+  // A thread's rows are two quads half a tile apart, and its columns are spread evenly too.
+  const uint ACROSS = SIDE_QUADS / COLUMN_QUADS;
+  uint row_quad = gl_LocalInvocationIndex / ACROSS;
+  uint column_quad = gl_LocalInvocationIndex % ACROSS;
+  vec4 sums[8 * COLUMN_QUADS];
+  [[unroll]] for (uint i = 0; i < 8 * COLUMN_QUADS; ++i)
+    sums[i] = vec4(0);
 
   mat4 fetched[FETCHES];
   [[unroll]] for (uint f = 0; f < FETCHES; ++f)
@@ -76,22 +77,26 @@ void main() {
     barrier();
     [[unroll]] for (uint f = 0; f < FETCHES; ++f)
       fetched[f] = fetch_block(tile, own_block(f), step_k + TILE_K);
-    [[unroll]] for (uint k = 0; k < TILE_K; ++k) {
-      uint a_line = k * LINE + row_quad;
-      uint b_line = (TILE_K + k) * LINE + column_quad;
-      vec4 a[2] = {staged[a_line], staged[a_line + HALF_SIDE]};
-      vec4 b[2] = {staged[b_line], staged[b_line + HALF_SIDE]};
-      [[unroll]] for (uint i = 0; i < 8; ++i) {
-        sums[i][0] = fma(vec4(a[i / 4][i % 4]), b[0], sums[i][0]);
-        sums[i][1] = fma(vec4(a[i / 4][i % 4]), b[1], sums[i][1]);
+    [[dont_unroll]] for (uint first = 0; first < TILE_K; first += UNROLLED_K) {
+      [[unroll]] for (uint k = 0; k < UNROLLED_K; ++k) {
+        uint a_line = (first + k) * LINE + row_quad;
+        uint b_line = (TILE_K + first + k) * LINE + column_quad;
+        vec4 a[2] = {staged[a_line], staged[a_line + HALF_SIDE]};
+        vec4 b[COLUMN_QUADS];
+        [[unroll]] for (uint j = 0; j < COLUMN_QUADS; ++j)
+          b[j] = staged[b_line + j * ACROSS];
+        [[unroll]] for (uint i = 0; i < 8 * COLUMN_QUADS; ++i) {
+          uint row = i / COLUMN_QUADS;
+          sums[i] = fma(vec4(a[row / 4][row % 4]), b[i % COLUMN_QUADS], sums[i]);
+        }
       }
     }
     barrier();
   }
 
-  [[unroll]] for (uint i = 0; i < 8; ++i) {
-    uint row = tile.m + 4 * (row_quad + i / 4 * HALF_SIDE) + i % 4;
-    store_result(tile, row, tile.n + 4 * column_quad, sums[i][0]);
-    store_result(tile, row, tile.n + 4 * (column_quad + HALF_SIDE), sums[i][1]);
+  [[unroll]] for (uint i = 0; i < 8 * COLUMN_QUADS; ++i) {
+    uint row = i / COLUMN_QUADS;
+    store_result(tile, tile.m + 4 * (row_quad + row / 4 * HALF_SIDE) + row % 4,
+                 tile.n + 4 * (column_quad + i % COLUMN_QUADS * ACROSS), sums[i]);
   }
 }

@@ -2,8 +2,6 @@
 
 import os
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -124,13 +122,3 @@ def test_pipelines_are_bounded(tune):
         for coop_k in (20, 28, 20):
             check_packed(gpuops.quantize_pack_int8(x, coop_k=coop_k), x, coop_k=coop_k)
     assert grown["pipelines"] == grown["dispatches"]
-
-
-@pytest.mark.parametrize("broken", [False, True])
-def test_command_line_self_check(broken):
-    environment = os.environ | ({"GPUOPS_DEVICE": "no such card"} if broken else {})
-    command = [sys.executable, "-m", "gpuops"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == broken, result.stdout + result.stderr
-    assert gpuops.current_device().name in result.stdout
-    assert ("GPUOPS_DEVICE" if broken else "kv_cache_update: ok") in result.stdout + result.stderr

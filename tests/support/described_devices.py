@@ -10,6 +10,9 @@ from paths import ROOT, SUPPORT
 FLOAT32, FLOAT16, BFLOAT16, INT8 = 0, 1, 2, 4
 DISCRETE, INTEGRATED, SOFTWARE = 0, 1, 3
 AMD, APPLE, INTEL, NVIDIA = 0x1002, 0x106B, 0x8086, 0x10DE
+# Values of VkDriverId.
+AMD_WINDOWS, AMDVLK, RADV, NVIDIA_OWN, ANV, MOLTENVK, NVK, HONEYKRISP = 1, 2, 3, 4, 6, 14, 24, 26
+USUAL_DRIVERS = {AMD: RADV, APPLE: HONEYKRISP, INTEL: ANV, NVIDIA: NVIDIA_OWN}
 
 
 def device(kind, vendor, subgroup_size, shared_kib, matrices=(), **changes):
@@ -19,19 +22,24 @@ def device(kind, vendor, subgroup_size, shared_kib, matrices=(), **changes):
         for side, size in zip("mnk", shape, strict=True)
     }
     usual = {"max_threads": 1024, "full_subgroups": 1, "integer_dot": 1}
+    usual |= {"driver_id": USUAL_DRIVERS.get(vendor, 0), "quick_dot": int(vendor != APPLE)}
     own = {"kind": kind, "vendor": vendor, "subgroup_size": subgroup_size}
     return usual | own | {"max_shared_bytes": shared_kib * 1024} | shapes | changes
 
 
 CUBE = 16, 16, 16
 NVIDIA_MATRICES = {"float16": CUBE, "bfloat16": CUBE, "int8": (16, 16, 32)}
+RDNA4_MATRICES = {"float16": CUBE, "bfloat16": CUBE, "int8": CUBE}
+XE2_MATRICES = {"float16": (8, 16, 16), "bfloat16": (8, 16, 16), "int8": (8, 16, 32)}
 DEVICES = {
     "hopper": device(DISCRETE, NVIDIA, 32, 48, NVIDIA_MATRICES, cooperative_matrix2=1),
     "pascal": device(DISCRETE, NVIDIA, 32, 48),
     "renoir": device(INTEGRATED, AMD, 64, 64),
-    "rdna3": device(DISCRETE, AMD, 64, 64, {"float16": CUBE, "int8": CUBE}),
-    "rdna4": device(DISCRETE, AMD, 64, 64, {"float16": CUBE, "bfloat16": CUBE, "int8": CUBE}),
-    "iris-xe": device(INTEGRATED, INTEL, 32, 64),
+    "rdna3": device(DISCRETE, AMD, 64, 64, {"float16": CUBE, "int8": CUBE}, mixed_sign_dot=1),
+    "rdna4": device(DISCRETE, AMD, 64, 64, RDNA4_MATRICES, mixed_sign_dot=1),
+    "iris-xe": device(INTEGRATED, INTEL, 32, 64, narrowest_subgroup=8),
+    "arc": device(DISCRETE, INTEL, 32, 64, {"float16": (8, 8, 16)}, narrowest_subgroup=8),
+    "lunar-lake": device(INTEGRATED, INTEL, 32, 64, XE2_MATRICES, narrowest_subgroup=16),
     "m1": device(INTEGRATED, APPLE, 32, 32),
     "lavapipe": device(SOFTWARE, 0x10005, 8, 32, {"float16": (8, 8, 8), "int8": (8, 8, 8)}),
     # The least that Vulkan 1.2 and gpuops allow.
@@ -43,7 +51,8 @@ each_device = pytest.mark.parametrize("name", DEVICES)
 class Planner:
     def __init__(self, folder):
         self.program = folder / "planner"
-        runtime = [ROOT / f"csrc/vulkan/{name}.cpp" for name in ("settings", "tuning")]
+        names = "memory_types", "settings", "tuning"
+        runtime = [ROOT / f"csrc/vulkan/{name}.cpp" for name in names]
         compile_cpp(self.program, SUPPORT / "planner.cpp", *runtime)
 
     def __call__(self, family, name, **shape):
@@ -53,5 +62,5 @@ class Planner:
         words = subprocess.check_output([self.program, family, *pairs], text=True, env={}).split()
         fields = (word.split("=") for word in words)
         plan = SimpleNamespace(**{k: int(v) if v.isdigit() else v for k, v in fields})
-        assert 1 <= plan.THREADS <= facts["max_threads"]
+        assert not hasattr(plan, "kernel") or 1 <= plan.THREADS <= facts["max_threads"]
         return plan

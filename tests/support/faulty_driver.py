@@ -1,4 +1,4 @@
-"""Builds faulty_driver.cpp, a Vulkan layer, and runs functions in a process that has it."""
+"""Builds the tests' Vulkan layers, and runs functions in a process that has one."""
 
 import ctypes
 import json
@@ -47,10 +47,10 @@ def faults(**settings):
 
 
 class FaultyDriver:
-    def __init__(self, folder):
+    def __init__(self, folder, source="faulty_driver.cpp"):
         self.folder = folder
         self.library = folder / "libfaulty_driver.so"
-        compile_cpp(self.library, "-shared", "-fPIC", SUPPORT / "faulty_driver.cpp")
+        compile_cpp(self.library, "-shared", "-fPIC", SUPPORT / source)
         layer = {
             "name": LAYER,
             "type": "GLOBAL",
@@ -66,14 +66,17 @@ class FaultyDriver:
         manifest = {"file_format_version": "1.0.0", "layer": layer}
         (folder / "faulty_driver.json").write_text(json.dumps(manifest))
 
-    def run(self, function, *arguments, validated=True, **environment):
+    def environment(self, validated):
         """Validation, if it is on, lies above the layer and so enforces its limits."""
         validated = validated and os.environ.get("GPUOPS_VALIDATE") == "1"
         search = "VK_LAYER_PATH" if "VK_LAYER_PATH" in os.environ else "VK_ADD_LAYER_PATH"
-        environment |= {
+        return {
             "FAULTY_DRIVER": str(self.library),
             "GPUOPS_VALIDATE": "1" if validated else None,
             "VK_INSTANCE_LAYERS": f"VK_LAYER_KHRONOS_validation:{LAYER}" if validated else LAYER,
             search: os.pathsep.join(filter(None, [os.environ.get(search), str(self.folder)])),
         }
+
+    def run(self, function, *arguments, validated=True, **environment):
+        environment |= self.environment(validated)
         return call_in_new_process(function, *arguments, **environment)

@@ -8,6 +8,7 @@
 #include "ops/int8/plan.h"
 #include "ops/loss/plan.h"
 #include "ops/matmul/plan.h"
+#include "vulkan/memory_types.h"
 
 namespace {
 
@@ -34,18 +35,62 @@ DeviceInfo described_device() {
   };
   DeviceInfo device{.kind = static_cast<vulkan::DeviceKind>(word("kind")),
                     .vendor = word("vendor"),
+                    .driver_id = word("driver_id"),
                     .subgroup_size = word("subgroup_size"),
+                    .narrowest_subgroup = word("narrowest_subgroup"),
+                    .quick_dot = word("quick_dot") != 0,
+                    .mixed_sign_dot = word("mixed_sign_dot") != 0,
                     .max_threads = word("max_threads"),
                     .max_shared_bytes = word("max_shared_bytes"),
                     .float16_shape = shape("float16"),
                     .bfloat16_shape = shape("bfloat16"),
                     .int8_shape = shape("int8")};
-  device.features = {.full_subgroups = word("full_subgroups") != 0,
+  device.features = {.unified_memory = true,
+                     .mapped_video = true,
+                     .full_subgroups = word("full_subgroups") != 0,
+                     .native_half = true,
+                     .concurrent_groups = true,
                      .integer_dot = word("integer_dot") != 0,
                      .cooperative_matrix = device.float16_shape.m != 0,
                      .cooperative_matrix2 = word("cooperative_matrix2") != 0};
   vulkan::tune(device);
   return device;
+}
+
+void show_traits(const DeviceInfo& device) {
+  SHOW(device, subgroup_size);
+  SHOW(device.features, native_half);
+  SHOW(device.features, cooperative_matrix);
+  SHOW(device.features, cooperative_matrix2);
+  SHOW(device.tuning, costly_precise);
+}
+
+// Takes `heapN` in MiB, and `flagsN` and `heap_ofN` for each type. Shows the types to try in turn.
+void plan_memory(const DeviceInfo& described) {
+  VkPhysicalDeviceMemoryProperties memory{};
+  const auto numbered = [](const char* name, uint32_t index) {
+    return word(name + std::to_string(index));
+  };
+  for (uint32_t& i = memory.memoryHeapCount; numbered("heap", i) != 0; ++i) {
+    memory.memoryHeaps[i].size = uint64_t{numbered("heap", i)} << 20;
+  }
+  for (uint32_t& i = memory.memoryTypeCount; numbered("flags", i) != 0; ++i) {
+    memory.memoryTypes[i] = {numbered("flags", i), numbered("heap_of", i)};
+  }
+  DeviceInfo device = described;
+  vulkan::describe_memory(memory, device);
+  SHOW(device, memory_bytes);
+  SHOW(device, reads_resident_quickly);
+  SHOW(device.features, mapped_video);
+  using enum vulkan::Placement;
+  for (const auto& [name, placement] : std::map<std::string, vulkan::Placement>{
+           {"video", Video}, {"resident", Resident}, {"host", Host}, {"staging", Staging}}) {
+    std::cout << name << '=';
+    for (const uint32_t type : memory_types(memory, device.features, placement)) {
+      std::cout << type << ',';
+    }
+    std::cout << ' ';
+  }
 }
 
 void plan_loss(const DeviceInfo& device) {
@@ -105,10 +150,8 @@ int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape): t
     given[pair.substr(0, pair.find('='))] = std::stoll(pair.substr(pair.find('=') + 1));
   }
   const std::map<std::string, void (*)(const DeviceInfo&)> families{
-      {"attention", plan_attention},
-      {"int8_linear", plan_int8_linear},
-      {"loss", plan_loss},
-      {"matmul", plan_matmul},
-      {"quantize", plan_quantize}};
+      {"attention", plan_attention}, {"int8_linear", plan_int8_linear}, {"loss", plan_loss},
+      {"matmul", plan_matmul},       {"memory", plan_memory},           {"quantize", plan_quantize},
+      {"traits", show_traits}};
   families.at(arguments[1])(described_device());
 }

@@ -6,9 +6,11 @@ namespace gpuops::bridge::cuda {
 namespace {
 
 constexpr const char* kAdvice =
-    "gpuops was built without cuda.h, so it cannot take this device's tensors. With an NVIDIA "
-    "card, reinstall it beside a CUDA build of torch or with CUDA_HOME set. With a ROCm build of "
-    "torch, pass CPU tensors: they reach the same GPU through Vulkan.";
+    "gpuops was built without cuda.h, or not for Linux, so it cannot take this device's tensors. "
+    "With an NVIDIA card on Linux, reinstall it beside a CUDA build of torch or with CUDA_HOME "
+    "set. "
+    "Otherwise, as with a ROCm build of torch, pass CPU tensors: they reach the same GPU through "
+    "Vulkan.";
 
 }  // namespace
 

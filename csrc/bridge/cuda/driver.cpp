@@ -2,7 +2,6 @@
 
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/util/Exception.h>
-#include <dlfcn.h>
 
 #include <cstring>
 #include <map>
@@ -17,11 +16,12 @@ Driver open_driver() {
   TORCH_CHECK(!at::detail::getCUDAHooks().hasROCM(),
               "gpuops cannot take the GPU tensors of a ROCm build of torch. Pass CPU tensors: they "
               "reach the same GPU through Vulkan.");
-  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  void* library = platform::open_library("libcuda.so.1");
   TORCH_CHECK(library != nullptr, "gpuops: cannot open the CUDA driver, libcuda.so.1");
   Driver api;
-#define GPUOPS_LOAD(name)                                                               \
-  api.name = reinterpret_cast<decltype(api.name)>(dlsym(library, C10_STRINGIZE(name))); \
+#define GPUOPS_LOAD(name)                                                                        \
+  api.name =                                                                                     \
+      reinterpret_cast<decltype(api.name)>(platform::find_symbol(library, C10_STRINGIZE(name))); \
   TORCH_CHECK(api.name != nullptr, "gpuops: the CUDA driver is too old: it lacks " #name);
   GPUOPS_CUDA_FUNCTIONS(GPUOPS_LOAD)
 #undef GPUOPS_LOAD

@@ -24,10 +24,10 @@ namespace gpuops::bridge::cuda {
   X(cuInit)                          \
   X(cuMemExportToShareableHandle)    \
   X(cuMemFree)                       \
-  X(cuMemGetAddressRange)            \
   X(cuMemRelease)                    \
   X(cuMemRetainAllocationHandle)     \
   X(cuMemcpyDtoDAsync)               \
+  X(cuPointerGetAttribute)           \
   X(cuSignalExternalSemaphoresAsync) \
   X(cuStreamIsCapturing)             \
   X(cuStreamWaitEvent)               \

@@ -1,7 +1,5 @@
 #include "bridge/cuda/exported.h"
 
-#include <unistd.h>
-
 #include <cstdio>
 
 #include "bridge/cuda/driver.h"
@@ -41,7 +39,7 @@ std::shared_ptr<const vulkan::Buffer> allocate_exported(Context& context, c10::D
                                           .size = mapping.buffer->allocation_size()};
   handle.handle.fd = mapping.buffer->export_fd();
   const CUresult imported = driver().cuImportExternalMemory(&mapping.memory, &handle);
-  if (imported != CUDA_SUCCESS) close(handle.handle.fd);
+  if (imported != CUDA_SUCCESS) platform::close_descriptor(handle.handle.fd);
   check(imported, "cuImportExternalMemory");
 
   std::shared_ptr<const vulkan::Buffer> owner(mapping.buffer.get(), mapping);
@@ -61,7 +59,7 @@ std::byte* cuda_pointer(const vulkan::Span& span) {
 extern "C" {
 
 // Null makes torch free its cache and try again, and then raise OutOfMemoryError.
-void* gpuops_cuda_allocate(size_t bytes, int index, void* /*stream*/) {
+GPUOPS_API void* gpuops_cuda_allocate(size_t bytes, int index, void* /*stream*/) {
   try {
     const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
     Context& context = context_for(device);
@@ -80,7 +78,7 @@ void* gpuops_cuda_allocate(size_t bytes, int index, void* /*stream*/) {
   }
 }
 
-void gpuops_cuda_free(void* pointer, size_t /*bytes*/, int /*index*/, void* /*stream*/) {
+GPUOPS_API void gpuops_cuda_free(void* pointer, size_t /*bytes*/, int /*index*/, void* /*stream*/) {
   if (in_forked_child()) return;
   const ResidentRanges::Range range = resident_ranges().remove(pointer);
   vulkan::counters.allocated.remove(range.size);

@@ -78,8 +78,12 @@ Imports::Windows::iterator Imports::drop_if_stale(Windows::iterator window) {
 std::shared_ptr<Imports::Piece> Imports::import_piece(CUdeviceptr address) {
   auto piece = std::make_shared<Piece>(address);
   int fd = -1;
+  const auto ask = [&](void* answer, CUpointer_attribute question) {
+    return driver().cuPointerGetAttribute(answer, question, address) == CUDA_SUCCESS;
+  };
   if (piece->allocation.handle() == 0 ||
-      driver().cuMemGetAddressRange(&piece->start, &piece->size, address) != CUDA_SUCCESS ||
+      !ask(&piece->start, CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR) ||
+      !ask(&piece->size, CU_POINTER_ATTRIBUTE_MAPPING_SIZE) ||
       driver().cuMemExportToShareableHandle(&fd, piece->allocation.handle(),
                                             CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
                                             0) != CUDA_SUCCESS) {

@@ -5,10 +5,11 @@
 #include <memory>
 
 #include "bridge/link.h"
+#include "vulkan/platform.h"
 
 namespace gpuops::bridge::cuda {
 
-bool built();
+GPUOPS_API bool built();
 std::array<uint8_t, 16> uuid(c10::Device device);
 std::unique_ptr<Link> make_link(Context& context, c10::Device device);
 

@@ -2,7 +2,6 @@
 // buffer. A shared timeline semaphore orders each submission on torch's current stream.
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <unistd.h>
 
 #include "bridge/cuda/driver.h"
 #include "bridge/cuda/exported.h"
@@ -30,7 +29,7 @@ CUexternalSemaphore import_semaphore(const vulkan::Timeline& timeline) {
   handle.handle.fd = timeline.export_fd();
   CUexternalSemaphore semaphore = nullptr;
   const CUresult result = driver().cuImportExternalSemaphore(&semaphore, &handle);
-  if (result != CUDA_SUCCESS) close(handle.handle.fd);
+  if (result != CUDA_SUCCESS) platform::close_descriptor(handle.handle.fd);
   check(result, "cuImportExternalSemaphore");
   return semaphore;
 }

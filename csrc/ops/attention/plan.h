@@ -37,7 +37,9 @@ struct Shape {
 
 // 1 allows KHR matrices, and 2 NVIDIA's workgroup-wide ones too.
 inline int64_t allowed_extensions(const DeviceInfo& device) {
-  return tuned("attention.extensions", device.tuning.slow_matrices ? 0 : 2);
+  // The matrix kernels keep a whole head's query and results in registers.
+  const bool suited = !device.tuning.slow_matrices && !device.tuning.few_registers;
+  return tuned("attention.extensions", suited ? 2 : 0);
 }
 
 // float32 stays float32, and a cache is not rounded to the query's type.
@@ -68,6 +70,7 @@ inline std::optional<PromptPlan> plan_prompt(const DeviceInfo& device, const Sha
   if (device.features.cooperative_matrix2 && allowed_extensions(device) >= 2) {
     // The compiler overlaps loads and products only within an unrolled stretch. Four steps gain
     // another 3%, but take twice as long to compile.
+    multiply.full_subgroups = true;
     multiply.UNROLLED_TILES = tuned("attention.unroll", 2);
   } else {
     multiply = with_matrices(
@@ -134,23 +137,29 @@ inline std::optional<SplitPlan> plan_decoding(const DeviceInfo& device, const Sh
 inline SplitPlan plan_few_tokens(const DeviceInfo& device, const Shape& shape) {
   if (const auto decoding = plan_decoding(device, shape)) return *decoding;
   const bool few_cores = device.tuning.few_cores;
+  const bool few_registers = device.tuning.few_registers;
   const bool codes = shape.cache_type == INT8;
   const int64_t dim = std::max(shape.k_dim, shape.v_dim);
   // A thread's share of the heads, and of their results, must stay in registers.
   const uint32_t lanes =
       std::min(std::bit_ceil(u32(ceil_div(dim, tuned("attention.items", codes ? 16 : 8)))),
                device.features.full_subgroups ? device.subgroup_size : 1);
+  const int64_t items = std::max<int64_t>(ceil_div(dim, lanes), few_registers && codes ? 16 : 1);
   const int64_t token_units =
-      ceil_div(shape.group, std::clamp<int64_t>(64 / ceil_div(dim, lanes), 1, 4));
+      ceil_div(shape.group,
+               std::clamp<int64_t>(tuned("attention.room", few_registers ? 32 : 64) / items, 1, 4));
   const uint32_t room = std::bit_floor(u32(12 * kKiB / (round_up(shape.v_dim, 4) * 4 + 32)));
   const uint32_t teams = std::min(workgroup_size(device, few_cores ? 32 : 128) / lanes, room);
   const uint32_t units = std::min(std::bit_ceil(u32(shape.tokens * token_units)), teams);
   Kernel kernel = shader::attention(shape.constants(teams * lanes));
   kernel.ROWS = ceil_div(shape.group, token_units);
   kernel.LANES = lanes;
-  kernel.KEYS = tuned("attention.keys", few_cores || lanes == 1 || !shape.whole_vectors ? 1
-                                        : codes                                         ? 4
-                                                                                        : 2);
+  kernel.full_subgroups = lanes > 1;
+  kernel.KEYS =
+      tuned("attention.keys", few_cores || few_registers || lanes == 1 || !shape.whole_vectors ? 1
+                              : codes                                                          ? 4
+                                                                                               : 2);
+  kernel.PREFETCH = !few_registers;
   kernel.WAYS = teams / units;
   return split_keys(device, kernel,
                     shape.sequences * shape.heads * ceil_div(shape.tokens * token_units, units),

@@ -66,7 +66,7 @@ class Multiplier {
         result.size(0), {x, y}, multiply_chunk,
         {.multiple = kPackRows,
          .max_rows = std::clamp<int64_t>(max_rows, 1, 1 << 22),
-         .flops = static_cast<double>(y.numel()) * static_cast<double>(linear_.columns)});
+         .flops = 2.0 * static_cast<double>(y.numel()) * static_cast<double>(linear_.columns)});
   }
 
  private:
@@ -130,13 +130,20 @@ class Multiplier {
 void launch_linear(const Linear& linear, const Tensor& result) {
   const Linear ready{linear.x, aligned(linear.packed_x), aligned(linear.weight), linear.columns,
                      linear.bias};
-  // A huge weight goes in pieces, each of which can be staged.
-  const int64_t step = round_up(
+  const int64_t features = result.size(1);
+  // A huge weight goes in pieces, each of which can be staged, and multiplied by a tile of rows in
+  // one submission.
+  const int64_t most = round_up(
       tuned("int8.weight_bytes", kGiB - 16 * kMiB) / std::max<int64_t>(linear.columns, 256),
       kPackRows);
-  for (int64_t first = 0; first < result.size(1); first += step) {
+  const double flops =
+      2.0 * static_cast<double>(std::min(result.size(0), kPackRows) * features * linear.columns);
+  for (int64_t first = 0; first < features;) {
     bridge::Launch launch(result.device());
-    Multiplier(launch, ready).run(result, {first, std::min(step, result.size(1) - first)});
+    const int64_t count =
+        std::min({most, launch.step_for(features, flops, kPackRows), features - first});
+    Multiplier(launch, ready).run(result, {first, count});
+    first += count;
     launch.finish();
   }
 }

@@ -36,7 +36,7 @@ inline auto plan_quantize(const DeviceInfo& device, uint32_t type, int64_t rows,
       std::max<int64_t>(tuned("quantize.rows", roomy ? 4 : 2) * row_threads, 256);
   const int64_t threads = workgroup_size(device, wanted, device.tuning.widest_group);
   const int64_t group_rows = std::max<int64_t>(1, threads / row_threads);
-  return packing::quantize_pack_int8(
+  auto kernel = packing::quantize_pack_int8(
       {.THREADS = threads,
        .TYPE = type,
        .TILE_COLUMNS = tile_columns,
@@ -45,6 +45,8 @@ inline auto plan_quantize(const DeviceInfo& device, uint32_t type, int64_t rows,
        .HELD = held,
        .SUMS = sums,
        .EXACT = row_bytes == 16 * held * (threads / group_rows) && columns % tile_columns == 0});
+  kernel.full_subgroups = sums;
+  return kernel;
 }
 
 struct LinearShape {
@@ -80,7 +82,8 @@ inline LinearKernel plan_few_rows(const DeviceInfo& device, const LinearShape& s
 // NVIDIA's workgroup-wide matrices cannot load the packed tiles quickly, so these are KHR's.
 inline LinearKernel plan_matrices(const DeviceInfo& device, const LinearShape& shape,
                                   MatrixShape matrices) {
-  const bool roomy = !device.tuning.slow_compiler && device.max_shared_bytes >= 32 * kKiB;
+  const bool roomy = !device.tuning.slow_compiler && !device.tuning.few_registers &&
+                     device.max_shared_bytes >= 32 * kKiB;
   const bool spacious = roomy && device.max_shared_bytes >= 48 * kKiB;
   const uint32_t span = roomy ? 4 : 2;
   LinearKernel kernel =
@@ -119,8 +122,10 @@ inline LinearKernel plan_linear(const DeviceInfo& device, const LinearShape& sha
   if (shape.m <= tuned("int8.few_rows", matrices ? 4 : 16))
     return plan_few_rows(device, shape, variant);
   if (matrices) return plan_matrices(device, shape, *matrices);
-  const int64_t span =
-      tuned("int8.span", device.tuning.slow_compiler && device.max_threads >= 256 ? 4 : 8);
+  // An emulated dot product unpacks its operands into more registers.
+  const bool small =
+      device.tuning.slow_compiler || (device.tuning.few_registers && !device.quick_dot);
+  const int64_t span = tuned("int8.span", small && device.max_threads >= 256 ? 4 : 8);
   return product::int8_linear_tiles({.THREADS = kPackRows * kPackRows / (span * span),
                                      .TILE_M = kPackRows,
                                      .TILE_N = kPackRows,

@@ -32,7 +32,7 @@ inline Plan plan_rows(const DeviceInfo& device, uint32_t type, int64_t rows, int
     split = false;
   } else if (!split && pass == Pass::LossAndGradient) {
     // Few rows at a time, so that the second read finds them in the cache.
-    threads = 1024;
+    threads = device.tuning.widest_group;
     held = 4;
   }
   held = tuned("cross_entropy.held", held);

@@ -36,19 +36,33 @@ inline Kernel plan_kernel(const DeviceInfo& device, const Shape& shape) {
          .TILE_N = across * matrices->n,
          .TILE_K = tuned("matmul.k", device.max_shared_bytes >= 40 * kKiB ? 64 : 32)},
         variant_for(shape.type));
+    if (tuning.few_registers && device.max_threads >= 16 * device.subgroup_size) {
+      // Four times the subgroups, each with half the sums and a quarter of the fetches.
+      kernel.THREADS = 16 * device.subgroup_size;
+      kernel.GRID_M = 4;
+      kernel.GRID_N = 4;
+      kernel.TILE_M = tuning.slow_compiler ? 64 : 128;
+      kernel.TILE_N = tuning.slow_compiler ? 64 : 128;
+      kernel.TILE_K = 32;
+    }
     kernel.WHOLE_TILES = shape.k > 0 && shape.m % kernel.TILE_M == 0 &&
                          shape.n % kernel.TILE_N == 0 && shape.k % kernel.TILE_K == 0;
     return with_matrices(kernel, *matrices);
   }
   const bool roomy = device.max_threads >= 256 && device.max_shared_bytes >= 32 * kKiB;
-  const int64_t side = tuned("matmul.side", roomy && !tuning.slow_compiler ? 128 : 64);
+  const int64_t side =
+      tuned("matmul.side", roomy && !tuning.slow_compiler && !tuning.few_registers ? 128 : 64);
+  const int64_t quads = tuned("matmul.quads", tuning.few_registers ? 1 : 2);
   const bool short_steps =
-      tuning.slow_compiler && side == 64 && (!tuning.short_loops || shape.k <= 65536);
-  return shader::matmul({.THREADS = side * side / 64,
+      tuning.slow_compiler && side == 64 && quads == 2 && (!tuning.short_loops || shape.k <= 65536);
+  const int64_t step = short_steps ? 8 : 16;
+  return shader::matmul({.THREADS = side * side / (32 * quads),
                          .TYPE = shape.type,
                          .TILE_M = side,
                          .TILE_N = side,
-                         .TILE_K = short_steps ? 8 : 16});
+                         .TILE_K = step,
+                         .COLUMN_QUADS = quads,
+                         .UNROLLED_K = tuned("matmul.unroll", step)});
 }
 
 inline Plan plan(const DeviceInfo& device, const Shape& shape) {

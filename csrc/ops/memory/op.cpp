@@ -21,7 +21,7 @@ constexpr int64_t kLargestDirectRead = 256;
 
 bool reads_slowly(const Tensor& tensor) {
   return tensor.is_cpu() && std::cmp_greater(tensor.nbytes(), kLargestDirectRead) &&
-         bridge::is_resident(tensor) && !bridge::device_info(c10::kCPU).features.unified_memory;
+         bridge::is_resident(tensor) && !bridge::device_info(c10::kCPU).reads_resident_quickly;
 }
 
 // The dimensions from the largest stride to the smallest, so that a copy can keep them in order.
@@ -119,7 +119,7 @@ Tensor readable(const Tensor& tensor) {
 }
 
 void copy_for_kernels(const Tensor& to, const Tensor& from) {
-  if (bridge::device_info(c10::kCPU).features.unified_memory) {
+  if (bridge::device_info(c10::kCPU).reads_resident_quickly) {
     to.copy_(from);
   } else {
     copy_on_device(to, from);

@@ -1,0 +1,117 @@
+"""Cases of the two fused losses."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import gpuops
+from gpuops._selfcheck.case import FLOATS, Case, Reference, cases
+from gpuops._selfcheck.comparison import Comparison
+
+NOISE = 2e-5  # Vulkan's exp2 may be off by 3 + 2|x| ULP
+OPTIONS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "smoothing": {"label_smoothing": 0.1},
+    "softcap": {"softcap": 5.0},
+    "stats": {"return_stats": True},
+    "all": {
+        "label_smoothing": 0.1,
+        "softcap": 5.0,
+        "logit_scale": 1.5,
+        "z_loss": 1e-3,
+        "return_stats": True,
+    },
+}
+
+
+@contextmanager
+def lone_rank() -> Iterator[Any]:
+    """A process group of one, which opens no socket."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        yield torch.distributed.group.WORLD
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def loss(
+    op: str,
+    device: str,
+    dtype: torch.dtype,
+    shape: tuple[int, int],
+    options: str = "none",
+    upstream: float = 1.0,
+    sliced: bool = False,
+    sharded: bool = False,
+) -> Reference:
+    rows, classes = shape
+    given = OPTIONS[options]
+    values = (2 * torch.randn(rows, sliced + classes)).to(dtype)
+    target = torch.randint(classes, (rows,))
+    weight = torch.rand(classes) + 0.5 if options == "all" else None
+    logits = gpuops.resident(values.to(device).requires_grad_())[:, int(sliced) :]
+    gradients: list[torch.Tensor] = []
+    logits.register_hook(gradients.append)
+    with lone_rank() if sharded else nullcontext() as group:
+        results = getattr(gpuops, op)(
+            logits,
+            target.to(device),
+            None if weight is None else weight.to(device),
+            process_group=group,
+            **given,
+        )
+        result, stats = results if "return_stats" in given else (results, None)
+        (upstream * result).backward()
+
+    def reference() -> list[Comparison]:
+        leaf = values.detach()[:, int(sliced) :].double().requires_grad_()
+        x = leaf * given.get("logit_scale", 1)
+        if softcap := given.get("softcap"):
+            x = softcap * torch.tanh(x / softcap)
+        weights = (torch.ones(classes) if weight is None else weight).double()
+        smoothing, lse = given.get("label_smoothing", 0.0), x.logsumexp(1)
+        total = F.cross_entropy(x, target, weights, reduction="sum", label_smoothing=smoothing)
+        total = total + given.get("z_loss", 0) * (weights[target] * lse**2).sum()
+        exact = total / weights[target].sum()
+        (gradient,) = torch.autograd.grad(upstream * exact, leaf)
+        # The gradient's terms may cancel, so their size bounds its error.
+        terms = x.softmax(1) + F.one_hot(target, classes) + smoothing / classes
+        noise = NOISE * terms.detach() * weights.max() / weights[target].sum()
+        if op.endswith("_") and (upstream != 1 or dtype == torch.float16):
+            # Backward rescales a gradient that was already rounded.
+            noise += torch.finfo(dtype).eps / 2 * (gradient.abs() + torch.finfo(dtype).tiny)
+        comparisons = [
+            Comparison("the loss", result, exact, NOISE * exact.detach()),
+            Comparison("the gradient", gradients[0], gradient, noise),
+        ]
+        if stats is not None:
+            comparisons += [
+                Comparison("lse", stats.lse, lse, NOISE * lse.detach().abs()),
+                Comparison("the prediction", stats.prediction, leaf.argmax(1)),
+            ]
+        return comparisons
+
+    return reference
+
+
+def cases_of(op: str) -> list[Case]:
+    of = partial(cases, op, partial(loss, op))
+    short, long = (40, 50), (6, 33001)
+    sharded = [True] if torch.distributed.is_available() else []
+    return [
+        *of(dtype=FLOATS, shape=[short, long]),
+        *of(dtype=torch.bfloat16, shape=[(512, 4099), (9000, 7)]),
+        *of(dtype=torch.bfloat16, shape=long, options="all"),
+        *of(dtype=torch.bfloat16, shape=long, upstream=0.7, sliced=True),
+        *of(dtype=torch.bfloat16, shape=long, sharded=sharded),
+        *of(dtype=FLOATS, shape=[(4, 32000), (4, 128256)], options=list(OPTIONS), model_size=True),
+    ]
+
+
+CASES = [*cases_of("fused_cross_entropy"), *cases_of("fused_cross_entropy_")]

@@ -1,0 +1,72 @@
+"""Cases of the matrix product, alone and in the loss of a linear head."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+import gpuops
+from gpuops._selfcheck.case import FLOATS, Reference, cases
+from gpuops._selfcheck.comparison import Comparison
+
+# m, k and n.
+SHAPES = {"whole": (128, 256, 256), "ragged": (131, 301, 139), "split": (40, 4100, 50)}
+
+
+def product(_device: str, dtype: torch.dtype, layouts: str, tiles: str) -> Reference:
+    """Always of CPU tensors, since torch multiplies CUDA ones. A layout of T is transposed."""
+    m, k, n = SHAPES[tiles]
+    a, b = (
+        torch.randn(shape).to(dtype) if layout == "N" else torch.randn(shape[::-1]).to(dtype).t()
+        for shape, layout in zip([(m, k), (k, n)], layouts, strict=True)
+    )
+    result = torch.ops.gpuops._matmul(a, b)
+    a, b = a.double(), b.double()
+    return lambda: [Comparison("the product", result, a @ b, 1e-6 * (a.abs() @ b.abs()))]
+
+
+def head(device: str, dtype: torch.dtype, rows: int, features: int, classes: int) -> Reference:
+    """Each 128 rows are a chunk, whose products add to those of the one before."""
+    # Small multiples of 1/4, whose logits every type holds exactly.
+    x, w, b = (
+        torch.randint(-1, 2, shape) / 2
+        for shape in [(rows, features), (classes, features), (classes,)]
+    )
+    target = torch.randint(classes, (rows,))
+    leaves = [tensor.to(device, dtype, copy=True).requires_grad_() for tensor in (x, w, b)]
+    loss = gpuops.linear_cross_entropy(
+        leaves[0],
+        leaves[1],
+        target.to(device),
+        linear_bias=leaves[2],
+        reduction="sum",
+        chunk_rows=128,
+    )
+    x_gradient, w_gradient, _ = torch.autograd.grad(loss, leaves)
+
+    def reference() -> list[Comparison]:
+        logits = F.linear(x.double(), w.double(), b.double()).requires_grad_()
+        exact = F.cross_entropy(logits, target, reduction="sum")
+        # The op rounds this gradient too, and may round a near tie the other way.
+        g = torch.autograd.grad(exact, logits)[0].to(dtype).double()
+        error = (2e-5 + torch.finfo(dtype).eps) * (g.abs() + torch.finfo(dtype).tiny)
+        return [
+            Comparison("the loss", loss, exact, 2e-5 * exact.detach()),
+            Comparison("input's gradient", x_gradient, g @ w.double(), error @ w.abs().double()),
+            Comparison(
+                "weight's gradient", w_gradient, g.T @ x.double(), error.T @ x.abs().double()
+            ),
+        ]
+
+    return reference
+
+
+products = partial(cases, "matmul", product, dtype=FLOATS)
+heads = partial(cases, "linear_cross_entropy", head)
+CASES = [
+    *products(layouts=["NT", "NN", "TN"], tiles=["whole", "ragged"]),
+    *products(dtype=torch.bfloat16, layouts="TT", tiles="ragged"),
+    *products(layouts="NN", tiles="split"),
+    *heads(dtype=FLOATS, rows=300, features=72, classes=203),
+    *heads(dtype=FLOATS[1:], rows=384, features=256, classes=32000, model_size=True),
+]
