@@ -59,8 +59,6 @@ def print_cure(failed: list[Outcome], device: str) -> None:
     if off:
         print(f"GPUOPS_DISABLE={disable_value(off)} avoids {len(cured)} of {len(failed)} failures.")
         print("Set it, and run this check again.")
-    elif cured:
-        print(f"{len(cured)} of {len(failed)} failures did not repeat, so this GPU is unreliable.")
     if len(cured) < len(failed):
         print(
             f"No value of GPUOPS_DISABLE avoids {len(failed) - len(cured)} of {len(failed)} "

@@ -47,6 +47,7 @@ def cure_in(report):
     return re.search(r"GPUOPS_DISABLE=(\S+) avoids (\d+) of \2 ", report.stdout)[1]
 
 
+@pytest.mark.timeout(900)  # it starts a dozen processes
 def test_the_self_check_names_the_feature_of_a_wrong_kernel(driver):
     assert "integer_dot" in gpuops.current_device().features
     settings = {"DRIVER_QUIRK": "miscompile", "CUDA_VISIBLE_DEVICES": ""}
@@ -58,6 +59,7 @@ def test_the_self_check_names_the_feature_of_a_wrong_kernel(driver):
     assert self_check(driver, pattern, **settings, GPUOPS_DISABLE="integer_dot").returncode == 0
 
 
+@pytest.mark.timeout(900)
 def test_the_self_check_outlives_a_driver_that_crashes(driver):
     settings = {"DRIVER_QUIRK": "crash", "CUDA_VISIBLE_DEVICES": ""}
     cure = cure_in(self_check(driver, "resident", **settings))

@@ -13,7 +13,7 @@ from gpuops import _C
 def test_a_wide_product_is_cut_by_columns_and_keeps_its_bits(dtype, tune):
     a, b = torch.randn(5, 64).to(dtype), torch.randn(1000, 64).to(dtype).t()
     whole = torch.ops.gpuops._matmul(a, b)
-    tune({"submission_flops": 2 * 64 * 64 * 200})
+    tune({"submission_flops": 2 * 16 * 64 * 200})
     with Counted() as grown:
         pieces = torch.ops.gpuops._matmul(a, b)
     assert grown["dispatches"] >= 4 and grown["submissions"] >= 4

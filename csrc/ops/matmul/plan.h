@@ -37,12 +37,12 @@ inline Kernel plan_kernel(const DeviceInfo& device, const Shape& shape) {
          .TILE_K = tuned("matmul.k", device.max_shared_bytes >= 40 * kKiB ? 64 : 32)},
         variant_for(shape.type));
     if (tuning.few_registers && device.max_threads >= 16 * device.subgroup_size) {
-      // Four times the subgroups, each with half the sums and a quarter of the fetches.
+      // Four times the subgroups, each with a quarter of the sums and of the fetches.
       kernel.THREADS = 16 * device.subgroup_size;
       kernel.GRID_M = 4;
       kernel.GRID_N = 4;
-      kernel.TILE_M = tuning.slow_compiler ? 64 : 128;
-      kernel.TILE_N = tuning.slow_compiler ? 64 : 128;
+      kernel.TILE_M = 8 * matrices->m;
+      kernel.TILE_N = 8 * matrices->n;
       kernel.TILE_K = 32;
     }
     kernel.WHOLE_TILES = shape.k > 0 && shape.m % kernel.TILE_M == 0 &&

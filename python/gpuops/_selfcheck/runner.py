@@ -58,8 +58,15 @@ def find_cure(
     # One case speaks for those of its op that ran the same kernels.
     samples = list({(o.case.split()[0], *o.kernels): o.case for o in cured}.values())
     off = list(features)
-    for feature in features:
-        others = [name for name in off if name != feature]
-        if not any(outcome.faults for outcome in run_cases(samples, device, others)):
-            off = others
+
+    def turn_on(group: Sequence[str]) -> None:
+        others = [name for name in off if name not in group]
+        # With all of them on, the cases have just failed.
+        if others and not any(o.faults for o in run_cases(samples, device, others)):
+            off[:] = others
+        elif len(group) > 1:
+            turn_on(group[: len(group) // 2])
+            turn_on(group[len(group) // 2 :])
+
+    turn_on(features)
     return [outcome.case for outcome in cured], off
