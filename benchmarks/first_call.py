@@ -16,15 +16,11 @@ from pathlib import Path
 import torch
 
 import gpuops
-from benchmarks import (
-    cached_attention,
-    cross_entropy,
-    int8_linear,
-    kv_cache_update,
-    linear_cross_entropy,
-    quantize_pack_int8,
-)
+from benchmarks.attention import cached_attention
 from benchmarks.harness import Case, Contender, Measurement, on_software
+from benchmarks.int8 import int8_linear, quantize_pack_int8
+from benchmarks.kv_cache import kv_cache_update
+from benchmarks.loss import cross_entropy, linear_cross_entropy
 
 NO_SHADER_CACHE = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
 

@@ -9,14 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import gpuops
-from benchmarks import (
-    cached_attention,
-    cross_entropy,
-    int8_linear,
-    kv_cache_update,
-    quantize_pack_int8,
-)
+from benchmarks.attention import cached_attention
 from benchmarks.harness import Case, Contender, on_software
+from benchmarks.int8 import int8_linear, quantize_pack_int8
+from benchmarks.kv_cache import kv_cache_update
+from benchmarks.loss import cross_entropy
 
 Shape = tuple[int, ...]
 FULL_SIZE_BYTES = 24 * 2**30

@@ -1,4 +1,4 @@
-"""Drivers that crash, miscompile or lack coherent memory, and what `python -m gpuops` makes of them."""
+"""Drivers that crash, miscompile or lack coherent memory, and the self-check on them."""
 
 import os
 import re

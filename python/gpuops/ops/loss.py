@@ -38,24 +38,28 @@ def group_arguments(process_group: "ProcessGroup") -> dict[str, Any]:
     }
 
 
+# The keywords of all three losses, in their order.
+SHARED = "ignore_index", "reduction", "label_smoothing", "z_loss", "softcap", "logit_scale"
+
+
 def call_loss(
-    public: Any,
-    private: Any,
-    like: Tensor,
-    /,
+    forms: tuple[Any, Any],
+    tensors: tuple[Any, ...],
+    shared: tuple[Any, ...],
     normalizer: Tensor | float | None,
     return_stats: bool,
     process_group: "ProcessGroup | None",
     **arguments: Any,
 ) -> Tensor | tuple[Tensor, CrossEntropyStats]:
-    """Passes a wrapper's arguments on by name. Only the private op has statistics and groups."""
+    """Calls a loss's public op, or its private one, which has statistics and groups."""
     if normalizer is not None and not isinstance(normalizer, Tensor):
-        normalizer = torch.full((), normalizer, dtype=torch.float32, device=like.device)
+        normalizer = torch.full((), normalizer, dtype=torch.float32, device=tensors[0].device)
+    arguments = {**arguments, **dict(zip(SHARED, shared, strict=True)), "normalizer": normalizer}
     if process_group is not None:
         arguments |= group_arguments(process_group)
     elif not return_stats:
-        return public.default(normalizer=normalizer, **arguments)
-    loss, lse, prediction = private.default(normalizer=normalizer, stats=return_stats, **arguments)
+        return forms[0].default(*tensors, **arguments)
+    loss, lse, prediction = forms[1].default(*tensors, stats=return_stats, **arguments)
     return (loss, CrossEntropyStats(lse, prediction)) if return_stats else loss
 
 
@@ -110,7 +114,11 @@ def fused_cross_entropy(
         process_group: Each rank holds a consecutive slice of the classes and of `weight`, in
             rank order. Targets are global class numbers, the same on every rank.
     """
-    return call_loss(ops.fused_cross_entropy, ops._fused_cross_entropy_stats, logits, **locals())
+    forms = ops.fused_cross_entropy, ops._fused_cross_entropy_stats
+    shared = ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
+    return call_loss(
+        forms, (logits, target, weight), shared, normalizer, return_stats, process_group
+    )
 
 
 @overload
@@ -156,7 +164,12 @@ def fused_cross_entropy_(
     reaches the loss equals `grad_scale`. None means 1. For float16 logits under autograd, the op
     replaces a scale under which small gradients would flush to zero, or large ones overflow.
     """
-    return call_loss(ops.fused_cross_entropy_, ops._fused_cross_entropy_stats_, logits, **locals())
+    forms = ops.fused_cross_entropy_, ops._fused_cross_entropy_stats_
+    shared = ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
+    tensors = logits, target, weight
+    return call_loss(
+        forms, tensors, shared, normalizer, return_stats, process_group, grad_scale=grad_scale
+    )
 
 
 class LinearLossOptions(LossOptions, total=False):
@@ -231,4 +244,8 @@ def linear_cross_entropy(
         # FSDP2 keeps its shards in float32 under mixed precision.
         linear_weight = gathered(linear_weight, input.dtype)
         linear_bias = None if linear_bias is None else gathered(linear_bias, input.dtype)
-    return call_loss(ops.linear_cross_entropy, ops._linear_cross_entropy_stats, input, **locals())
+    forms = ops.linear_cross_entropy, ops._linear_cross_entropy_stats
+    shared = ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
+    own = {"linear_bias": linear_bias, "weight": weight, "chunk_rows": chunk_rows}
+    tensors = input, linear_weight, target
+    return call_loss(forms, tensors, shared, normalizer, return_stats, process_group, **own)
