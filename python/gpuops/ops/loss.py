@@ -44,22 +44,22 @@ SHARED = "ignore_index", "reduction", "label_smoothing", "z_loss", "softcap", "l
 
 def call_loss(
     forms: tuple[Any, Any],
-    tensors: tuple[Any, ...],
+    own: dict[str, Any],
     shared: tuple[Any, ...],
     normalizer: Tensor | float | None,
     return_stats: bool,
     process_group: "ProcessGroup | None",
-    **arguments: Any,
 ) -> Tensor | tuple[Tensor, CrossEntropyStats]:
     """Calls a loss's public op, or its private one, which has statistics and groups."""
     if normalizer is not None and not isinstance(normalizer, Tensor):
-        normalizer = torch.full((), normalizer, dtype=torch.float32, device=tensors[0].device)
-    arguments = {**arguments, **dict(zip(SHARED, shared, strict=True)), "normalizer": normalizer}
+        like = own["logits" if "logits" in own else "input"]
+        normalizer = torch.full((), normalizer, dtype=torch.float32, device=like.device)
+    arguments = {**own, **dict(zip(SHARED, shared, strict=True)), "normalizer": normalizer}
     if process_group is not None:
         arguments |= group_arguments(process_group)
     elif not return_stats:
-        return forms[0].default(*tensors, **arguments)
-    loss, lse, prediction = forms[1].default(*tensors, stats=return_stats, **arguments)
+        return forms[0].default(**arguments)
+    loss, lse, prediction = forms[1].default(stats=return_stats, **arguments)
     return (loss, CrossEntropyStats(lse, prediction)) if return_stats else loss
 
 
@@ -116,9 +116,8 @@ def fused_cross_entropy(
     """
     forms = ops.fused_cross_entropy, ops._fused_cross_entropy_stats
     shared = ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
-    return call_loss(
-        forms, (logits, target, weight), shared, normalizer, return_stats, process_group
-    )
+    own = {"logits": logits, "target": target, "weight": weight}
+    return call_loss(forms, own, shared, normalizer, return_stats, process_group)
 
 
 @overload
@@ -166,10 +165,8 @@ def fused_cross_entropy_(
     """
     forms = ops.fused_cross_entropy_, ops._fused_cross_entropy_stats_
     shared = ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
-    tensors = logits, target, weight
-    return call_loss(
-        forms, tensors, shared, normalizer, return_stats, process_group, grad_scale=grad_scale
-    )
+    own = {"logits": logits, "target": target, "weight": weight, "grad_scale": grad_scale}
+    return call_loss(forms, own, shared, normalizer, return_stats, process_group)
 
 
 class LinearLossOptions(LossOptions, total=False):
@@ -246,6 +243,10 @@ def linear_cross_entropy(
         linear_bias = None if linear_bias is None else gathered(linear_bias, input.dtype)
     forms = ops.linear_cross_entropy, ops._linear_cross_entropy_stats
     shared = ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
-    own = {"linear_bias": linear_bias, "weight": weight, "chunk_rows": chunk_rows}
-    tensors = input, linear_weight, target
-    return call_loss(forms, tensors, shared, normalizer, return_stats, process_group, **own)
+    own: dict[str, Any] = {
+        "input": input,
+        "linear_weight": linear_weight,
+        "linear_bias": linear_bias,
+    }
+    rest = {"target": target, "weight": weight, "chunk_rows": chunk_rows}
+    return call_loss(forms, {**own, **rest}, shared, normalizer, return_stats, process_group)
