@@ -121,7 +121,7 @@ std::vector<DeviceInfo> devices() {
   std::call_once(first_use, [] {
     platform::call_in_forked_children([] { forked = true; });
     vulkan::on_out_of_memory([](const std::string& message) {
-      throw OutOfMemory({__func__, __FILE__, __LINE__}, message);
+      throw OutOfMemory({"allocate", __FILE__, __LINE__}, message);
     });
   });
   std::vector<DeviceInfo> all;

@@ -31,7 +31,7 @@ struct Arguments {
   // None if the schema has no such argument.
   const c10::IValue& operator[](std::string_view name) const;
   template <class T>
-  T get(std::string_view name, T otherwise) const {
+  T get(std::string_view name, const T& otherwise) const {
     return (*this)[name].isNone() ? otherwise : (*this)[name].to<T>();
   }
   // Calls `op` with those of these and of `more` that it takes.

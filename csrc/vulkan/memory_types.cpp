@@ -18,7 +18,7 @@ struct Wish {
 };
 
 Wish wish_for(const Features& features, Placement placement) {
-  const Wish host{kMapped, {{kCached, true}, {kLocal, false}}};
+  Wish host{kMapped, {{kCached, true}, {kLocal, false}}};
   switch (placement) {
     case Placement::Host:
       return host;

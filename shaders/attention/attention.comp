@@ -42,10 +42,10 @@ uint item_of(uint quad) {
   [[unroll]] for (uint u = 0; u < KEYS; ++u) {                                                  \
     uint key = first + u * WAYS;                                                                \
     uint slot = slot_of(band, key, capacity);                                                   \
-    if (!PREFETCH) held_scale[u] = 0;                                                           \
+    if (FEW_REGISTERS) held_scale[u] = 0;                                                       \
     [[unroll]] for (uint i = 0; i < vectors; ++i) {                                             \
       uint item = item_of(i * CACHE_QUADS);                                                     \
-      if (!PREFETCH) held[u * vectors + i] = uvec4(0);                                          \
+      if (FEW_REGISTERS) held[u * vectors + i] = uvec4(0);                                      \
       if (key < end && ((i + 1) * LANES * CACHE_ITEMS <= dim || item < dim)) {                  \
         held[u * vectors + i] =                                                                 \
             load_items(cache.address + slot * cache.token, cache.item, CACHE_BYTES, item, dim); \
@@ -65,7 +65,7 @@ void load_query(uint row, Address head) {
 }
 
 void score(uint first, uint end) {
-  if (!PREFETCH) FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first, end);
+  if (FEW_REGISTERS) FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first, end);
   [[unroll]] for (uint u = 0; u < KEYS; ++u) {
     [[unroll]] for (uint r = 0; r < ROWS; ++r)
       scores[u * ROWS + r] = 0;
@@ -79,7 +79,8 @@ void score(uint first, uint end) {
     [[unroll]] for (uint r = 0; CACHE_TYPE == INT8 && r < ROWS; ++r)
       scores[u * ROWS + r] *= k_scale[u];
   }
-  if (PREFETCH) FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first + p.splits * STEP, end);
+  if (!FEW_REGISTERS)
+    FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first + p.splits * STEP, end);
   [[unroll]] for (uint i = 0; i < KEYS * ROWS; ++i) {
     [[unroll]] for (uint step = 1; step < LANES; step *= 2)
       scores[i] += subgroupShuffleXor(scores[i], step);
@@ -134,14 +135,14 @@ void attend(uint first, uint end, uint steps) {
     v_held[i] = uvec4(0);
   [[unroll]] for (uint u = 0; u < KEYS; ++u)
     k_scale[u] = v_scale[u] = 0;
-  if (PREFETCH) FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first, end);
-  if (PREFETCH) FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first, end);
+  if (!FEW_REGISTERS) FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first, end);
+  if (!FEW_REGISTERS) FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first, end);
   [[dont_unroll]] for (; steps > 0; --steps, first += p.splits * STEP) {
     score(first, end);
     raise_maxima();
-    if (!PREFETCH) FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first, end);
+    if (FEW_REGISTERS) FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first, end);
     accumulate();
-    if (PREFETCH)
+    if (!FEW_REGISTERS)
       FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first + p.splits * STEP, end);
   }
 }

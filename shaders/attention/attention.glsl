@@ -57,7 +57,10 @@ Band band_of(uint sequence) {
   }
   start += int64_t(p.first_token);
   first = max(first, start - band.window + 1);
-  band.slot = first < int64_t(capacity) ? uint(first) : modulo(uint64_t(first), capacity);
+  // With the loop of `modulo` in them, NVIDIA's kernels are up to 5% slower.
+  band.slot = first < int64_t(capacity) ? uint(first)
+              : FEW_REGISTERS           ? modulo(uint64_t(first), capacity)
+                                        : uint(uint64_t(first) % capacity);
   band.own = int(max(start - first, NOTHING));
   return band;
 }

@@ -16,7 +16,7 @@ CONSTANT(10, uint, LANES, 8);
 CONSTANT(11, uint, KEYS, 2);
 CONSTANT(12, uint, WAYS, 16);
 CONSTANT(13, bool, BOTH_IN_FLIGHT, false);  // the registers hold keys and values at once
-CONSTANT(21, bool, PREFETCH, true);         // they hold the next step's during this one
+CONSTANT(21, bool, FEW_REGISTERS, false);   // too few to hold the next step's during this one
 // tiles.glsl
 CONSTANT(14, uint, TILE_KEYS, 32);
 CONSTANT(15, uint, TILE_TOKENS, 64);

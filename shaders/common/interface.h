@@ -7,6 +7,7 @@
 #ifdef __cplusplus
 #include "vulkan/kernel.h"
 namespace gpuops::shaders::common { using uint = uint32_t; using Address = uint64_t; }
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names to declare
 #define BEGIN_FAMILY(name) namespace gpuops::shaders::name { using namespace common
 #define END_FAMILY }
 #define BEGIN_CONSTANTS struct Constants { COMMON_CONSTANTS
@@ -18,6 +19,7 @@ namespace gpuops::shaders::common { using uint = uint32_t; using Address = uint6
 #define SIZE_OF(name, constant, bytes) constexpr uint constant = bytes; static_assert(sizeof(name) == (bytes))
 // Host code gets a kernel by calling `name(constants, variant)`.
 #define SHADER(name, Parameters) constexpr vulkan::Shader<Parameters, Constants> name{#name}
+// NOLINTEND(bugprone-macro-parentheses)
 #else
 #include "base.glsl"
 #define BEGIN_FAMILY(name)

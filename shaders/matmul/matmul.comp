@@ -77,18 +77,16 @@ void main() {
     barrier();
     [[unroll]] for (uint f = 0; f < FETCHES; ++f)
       fetched[f] = fetch_block(tile, own_block(f), step_k + TILE_K);
-    [[dont_unroll]] for (uint first = 0; first < TILE_K; first += UNROLLED_K) {
-      [[unroll]] for (uint k = 0; k < UNROLLED_K; ++k) {
-        uint a_line = (first + k) * LINE + row_quad;
-        uint b_line = (TILE_K + first + k) * LINE + column_quad;
-        vec4 a[2] = {staged[a_line], staged[a_line + HALF_SIDE]};
-        vec4 b[COLUMN_QUADS];
-        [[unroll]] for (uint j = 0; j < COLUMN_QUADS; ++j)
-          b[j] = staged[b_line + j * ACROSS];
-        [[unroll]] for (uint i = 0; i < 8 * COLUMN_QUADS; ++i) {
-          uint row = i / COLUMN_QUADS;
-          sums[i] = fma(vec4(a[row / 4][row % 4]), b[i % COLUMN_QUADS], sums[i]);
-        }
+    [[unroll]] for (uint k = 0; k < TILE_K; ++k) {
+      uint a_line = k * LINE + row_quad;
+      uint b_line = (TILE_K + k) * LINE + column_quad;
+      vec4 a[2] = {staged[a_line], staged[a_line + HALF_SIDE]};
+      vec4 b[COLUMN_QUADS];
+      [[unroll]] for (uint j = 0; j < COLUMN_QUADS; ++j)
+        b[j] = staged[b_line + j * ACROSS];
+      [[unroll]] for (uint i = 0; i < 8 * COLUMN_QUADS; ++i) {
+        uint row = i / COLUMN_QUADS;
+        sums[i] = fma(vec4(a[row / 4][row % 4]), b[i % COLUMN_QUADS], sums[i]);
       }
     }
     barrier();

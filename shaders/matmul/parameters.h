@@ -11,7 +11,6 @@ CONSTANT(15, bool, A_ALONG_K, true);  // whether k is the contiguous dimension
 CONSTANT(16, bool, B_ALONG_K, true);
 // matmul.comp
 CONSTANT(17, uint, COLUMN_QUADS, 2);
-CONSTANT(18, uint, UNROLLED_K, 16);
 END_CONSTANTS;
 
 struct Parameters {

@@ -159,7 +159,7 @@ inline SplitPlan plan_few_tokens(const DeviceInfo& device, const Shape& shape) {
       tuned("attention.keys", few_cores || few_registers || lanes == 1 || !shape.whole_vectors ? 1
                               : codes                                                          ? 4
                                                                                                : 2);
-  kernel.PREFETCH = !few_registers;
+  kernel.FEW_REGISTERS = few_registers;
   kernel.WAYS = teams / units;
   return split_keys(device, kernel,
                     shape.sequences * shape.heads * ceil_div(shape.tokens * token_units, units),

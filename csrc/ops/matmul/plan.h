@@ -55,14 +55,12 @@ inline Kernel plan_kernel(const DeviceInfo& device, const Shape& shape) {
   const int64_t quads = tuned("matmul.quads", tuning.few_registers ? 1 : 2);
   const bool short_steps =
       tuning.slow_compiler && side == 64 && quads == 2 && (!tuning.short_loops || shape.k <= 65536);
-  const int64_t step = short_steps ? 8 : 16;
   return shader::matmul({.THREADS = side * side / (32 * quads),
                          .TYPE = shape.type,
                          .TILE_M = side,
                          .TILE_N = side,
-                         .TILE_K = step,
-                         .COLUMN_QUADS = quads,
-                         .UNROLLED_K = tuned("matmul.unroll", step)});
+                         .TILE_K = short_steps ? 8 : 16,
+                         .COLUMN_QUADS = quads});
 }
 
 inline Plan plan(const DeviceInfo& device, const Shape& shape) {
