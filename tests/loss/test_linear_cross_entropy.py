@@ -64,8 +64,9 @@ def test_whole_tiles_and_split_sums(place, dtype, splits, tune):
 @all_floats
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_head_larger_than_one_allocation_goes_in_pieces(dtype, transposed, tune):
-    tune({"max_allocation_bytes": 64 * 64 * 4})
-    problem = head((70,), 21, 203, dtype)
+    # The least that is allowed: 64 padded rows of the head or of the logits, in float32.
+    tune({"max_allocation_bytes": 64 * 256 * 4})
+    problem = head((70,), 201, 203, dtype)
     if transposed:
         problem.weight = problem.weight.t().contiguous().t()
     with gpuops.profile() as profile:
