@@ -52,7 +52,7 @@ inline Kernel plan_kernel(const DeviceInfo& device, const Shape& shape) {
   const bool roomy = device.max_threads >= 256 && device.max_shared_bytes >= 32 * kKiB;
   const int64_t side =
       tuned("matmul.side", roomy && !tuning.slow_compiler && !tuning.few_registers ? 128 : 64);
-  const int64_t quads = tuned("matmul.quads", tuning.few_registers ? 1 : 2);
+  const int64_t quads = tuning.few_registers && side == 64 ? 1 : 2;
   const bool short_steps =
       tuning.slow_compiler && side == 64 && quads == 2 && (!tuning.short_loops || shape.k <= 65536);
   return shader::matmul({.THREADS = side * side / (32 * quads),
