@@ -59,7 +59,8 @@ else()
   list(FILTER cuda_sources INCLUDE REGEX "absent.cpp$")
 endif()
 
-file(GLOB op_sources CONFIGURE_DEPENDS csrc/bridge/*.cpp csrc/ops/*.cpp csrc/ops/*/*.cpp)
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/bridge/*.cpp csrc/device/*.cpp csrc/ops/*.cpp
+     csrc/ops/*/*.cpp)
 add_library(gpuops SHARED ${op_sources} ${cuda_sources})
 target_include_directories(gpuops SYSTEM PUBLIC ${TORCH_ROOT}/include)
 if(CUDA_HEADERS)

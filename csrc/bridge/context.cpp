@@ -16,7 +16,8 @@ namespace {
 using shaders::common::Fault;
 using vulkan::Placement;
 
-constexpr size_t kFaultSlots = 32;
+constexpr const char* kEarlier = " (found on the GPU during an earlier call)";
+constexpr size_t kFaultSlots = 128;
 
 vulkan::Pool::Source source(Context& context, Placement placement) {
   return [&context, placement](uint64_t bytes) { return context.allocate(bytes, placement); };
@@ -30,6 +31,8 @@ Context::Context(const vulkan::PhysicalDevice& physical)
       video_pool(source(*this, Placement::Video)),
       resident_pool(source(*this, Placement::Resident)),
       staging_pool(source(*this, Placement::Staging)),
+      pinned_pool(source(*this, Placement::Host)),
+      stream(*this),
       faults_(allocate(kFaultSlots * sizeof(Fault), Placement::Host)) {
   std::memset(faults_->mapped(), 0, faults_->size());
 }
@@ -44,17 +47,25 @@ std::shared_ptr<vulkan::Buffer> Context::allocate(uint64_t bytes, Placement plac
     }
     // Only try: torch's CUDA allocator calls here under its own lock, which an op may be awaiting.
     const std::unique_lock lock(mutex, std::try_to_lock);
+    if (lock) stream.flush();
     lock ? reclaim(placement != Placement::Exported) : trim_pools();
   }
 }
 
+// It may come in the middle of a command, so it submits nothing.
 void Context::reclaim(bool from_torch) {
-  empty_cache();
+  queue.wait_idle();
+  stream.trim();
+  if (host_link_) host_link_->trim();
+  if (cuda_link_) cuda_link_->trim();
+  trim_pools();
   if (from_torch && cuda_link_) cuda_link_->trim_torch();
 }
 
 void Context::trim_pools() {
-  for (vulkan::Pool* pool : {&video_pool, &resident_pool, &staging_pool}) pool->trim();
+  for (vulkan::Pool* pool : {&video_pool, &resident_pool, &staging_pool, &pinned_pool}) {
+    pool->trim();
+  }
 }
 
 double Context::submission_flops(double wanted) {
@@ -67,6 +78,7 @@ double Context::submission_flops(double wanted) {
 }
 
 Link& Context::link(c10::Device torch_device) {
+  if (torch_device.is_privateuseone()) return stream;
   auto& link = torch_device.is_cpu() ? host_link_ : cuda_link_;
   if (!link) {
     link = torch_device.is_cpu() ? make_host_link(*this) : cuda::make_link(*this, torch_device);
@@ -74,11 +86,14 @@ Link& Context::link(c10::Device torch_device) {
   return *link;
 }
 
+void Context::wait_idle() {
+  stream.flush();
+  stream.wait(queue.submitted());
+}
+
 void Context::empty_cache() {
-  queue.wait_idle();
-  if (host_link_) host_link_->trim();
-  if (cuda_link_) cuda_link_->trim();
-  trim_pools();
+  wait_idle();
+  reclaim(false);
 }
 
 vulkan::Span Context::fault_slot(const char* message) {
@@ -92,13 +107,14 @@ void Context::raise_fault() {
   auto* faults = reinterpret_cast<volatile Fault*>(faults_->mapped());
   for (size_t slot = 0; slot < fault_messages_.size(); ++slot) {
     if (faults[slot].raised == 0) continue;
-    queue.wait_idle();  // the kernel may still be writing the record
+    wait_idle();  // the kernel may still be writing the record
     faults[slot].raised = 0;
     std::string message = fault_messages_[slot];
+    TORCH_CHECK(message.find("{}") != std::string::npos, message, kEarlier);
     for (const int64_t value : {faults[slot].index, faults[slot].limit}) {
       message.replace(message.find("{}"), 2, std::to_string(value));
     }
-    TORCH_CHECK_INDEX(false, message, " (found on the GPU during an earlier call)");
+    TORCH_CHECK_INDEX(false, message, kEarlier);
   }
 }
 

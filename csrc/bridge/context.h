@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "bridge/link.h"
+#include "bridge/stream.h"
 #include "vulkan/queue.h"
 
 namespace gpuops::bridge {
@@ -26,14 +27,16 @@ class Context {
   // The rest need `mutex`.
 
   Link& link(c10::Device torch_device);
+  // Submits what the stream has recorded, and waits for it all.
+  void wait_idle();
   void empty_cache();
   // The most work for one submission, measured once a call wants more than a slow GPU is given.
   double submission_flops(double wanted);
 
   // Where a kernel records an index that is out of range. `message` is a string literal in which
-  // each {} stands for the index and then the limit.
+  // each {} stands for the index and then the limit. One without them reports a bad value.
   vulkan::Span fault_slot(const char* message);
-  // Throws IndexError if a kernel has recorded one.
+  // Throws if a kernel has recorded one: IndexError for an index.
   void raise_fault();
 
   vulkan::Device device;
@@ -42,6 +45,8 @@ class Context {
   vulkan::Pool video_pool;
   vulkan::Pool resident_pool;
   vulkan::Pool staging_pool;
+  vulkan::Pool pinned_pool;
+  Stream stream;
 
  private:
   void reclaim(bool from_torch);

@@ -10,6 +10,7 @@
 
 #include "bridge/context.h"
 #include "bridge/cuda/interop.h"
+#include "bridge/interrupt.h"
 #include "bridge/resident_ranges.h"
 #include "vulkan/instance.h"
 
@@ -24,13 +25,14 @@ struct OutOfMemory : c10::OutOfMemoryError, vulkan::OutOfMemory {
 
 std::atomic<bool> forked{false};
 
+using Key = std::pair<c10::DeviceType, c10::DeviceIndex>;
+constexpr Key kHost{c10::kCPU, -1};
+
 struct Selection {
   std::mutex mutex;
   std::map<int, Context*> open;  // by Vulkan index
-  std::map<int, int> chosen;     // Vulkan index by CUDA index, or by kHost
+  std::map<Key, int> chosen;     // Vulkan index by torch device
 };
-
-constexpr int kHost = -1;
 
 Selection& selection() {
   TORCH_CHECK(!forked,
@@ -65,27 +67,47 @@ int requested_device(const std::vector<DeviceInfo>& all, const std::string& requ
   return found->index;
 }
 
-int default_device() {
-  const std::vector<DeviceInfo> all = devices();
+// The devices of the best kind, the largest first, or the one that GPUOPS_DEVICE names.
+std::vector<int> preferred_devices() {
+  std::vector<DeviceInfo> all = devices();
   const char* request = std::getenv("GPUOPS_DEVICE");
-  if (request != nullptr && *request != '\0') return requested_device(all, request);
+  if (request != nullptr && *request != '\0') return {requested_device(all, request)};
 
-  const auto best = std::ranges::min_element(all, {}, [](const DeviceInfo& info) {
-    return std::tuple(!info.usable(), info.kind, ~info.memory_bytes);
+  TORCH_CHECK(std::ranges::any_of(all, &DeviceInfo::usable),
+              "gpuops: no usable Vulkan device. Vulkan lists ", describe(all), ". ",
+              vulkan::kInstallAdvice);
+  std::erase_if(all, [](const DeviceInfo& info) { return !info.usable(); });
+  std::ranges::sort(all, {}, [](const DeviceInfo& info) {
+    return std::tuple(info.kind, ~info.memory_bytes, info.index);
   });
-  TORCH_CHECK(best != all.end() && best->usable(), "gpuops: no usable Vulkan device. Vulkan lists ",
-              describe(all), ". ", vulkan::kInstallAdvice);
-  if (best->is_software()) {
-    TORCH_WARN_ONCE("gpuops found no GPU, and runs its kernels on the software driver ", best->name,
-                    ". Set GPUOPS_DEVICE=", best->index, " to silence this notice.");
-  }
-  // The ranks on one machine spread over its GPUs.
-  std::vector<int> peers;
+  std::vector<int> best;
   for (const DeviceInfo& info : all) {
-    if (info.usable() && info.kind == best->kind) peers.push_back(info.index);
+    if (info.kind == all.front().kind) best.push_back(info.index);
   }
-  const char* rank = std::getenv("LOCAL_RANK");
-  return rank != nullptr ? peers[std::strtoul(rank, nullptr, 10) % peers.size()] : best->index;
+  return best;
+}
+
+void warn_of_software(int index) {
+  const char* request = std::getenv("GPUOPS_DEVICE");
+  const DeviceInfo info = devices()[index];
+  if (!info.is_software() || (request != nullptr && *request != '\0')) return;
+  TORCH_WARN_ONCE("gpuops found no GPU, and runs its kernels on the software driver ", info.name,
+                  ". Set GPUOPS_DEVICE=", index, " to silence this notice.");
+}
+
+int preferred_device(c10::Device device) {
+  const std::vector<int> peers = preferred_devices();
+  size_t place = 0;
+  if (device.is_privateuseone()) {
+    TORCH_CHECK(device.has_index() && std::cmp_less(device.index(), peers.size()),
+                "gpuops: ", device,
+                " does not exist; the last device is vulkan:", peers.size() - 1);
+    place = static_cast<uint8_t>(device.index());
+  } else if (const char* rank = std::getenv("LOCAL_RANK")) {
+    place = std::strtoul(rank, nullptr, 10) % peers.size();  // one machine's ranks spread out
+  }
+  warn_of_software(peers[place]);
+  return peers[place];
 }
 
 int device_matching(c10::Device device) {
@@ -109,7 +131,7 @@ void for_open_contexts(const Action& action) {
   const auto open = state.open;
   selection_lock.unlock();
   for (const auto& entry : open) {
-    const std::scoped_lock lock(entry.second->mutex);
+    const auto lock = lock_device(entry.second->mutex);
     action(*entry.second);
   }
 }
@@ -129,20 +151,32 @@ std::vector<DeviceInfo> devices() {
   return all;
 }
 
+const std::vector<int>& torch_devices() {
+  static const auto* const indices = [] {
+    try {
+      return new std::vector(preferred_devices());
+    } catch (const std::exception&) {
+      return new std::vector<int>;  // using a device raises the cause
+    }
+  }();
+  return *indices;
+}
+
 Context& context_for(c10::Device device) {
   Selection& state = selection();
   const std::scoped_lock lock(state.mutex);
-  const int key = device.is_cpu() ? kHost : device.index();
-  if (!state.chosen.contains(key)) {
-    const int index = device.is_cpu() ? default_device() : device_matching(device);
-    state.chosen[key] = index;
+  const Key key = device.is_cpu() ? kHost : Key(device.type(), device.index());
+  auto chosen = state.chosen.find(key);
+  if (chosen == state.chosen.end()) {
+    const int index = device.is_cuda() ? device_matching(device) : preferred_device(device);
+    chosen = state.chosen.emplace(key, index).first;
   }
-  const int index = state.chosen[key];
-  if (!state.open.contains(index)) {
-    auto* context = new Context(vulkan::Instance::get().devices()[index]);
-    state.open[index] = context;
+  auto open = state.open.find(chosen->second);
+  if (open == state.open.end()) {
+    const auto& physical = vulkan::Instance::get().devices()[chosen->second];
+    open = state.open.emplace(chosen->second, new Context(physical)).first;
   }
-  return *state.open[index];
+  return *open->second;
 }
 
 const DeviceInfo& device_info(c10::Device device) {
@@ -164,12 +198,12 @@ void set_device(int index) {
 }
 
 void wait_idle() {
-  if (!forked) for_open_contexts([](Context& context) { context.queue.wait_idle(); });
+  if (!forked) for_open_contexts([](Context& context) { context.wait_idle(); });
 }
 
 void synchronize() {
   for_open_contexts([](Context& context) {
-    context.queue.wait_idle();
+    context.wait_idle();
     context.raise_fault();
   });
 }

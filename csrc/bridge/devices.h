@@ -19,6 +19,10 @@ GPUOPS_API std::vector<vulkan::DeviceInfo> devices();
 Context& context_for(c10::Device device);
 GPUOPS_API const vulkan::DeviceInfo& device_info(c10::Device device);
 
+// The Vulkan indices of `vulkan:0` and on: the best kind's devices, or the one GPUOPS_DEVICE names.
+// Empty if there are none.
+GPUOPS_API const std::vector<int>& torch_devices();
+
 // Selects the device for CPU tensors.
 GPUOPS_API void set_device(int index);
 GPUOPS_API void wait_idle();
@@ -29,7 +33,7 @@ GPUOPS_API void empty_cache();
 GPUOPS_API void close_devices();
 
 // Vulkan objects do not survive fork(), so a child must neither use nor free them.
-bool in_forked_child();
+GPUOPS_API bool in_forked_child();
 
 GPUOPS_API void provoke_validation();
 

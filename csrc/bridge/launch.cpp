@@ -39,18 +39,29 @@ struct Launch::Scopes {
 
 Launch::Launch(c10::Device device)
     : context_(context_for(device)),
-      lock_(context_.mutex),
+      lock_(lock_device(context_.mutex)),
       link_(context_.link(device)),
       scopes_(std::make_unique<Scopes>()) {
-  context_.queue.retire_completed();
-  context_.raise_fault();
+  if (!is_streamed()) {
+    context_.stream.flush();
+    context_.queue.retire_completed();
+    context_.raise_fault();
+  }
   link_.begin();
 }
 
 Launch::~Launch() {
   if (finished_) return;
-  context_.queue.discard();
+  if (!is_streamed()) context_.queue.discard();
   link_.end(true);
+}
+
+bool Launch::is_streamed() const {
+  return &link_ == &context_.stream;
+}
+
+vulkan::Span Launch::hold_scratch(int64_t bytes) {
+  return scope().hold((is_streamed() ? context_.stream.pool : context_.video_pool).allocate(bytes));
 }
 
 const DeviceInfo& Launch::device() const {
@@ -64,7 +75,7 @@ Scope& Launch::scope() {
 std::optional<Address> Launch::locate(const View& view) {
   const auto span = link_.locate(view);
   if (!span) return std::nullopt;
-  scope().buffers.push_back(span->buffer);
+  if (span->buffer) scope().buffers.push_back(span->buffer);
   return span->address();
 }
 
@@ -145,17 +156,17 @@ Address Launch::repack_on_device(const Boxes& boxes) {
 }
 
 Address Launch::scratch(int64_t bytes) {
-  return scope().hold(context_.video_pool.allocate(bytes)).address();
+  return hold_scratch(bytes).address();
 }
 
 Address Launch::scratch(int64_t bytes, uint32_t fill_word) {
-  const vulkan::Span span = scope().hold(context_.video_pool.allocate(bytes));
+  const vulkan::Span span = hold_scratch(bytes);
   if (bytes > 0) context_.queue.fill(span, round_up(bytes, 4), fill_word);
   return span.address();
 }
 
 Address Launch::write_constants(std::span<const std::byte> bytes) {
-  const vulkan::Span span = scope().hold(context_.video_pool.allocate(bytes.size()));
+  const vulkan::Span span = hold_scratch(std::ssize(bytes));
   context_.queue.write(span, bytes);
   return span.address();
 }
@@ -164,9 +175,13 @@ Address Launch::fault_slot(const char* message) {
   return context_.fault_slot(message).address();
 }
 
+void Launch::count_traffic(int64_t bytes) {
+  if (is_streamed()) context_.stream.count_traffic(bytes);
+}
+
 void defer_fault(c10::Device device, const char* message, int64_t index, int64_t limit) {
   Context& context = context_for(device);
-  const std::scoped_lock lock(context.mutex);
+  const auto lock = lock_device(context.mutex);
   *reinterpret_cast<shaders::common::Fault*>(context.fault_slot(message).mapped()) = {
       .index = index, .limit = limit, .raised = 1};
 }
@@ -245,11 +260,16 @@ void Launch::record(const vulkan::Specialization& kernel, std::span<const std::b
     for (const auto& buffer : bound->buffers) context_.queue.use(buffer);
   }
   context_.queue.dispatch(kernel, push, groups, order == Order::Independent && !after_repack);
+  if (is_streamed()) context_.stream.count_command();
   recorded_ = true;
 }
 
 void Launch::submit() {
   for (const auto& step : scopes_->pending.after_kernels) step();
+  if (is_streamed()) {
+    context_.stream.count_load(pending_load_);
+    context_.queue.separate();  // the next chunk may be given this one's scratch
+  }
   link_.submit(std::exchange(scopes_->pending, {}));
   pending_load_ = 0;
 }
@@ -263,7 +283,7 @@ void Launch::finish() {
   scopes_->pending.absorb(scopes_->whole);
   if (recorded_) {
     submit();
-  } else {
+  } else if (!is_streamed()) {
     context_.queue.discard();
   }
   link_.end(false);

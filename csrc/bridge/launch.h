@@ -14,6 +14,10 @@
 #include "vulkan/device_info.h"
 #include "vulkan/settings.h"
 
+namespace gpuops::vulkan {
+struct Span;
+}
+
 namespace gpuops::bridge {
 
 class Context;
@@ -43,7 +47,7 @@ struct ChunkRule {
 
 class Launch {
  public:
-  // Raises any fault that an earlier kernel recorded.
+  // Raises any fault that an earlier kernel recorded, except on the `vulkan` device.
   explicit Launch(c10::Device device);
   ~Launch();
   Launch(const Launch&) = delete;
@@ -71,6 +75,9 @@ class Launch {
   // See Context::fault_slot.
   Address fault_slot(const char* message);
 
+  // For memory that a kernel reaches by an address that the launch did not give.
+  void count_traffic(int64_t bytes);
+
   // How many of `count` things, which together take `flops`, one submission may hold.
   int64_t step_for(int64_t count, double flops, int64_t multiple);
   // Covers `rows` rows with chunks, each small enough to stage, to import and to finish before a
@@ -96,7 +103,7 @@ class Launch {
   // Copies between two bound tensors of the given sizes.
   void copy(const Strided& to, const Strided& from, c10::IntArrayRef sizes, int64_t item_size);
 
-  // Submits. On return the results are complete (CPU) or ordered on the current stream (CUDA).
+  // On return the results are complete (CPU) or ordered on the current stream (CUDA and `vulkan`).
   void finish();
   // The cost of reaching the device at all, for benchmarks.
   void submit_nothing();
@@ -104,7 +111,9 @@ class Launch {
  private:
   struct Scopes;
 
+  bool is_streamed() const;
   Scope& scope();
+  vulkan::Span hold_scratch(int64_t bytes);
   Address write_constants(std::span<const std::byte> bytes);
   std::optional<Address> locate(const View& view);
   std::optional<Address> locate_if_cheap(const View& view);

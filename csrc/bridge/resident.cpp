@@ -126,6 +126,7 @@ at::Tensor empty_resident_cuda(at::IntArrayRef sizes, const at::TensorOptions& o
 }  // namespace
 
 bool is_resident(const at::Tensor& tensor) {
+  if (tensor.is_privateuseone()) return true;
   return (tensor.is_cpu() || tensor.is_cuda()) && tensor.has_storage() &&
          resident_ranges().find(tensor.storage().data()).has_value();
 }
@@ -138,6 +139,7 @@ int64_t largest_allocation() {
 }
 
 at::Tensor empty_resident(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  if (options.device().is_privateuseone()) return at::empty(sizes, options);
   if (options.device().is_cuda()) {
     context_for(options.device());  // explains itself better than a failure inside the allocator
     return empty_resident_cuda(sizes, options);
@@ -171,6 +173,7 @@ at::Tensor empty_beside(const at::Tensor& like, at::IntArrayRef sizes, at::Scala
 }
 
 bool owns_its_memory(const at::Tensor& tensor) {
+  if (tensor.is_privateuseone()) return true;
   const c10::DataPtr& memory = tensor.storage().data_ptr();
   return tensor.storage().resizable() &&
          (memory.get_context() == memory.get() || memory.get_deleter() == &destroy<HostAllocation>);

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <csignal>
+#include <optional>
 #include <thread>
 
 #include "bridge/devices.h"
@@ -45,6 +46,13 @@ void raise_if_interrupted() {
   }
 }
 
+// torch calls some of the device's functions with the GIL.
+void lock_without_gil(std::recursive_mutex& mutex) {
+  std::optional<py::gil_scoped_release> without_gil;
+  if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) without_gil.emplace();
+  mutex.lock();
+}
+
 // Before 3.14, Python ends a daemon thread that asks for the GIL by unwinding its stack. torch asks
 // in a destructor as an op returns, which makes that an abort. The thread sleeps instead.
 void park_daemon_threads() {
@@ -71,6 +79,7 @@ void stop_ops_on_interrupt() {
       py::object(signal.attr("getsignal")).release(),
       py::object(signal.attr("default_int_handler")).release()};
   bridge::set_interrupt_check(&raise_if_interrupted);
+  bridge::set_lock_wait(&lock_without_gil);
 }
 
 void prepare_for_exit() {

@@ -5,6 +5,7 @@
 
 #include "bridge/cuda/interop.h"
 #include "bridge/devices.h"
+#include "device/device.h"
 #include "python/lifetime.h"
 #include "vulkan/counters.h"
 #include "vulkan/instance.h"
@@ -85,6 +86,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("synchronize", &bridge::synchronize, without_gil);
   module.def("wait_idle", &bridge::wait_idle, without_gil);
   module.def("empty_cache", &bridge::empty_cache, without_gil);
+  module.def("register_device", &device::register_device);
+  module.def("torch_devices", &bridge::torch_devices, without_gil);
+  module.def("in_forked_child", &bridge::in_forked_child);
+  module.def("fallbacks", &device::fallbacks);
   module.def("shaders", [] {
     py::list names;
     for (const auto& shader : vulkan::embedded_spirv()) names.append(shader.first);

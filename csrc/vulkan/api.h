@@ -34,6 +34,7 @@ void check(VkResult result, const char* call);
   X(GetPhysicalDeviceExternalSemaphoreProperties) \
   X(GetPhysicalDeviceFeatures2) \
   X(GetPhysicalDeviceMemoryProperties) \
+  X(GetPhysicalDeviceMemoryProperties2) \
   X(GetPhysicalDeviceProperties) \
   X(GetPhysicalDeviceProperties2) \
   X(GetPhysicalDeviceQueueFamilyProperties)

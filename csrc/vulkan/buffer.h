@@ -58,12 +58,12 @@ class Buffer {
   std::byte* mapped_ = nullptr;
 };
 
-// A position in a buffer, which it keeps alive.
+// A position in a buffer, which it keeps alive. With no buffer, it is a bare address.
 struct Span {
   std::shared_ptr<const Buffer> buffer;
   uint64_t offset = 0;
 
-  uint64_t address() const { return buffer->address() + offset; }
+  uint64_t address() const { return (buffer ? buffer->address() : 0) + offset; }
   std::byte* mapped() const { return buffer->mapped() + offset; }
   Span operator+(uint64_t bytes) const { return {.buffer = buffer, .offset = offset + bytes}; }
 };

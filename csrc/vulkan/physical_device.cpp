@@ -197,6 +197,7 @@ void inspect_features(const InstanceApi& api, const std::set<std::string>& exten
       (supported.subgroups.computeFullSubgroups & supported.subgroups.subgroupSizeControl) != 0;
   features.integer_dot = supported.dot.shaderIntegerDotProduct != VK_FALSE;
   physical.portability_subset = extensions.contains(kPortabilitySubset);
+  physical.reports_budget = extensions.contains(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
 }
 
 // Prefers a family without graphics, whose work does not queue behind the desktop's.
@@ -289,6 +290,22 @@ PhysicalDevice inspect(VkInstance instance, const InstanceApi& api, VkPhysicalDe
   describe_memory(physical.memory, info);
   inspect_cooperative_matrices(instance, api, handle, extensions, info);
   return physical;
+}
+
+std::optional<uint64_t> free_memory(const InstanceApi& api, const PhysicalDevice& physical) {
+  if (!physical.reports_budget) return std::nullopt;
+  VkPhysicalDeviceMemoryBudgetPropertiesEXT budget{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
+  VkPhysicalDeviceMemoryProperties2 memory{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2, .pNext = &budget};
+  api.GetPhysicalDeviceMemoryProperties2(physical.handle, &memory);
+  uint64_t bytes = 0;
+  for (const uint32_t type :
+       memory_types(physical.memory, physical.info.features, Placement::Video)) {
+    const uint32_t heap = physical.memory.memoryTypes[type].heapIndex;
+    bytes += budget.heapBudget[heap] - std::min(budget.heapBudget[heap], budget.heapUsage[heap]);
+  }
+  return bytes;
 }
 
 VkDevice create_device(const InstanceApi& api, const PhysicalDevice& physical) {

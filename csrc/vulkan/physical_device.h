@@ -1,6 +1,7 @@
 // Queries one physical device, and decides what to enable on it.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,7 @@ struct PhysicalDevice {
   uint32_t queue_family = 0;
   VkPhysicalDeviceMemoryProperties memory{};
   bool portability_subset = false;
+  bool reports_budget = false;
   uint64_t max_buffer_bytes = UINT64_MAX;
   uint32_t max_allocations = 0;
   uint32_t max_grid_width = 0;
@@ -30,6 +32,9 @@ struct PhysicalDevice {
 
 PhysicalDevice inspect(VkInstance instance, const InstanceApi& api, VkPhysicalDevice handle,
                        int index);
+
+// What this process could still allocate for tensors, if the driver tells.
+std::optional<uint64_t> free_memory(const InstanceApi& api, const PhysicalDevice& physical);
 
 // Creates a logical device with the required features and those in `physical.info.features`.
 VkDevice create_device(const InstanceApi& api, const PhysicalDevice& physical);

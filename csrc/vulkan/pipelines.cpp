@@ -11,7 +11,7 @@ namespace gpuops::vulkan {
 namespace {
 
 // Head sizes and tile sizes specialize kernels, so there is no natural bound.
-constexpr int64_t kMaxPipelines = 512;
+constexpr int64_t kMaxPipelines = 2048;
 
 }  // namespace
 

@@ -1,9 +1,9 @@
 #include "vulkan/pool.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "vulkan/arithmetic.h"
-#include "vulkan/counters.h"
 #include "vulkan/instance.h"
 #include "vulkan/settings.h"
 
@@ -53,66 +53,83 @@ Block Pool::allocate(uint64_t bytes) {
   std::optional<Span> span = alone ? std::nullopt : carve(size, small);
   if (!span) {
     // Idle segments have just proved too small. Dropping them keeps the cache near the peak use.
-    if (!small) trim();
+    if (!small && trimmer_ == Trimmer::Pool) trim();
     const uint64_t least = small ? kSmallSegment : kLeastLargeSegment;
     const uint64_t capacity = alone ? size : std::max(least, round_up(size, kSmallSegment));
-    Segment segment{.buffer = source_(capacity), .small = small};
-    if (capacity > size) segment.gaps[size] = capacity - size;
-    span = Span{.buffer = segment.buffer};
-    counters.reserved.add(capacity);
+    span = Span{.buffer = source_(capacity)};
+    for (Gauge* gauge : {&reserved, &counters.reserved}) gauge->add(capacity);
     const std::scoped_lock lock(mutex_);
-    segments_.push_back(std::move(segment));
+    Segment& segment = segments_[span->address()] = {.buffer = span->buffer, .small = small};
+    add_gap(segment, size, capacity - size);
   }
-  counters.allocated.add(size);
+  for (Gauge* gauge : {&allocated, &counters.allocated}) gauge->add(size);
   Block block(*this, std::move(*span), size);
   if (margin > 0 && block.span().buffer->mapped() != nullptr) block.guard(margin, bytes);
   return block;
 }
 
+void Pool::add_gap(Segment& segment, uint64_t offset, uint64_t size) {
+  if (size == 0) return;
+  segment.gaps.emplace(offset, size);
+  gaps_.insert({segment.small, size, segment.buffer->address(), offset});
+}
+
+void Pool::remove_gap(Segment& segment, uint64_t offset, uint64_t size) {
+  segment.gaps.erase(offset);
+  gaps_.erase({segment.small, size, segment.buffer->address(), offset});
+}
+
 std::optional<Span> Pool::carve(uint64_t size, bool small) {
   const std::scoped_lock lock(mutex_);
-  Segment* best = nullptr;
-  uint64_t best_offset = 0;
-  uint64_t best_size = UINT64_MAX;
-  for (Segment& segment : segments_) {
-    if (segment.small != small) continue;
-    for (const auto& [offset, gap] : segment.gaps) {
-      if (gap < size || gap >= best_size) continue;
-      best = &segment;
-      best_offset = offset;
-      best_size = gap;
-    }
-  }
-  if (best == nullptr) return std::nullopt;
-  best->gaps.erase(best_offset);
-  if (best_size > size) best->gaps[best_offset + size] = best_size - size;
-  return Span{.buffer = best->buffer, .offset = best_offset};
+  const auto found = gaps_.lower_bound({small, size, 0, 0});
+  if (found == gaps_.end() || found->small != small) return std::nullopt;
+  const Gap gap = *found;
+  Segment& segment = segments_.at(gap.segment);
+  remove_gap(segment, gap.offset, gap.size);
+  add_gap(segment, gap.offset + size, gap.size - size);
+  return Span{.buffer = segment.buffer, .offset = gap.offset};
 }
 
 void Pool::release(const Span& span, uint64_t size) {
-  counters.allocated.remove(size);
+  for (Gauge* gauge : {&allocated, &counters.allocated}) gauge->remove(size);
   const std::scoped_lock lock(mutex_);
-  auto& gaps = std::ranges::find(segments_, span.buffer, &Segment::buffer)->gaps;
-  const auto merge_with_next = [&](auto gap) {
-    const auto next = std::next(gap);
-    if (next == gaps.end() || gap->first + gap->second != next->first) return;
-    gap->second += next->second;
-    gaps.erase(next);
-  };
-  const auto gap = gaps.emplace(span.offset, size).first;
-  merge_with_next(gap);
-  if (gap != gaps.begin()) merge_with_next(std::prev(gap));
+  Segment& segment = segments_.at(span.buffer->address());
+  uint64_t start = span.offset;
+  uint64_t end = start + size;
+  auto next = segment.gaps.lower_bound(start);
+  if (next != segment.gaps.begin() && std::prev(next)->first + std::prev(next)->second == start) {
+    start = std::prev(next)->first;
+    remove_gap(segment, start, span.offset - start);
+  }
+  if (next != segment.gaps.end() && next->first == end) {
+    end += next->second;
+    remove_gap(segment, next->first, next->second);
+  }
+  add_gap(segment, start, end - start);
 }
 
 void Pool::trim() {
-  std::list<Segment> idle;  // destroyed outside the lock: freeing a buffer may block
+  std::vector<std::shared_ptr<const Buffer>> idle;  // destroyed outside the lock, as that may block
   const std::scoped_lock lock(mutex_);
   for (auto next = segments_.begin(); next != segments_.end();) {
-    const auto segment = next++;
-    if (segment->gaps.empty() || segment->gaps.begin()->second != segment->buffer->size()) continue;
-    counters.reserved.remove(segment->buffer->size());
-    idle.splice(idle.end(), segments_, segment);
+    const auto entry = next++;
+    Segment& segment = entry->second;
+    const uint64_t capacity = segment.buffer->size();
+    if (segment.gaps.empty() || segment.gaps.begin()->second != capacity) continue;
+    for (Gauge* gauge : {&reserved, &counters.reserved}) gauge->remove(capacity);
+    remove_gap(segment, 0, capacity);
+    idle.push_back(std::move(segment.buffer));
+    segments_.erase(entry);
   }
+}
+
+std::optional<Span> Pool::find(uint64_t address, uint64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  const auto after = segments_.upper_bound(address);
+  if (after == segments_.begin()) return std::nullopt;
+  const auto& [start, segment] = *std::prev(after);
+  if (address - start + bytes > segment.buffer->size()) return std::nullopt;
+  return Span{.buffer = segment.buffer, .offset = address - start};
 }
 
 }  // namespace gpuops::vulkan

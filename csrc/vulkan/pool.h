@@ -3,13 +3,15 @@
 
 #include <array>
 #include <functional>
-#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <set>
 #include <span>
 
 #include "vulkan/buffer.h"
+#include "vulkan/counters.h"
 
 namespace gpuops::vulkan {
 
@@ -45,12 +47,22 @@ class Pool {
   using Source = std::function<std::shared_ptr<const Buffer>(uint64_t size)>;
   static constexpr uint64_t kAlignment = 256;
 
-  explicit Pool(Source source) : source_(std::move(source)) {}
+  // Who calls `trim`: the pool itself whenever it grows, or only its owner, as it must if work in
+  // flight does not hold the buffers that it uses.
+  enum class Trimmer : uint8_t { Pool, Owner };
+
+  explicit Pool(Source source, Trimmer trimmer = Trimmer::Pool)
+      : source_(std::move(source)), trimmer_(trimmer) {}
 
   // With the tuning `guard_blocks`, mapped blocks lie between guard bytes.
   Block allocate(uint64_t bytes);
   // Drops the buffers that hold no block.
   void trim();
+  // Where a range of device addresses lies, if one of the pool's buffers holds it.
+  std::optional<Span> find(uint64_t address, uint64_t bytes);
+
+  Gauge allocated;
+  Gauge reserved;
 
  private:
   friend class Block;
@@ -61,12 +73,26 @@ class Pool {
     std::map<uint64_t, uint64_t> gaps;  // offset to size
   };
 
+  // Ordered so that the first one that fits is the tightest.
+  struct Gap {
+    bool small;
+    uint64_t size;
+    uint64_t segment;
+    uint64_t offset;
+
+    auto operator<=>(const Gap&) const = default;
+  };
+
   std::optional<Span> carve(uint64_t size, bool small);
   void release(const Span& span, uint64_t size);
+  void add_gap(Segment& segment, uint64_t offset, uint64_t size);
+  void remove_gap(Segment& segment, uint64_t offset, uint64_t size);
 
   Source source_;
+  Trimmer trimmer_;
   std::mutex mutex_;
-  std::list<Segment> segments_;
+  std::map<uint64_t, Segment> segments_;  // by address
+  std::set<Gap> gaps_;
 };
 
 }  // namespace gpuops::vulkan

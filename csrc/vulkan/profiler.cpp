@@ -15,7 +15,42 @@ std::vector<KernelTime>& kernel_log() {
   return *instance;
 }
 
+Owned<VkQueryPool, &DeviceApi::DestroyQueryPool> make_pool(const Device& device, uint32_t count) {
+  const VkQueryPoolCreateInfo create{.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
+                                     .queryType = VK_QUERY_TYPE_TIMESTAMP,
+                                     .queryCount = count};
+  return {device, device.api().CreateQueryPool, create, "vkCreateQueryPool"};
+}
+
+uint64_t read_ticks(const Device& device, VkQueryPool pool, uint32_t query) {
+  uint64_t ticks = 0;
+  device.check(device.api().GetQueryPoolResults(device.handle(), pool, query, 1, sizeof ticks,
+                                                &ticks, sizeof ticks,
+                                                VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
+               "vkGetQueryPoolResults");
+  return ticks;
+}
+
+// The counter may have wrapped in between.
+double microseconds(const Device& device, uint64_t start, uint64_t end) {
+  const uint32_t unused_bits = 64 - device.physical().timestamp_bits;
+  const int64_t ticks = static_cast<int64_t>((end - start) << unused_bits) >> unused_bits;
+  return static_cast<double>(ticks) * device.info().timestamp_period_ns / 1000;
+}
+
 }  // namespace
+
+Timestamp::Timestamp(const Device& device) : device_(device), pool_(make_pool(device, 1)) {}
+
+void Timestamp::write(VkCommandBuffer commands) const {
+  device_.api().CmdResetQueryPool(commands, pool_.get(), 0, 1);
+  device_.api().CmdWriteTimestamp(commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool_.get(), 0);
+}
+
+double Timestamp::microseconds_until(const Timestamp& later) const {
+  return microseconds(device_, read_ticks(device_, pool_.get(), 0),
+                      read_ticks(device_, later.pool_.get(), 0));
+}
 
 size_t start_profile() {
   const std::scoped_lock lock(log_mutex);
@@ -38,14 +73,11 @@ bool profiling() {
 void Stopwatch::before(VkCommandBuffer commands, const Specialization& kernel, uint64_t groups) {
   const size_t index = kernels_.size();
   if (device_.info().features.timestamps && index % kKernelsPerPool == 0) {
-    const VkQueryPoolCreateInfo create{.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
-                                       .queryType = VK_QUERY_TYPE_TIMESTAMP,
-                                       .queryCount = 2 * kKernelsPerPool};
     if (index / kKernelsPerPool == pools_.size()) {
-      pools_.emplace_back(device_, device_.api().CreateQueryPool, create, "vkCreateQueryPool");
+      pools_.push_back(make_pool(device_, 2 * kKernelsPerPool));
     }
     device_.api().CmdResetQueryPool(commands, pools_[index / kKernelsPerPool].get(), 0,
-                                    create.queryCount);
+                                    2 * kKernelsPerPool);
   }
   kernels_.push_back(
       {.name = kernel.name(), .gpu_us = NAN, .threads = kernel.threads(), .groups = groups});
@@ -67,15 +99,10 @@ void Stopwatch::stamp(VkCommandBuffer commands, uint32_t which) {
 void Stopwatch::report() {
   if (kernels_.empty()) return;
   for (uint32_t i = 0; device_.info().features.timestamps && i < kernels_.size(); ++i) {
-    std::array<uint64_t, 2> ticks{};
-    device_.check(device_.api().GetQueryPoolResults(
-                      device_.handle(), pools_[i / kKernelsPerPool].get(), i % kKernelsPerPool * 2,
-                      2, sizeof ticks, ticks.data(), sizeof(uint64_t),
-                      VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
-                  "vkGetQueryPoolResults");
-    const uint64_t valid_bits = UINT64_MAX >> (64 - device_.physical().timestamp_bits);
-    kernels_[i].gpu_us = static_cast<double>((ticks[1] - ticks[0]) & valid_bits) *
-                         device_.info().timestamp_period_ns / 1000;
+    VkQueryPool pool = pools_[i / kKernelsPerPool].get();
+    const uint32_t query = i % kKernelsPerPool * 2;
+    kernels_[i].gpu_us = microseconds(device_, read_ticks(device_, pool, query),
+                                      read_ticks(device_, pool, query + 1));
   }
   const std::scoped_lock lock(log_mutex);
   if (profiling()) kernel_log().insert(kernel_log().end(), kernels_.begin(), kernels_.end());

@@ -1,4 +1,4 @@
-// GPU time of each dispatch, from timestamp queries.
+// GPU time of each dispatch, and of single moments, from timestamp queries.
 #pragma once
 
 #include <string>
@@ -22,6 +22,20 @@ struct KernelTime {
 GPUOPS_API size_t start_profile();
 GPUOPS_API std::vector<KernelTime> stop_profile(size_t mark);
 bool profiling();
+
+// The moment at which the commands before it had completed.
+class Timestamp {
+ public:
+  explicit Timestamp(const Device& device);
+
+  void write(VkCommandBuffer commands) const;
+  // Both must have been submitted. Negative if `later` came first.
+  double microseconds_until(const Timestamp& later) const;
+
+ private:
+  const Device& device_;
+  Owned<VkQueryPool, &DeviceApi::DestroyQueryPool> pool_;
+};
 
 // The timestamps of one command buffer.
 class Stopwatch {

@@ -139,8 +139,7 @@ void Queue::dispatch(const Specialization& kernel, std::span<const std::byte> pu
   const uint64_t width = ceil_div(groups, height);
 
   const DeviceApi& api = device_.api();
-  VkPipeline pipeline = retrying(
-      [&] { return pipelines_.get(kernel, submitted_ + 1, submitted_ - in_flight_.size()); });
+  VkPipeline pipeline = retrying([&] { return pipelines_.get(kernel, submitted_ + 1, retired()); });
   const bool timed = profiling();
   VkCommandBuffer commands = enter(Phase::Dispatch, independent && !timed);
   api.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
@@ -150,6 +149,11 @@ void Queue::dispatch(const Specialization& kernel, std::span<const std::byte> pu
   api.CmdDispatch(commands, static_cast<uint32_t>(width), static_cast<uint32_t>(height), 1);
   if (timed) recording_->stopwatch.after(commands);
   ++counters.dispatches;
+}
+
+void Queue::stamp(const std::shared_ptr<const Timestamp>& timestamp) {
+  recording().timestamps.push_back(timestamp);
+  timestamp->write(enter(Phase::Separated, false));
 }
 
 void Queue::end_recording() {
@@ -227,6 +231,7 @@ void Queue::retire(Ticket completed) {
 
 void Queue::recycle(std::unique_ptr<Batch> batch) {
   batch->buffers.clear();
+  batch->timestamps.clear();
   batch->stopwatch.clear();
   idle_.push_back(std::move(batch));
 }

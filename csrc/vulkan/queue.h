@@ -50,7 +50,13 @@ class Queue {
   void download(const Span& from, const Span& to, uint64_t bytes);
   void dispatch(const Specialization& kernel, std::span<const std::byte> push, uint64_t groups,
                 bool independent);
+  void stamp(const std::shared_ptr<const Timestamp>& timestamp);
+  // Makes the next command wait for all earlier ones, whatever it is.
+  void separate() {
+    if (phase_ != Phase::Start) phase_ = Phase::Separated;
+  }
 
+  bool is_recording() const { return recording_ != nullptr; }
   Ticket submit(const Handshake* handshake = nullptr);
   // Forgets what was recorded since the last submission.
   void discard();
@@ -58,6 +64,9 @@ class Queue {
   // After the device is lost, releases what the submissions held: none of them is running.
   void abandon();
 
+  Ticket submitted() const { return submitted_; }
+  // The last submission that is known to have completed.
+  Ticket retired() const { return submitted_ - in_flight_.size(); }
   void wait(Ticket ticket);
   void wait_idle() { wait(submitted_); }
   // Releases what the completed submissions held.
@@ -67,7 +76,7 @@ class Queue {
   void bind_sparse(const VkSparseBufferMemoryBindInfo& binds);
 
  private:
-  enum class Phase : uint8_t { Start, Upload, Dispatch, Download };
+  enum class Phase : uint8_t { Start, Upload, Dispatch, Download, Separated };
 
   struct Batch {
     explicit Batch(const Device& device);
@@ -75,6 +84,7 @@ class Queue {
     Owned<VkCommandPool, &DeviceApi::DestroyCommandPool> pool;
     VkCommandBuffer commands = VK_NULL_HANDLE;
     std::vector<std::shared_ptr<const Buffer>> buffers;
+    std::vector<std::shared_ptr<const Timestamp>> timestamps;
     Stopwatch stopwatch;
     Ticket ticket = 0;
   };

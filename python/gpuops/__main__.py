@@ -68,6 +68,10 @@ def print_cure(failed: list[Outcome], device: str) -> None:
 
 
 def passes(names: list[str], device: str) -> bool:
+    # The package's own ops run the same kernels on `vulkan` tensors as on CPU tensors.
+    names = [name for name in names if CASES[name].needs_device == (device == "vulkan")]
+    if not names:
+        return True
     print(f"{device} tensors:", flush=True)
     outcomes = run_cases(names, device)
     for op, own in groupby(outcomes, lambda outcome: CASES[outcome.case].op):
@@ -101,7 +105,7 @@ def main() -> int:
         print_cure([opened], "cpu")
         return 1
     devices = ["cpu", "cuda"] if torch.cuda.is_available() and torch.version.cuda else ["cpu"]
-    results = [passes(names, device) for device in devices]
+    results = [passes(names, device) for device in [*devices, "vulkan"]]
     return 0 if all(results) else 1
 
 

@@ -7,6 +7,7 @@ import re
 import sys
 
 import gpuops
+import gpuops.device
 from gpuops._selfcheck import CASES
 
 device = gpuops.current_device()

@@ -27,9 +27,14 @@ class Case:
         words = [f"{name}={value}" for name, value in self.arguments.items()]
         return " ".join([self.op, *words]).replace("torch.", "").replace(", ", ",")
 
+    @property
+    def needs_device(self) -> bool:
+        """Whether it calls one of torch's own ops, whose kernels only `vulkan` tensors reach."""
+        return self.op.startswith("aten.")
+
     def run(self, device: str) -> Reference:
         torch.manual_seed(0)
-        return self.call(device, **self.arguments)
+        return self.call("vulkan" if self.needs_device else device, **self.arguments)
 
 
 def cases(

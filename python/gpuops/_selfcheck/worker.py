@@ -1,5 +1,6 @@
 """Runs the cases named on stdin on the torch device in argv, and prints an `Outcome` for each."""
 
+import importlib
 import json
 import sys
 import warnings
@@ -29,6 +30,8 @@ def check(name: str, device: str) -> Outcome:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    if sys.argv[1] == "vulkan":
+        importlib.import_module("gpuops.device")
     for name in sys.stdin.read().splitlines():
         outcome = check(name, sys.argv[1])
         print(f"\n{MARK}{json.dumps(asdict(outcome))}", flush=True)

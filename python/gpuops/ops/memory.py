@@ -25,7 +25,7 @@ def is_resident(tensor: Tensor) -> bool:
 
 def to_host(tensor: Tensor) -> Tensor:
     """A copy of `tensor` in ordinary CPU memory, made at bus speed. Differentiable."""
-    return tensor.cpu() if tensor.is_cuda else ops.to_host.default(tensor)
+    return tensor.cpu() if tensor.device.type in ("cuda", "vulkan") else ops.to_host.default(tensor)
 
 
 def resident_allocations() -> AbstractContextManager[None]:

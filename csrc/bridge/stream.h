@@ -1,0 +1,82 @@
+// The link of the `vulkan` torch device. Its ops are recorded one after another into the queue,
+// which is submitted once enough has gathered, or when the host wants a result.
+#pragma once
+
+#include <deque>
+
+#include "bridge/link.h"
+#include "vulkan/queue.h"
+
+namespace gpuops::bridge {
+
+// All but `pool` and `most_reserved` need the context's mutex.
+class Stream final : public Link {
+ public:
+  using Ticket = vulkan::Queue::Ticket;
+
+  // Brackets commands that are recorded without a Launch.
+  class Op {
+   public:
+    explicit Op(Stream& stream) : stream_(stream) { stream.begin(); }
+    ~Op() { stream_.end(false); }
+    Op(const Op&) = delete;
+    Op& operator=(const Op&) = delete;
+
+   private:
+    Stream& stream_;
+  };
+
+  explicit Stream(Context& context);
+
+  void begin() override;
+  void end(bool failed) override;
+  Reach reach(const View& view) override;
+  std::optional<vulkan::Span> locate(const View& view) override;
+  vulkan::Span stage(const Boxes& boxes, Scope& scope) override;
+  int64_t staging_budget() const override { return INT64_MAX; }
+  void submit(Scope scope) override;
+  void trim() override;
+
+  // What decides when to submit. A load is a share of one submission's budget.
+  void count_command() { ++commands_; }
+  void count_traffic(int64_t bytes) { traffic_ += static_cast<double>(bytes); }
+  void count_load(double load) { load_ += load; }
+
+  // Throws if the device is lost, or if some earlier ops never ran.
+  void check() const;
+  // Submits what has been recorded.
+  void flush();
+  // Can be interrupted.
+  void wait(Ticket ticket);
+  // Keeps a block of mapped memory until the commands recorded so far have completed.
+  void hold(vulkan::Block block, uint64_t bytes);
+  // Waits until the blocks that are held take at most so many bytes.
+  void release_held(uint64_t most_bytes);
+
+  // Growing past this raises, since many drivers would go on in system memory without a word.
+  uint64_t most_reserved() const;
+
+  // Of tensors and scratch. Commands run in order, so a freed block can be used again at once.
+  vulkan::Pool pool;
+
+ private:
+  struct Held {
+    Ticket ticket;
+    vulkan::Block block;
+    uint64_t bytes;
+  };
+
+  std::shared_ptr<const vulkan::Buffer> grow(uint64_t bytes);
+
+  Context& context_;
+  bool recording_ = false;
+  bool in_op_ = false;
+  int64_t commands_ = 0;
+  double load_ = 0;
+  double traffic_ = 0;
+  std::deque<Held> held_;
+  uint64_t held_bytes_ = 0;
+  std::string failure_;  // of a submission, whose ops then never ran
+};
+
+}  // namespace gpuops::bridge

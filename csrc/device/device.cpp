@@ -1,0 +1,53 @@
+#include "device/device.h"
+
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+
+#include "bridge/devices.h"
+#include "device/allocator.h"
+#include "device/generator.h"
+#include "device/registration.h"
+#include "device/transfers.h"
+
+namespace gpuops::device {
+namespace {
+
+std::atomic<bool> registered{false};
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return deviceCount() > 0; }
+  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
+  c10::DeviceIndex deviceCount() const override {
+    return static_cast<c10::DeviceIndex>(bridge::torch_devices().size());
+  }
+  c10::DeviceIndex getCurrentDevice() const override { return current().index(); }
+
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
+    return default_generator({kType, index});
+  }
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return new_generator({kType, index});
+  }
+
+  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    resize_storage(*storage.unsafeGetStorageImpl(), bytes);
+  }
+};
+
+}  // namespace
+
+void register_device() {
+  if (registered.exchange(true)) return;
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  register_guard();
+  register_allocator();
+  Kernels::register_all();
+}
+
+bool is_registered() {
+  return registered;
+}
+
+}  // namespace gpuops::device

@@ -1,0 +1,32 @@
+// The `vulkan` torch device, as the Python module sees it.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <map>
+#include <string>
+
+#include "vulkan/platform.h"
+
+namespace gpuops::device {
+
+constexpr c10::DeviceType kType = c10::DeviceType::PrivateUse1;
+
+// Gives torch the device's guard, hooks, allocator and kernels. Until then torch knows nothing of
+// it, so another extension can have torch's one private device.
+GPUOPS_API void register_device();
+bool is_registered();
+
+// How often each ATen op has run on the CPU.
+GPUOPS_API std::map<std::string, int64_t> fallbacks();
+
+// This thread's device.
+c10::Device current();
+// `device`, with this thread's index if it has none.
+c10::Device resolved(std::optional<c10::Device> device);
+
+// Parts of `register_device`.
+void register_guard();
+void register_allocator();
+
+}  // namespace gpuops::device

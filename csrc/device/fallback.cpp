@@ -1,0 +1,90 @@
+#include "device/fallback.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/native/CPUFallback.h>
+
+#include <set>
+
+#include "device/device.h"
+#include "device/generator.h"
+#include "device/registration.h"
+
+namespace gpuops::device {
+namespace {
+
+std::mutex counts_mutex;
+
+std::map<std::string, int64_t>& counts() {
+  static auto* const instance = new std::map<std::string, int64_t>;
+  return *instance;
+}
+
+bool is_forbidden() {
+  const char* text = std::getenv("GPUOPS_FALLBACK");
+  const std::string_view setting = text != nullptr ? text : "";
+  TORCH_CHECK(setting.empty() || setting == "warn" || setting == "error",
+              "gpuops: expected GPUOPS_FALLBACK to be 'warn' or 'error', got '", setting, "'");
+  return setting == "error";
+}
+
+// An op on the CPU needs a CPU generator. Seeding one from the device's keeps the op repeatable.
+at::Generator cpu_generator(const c10::IValue& given, c10::Device device) {
+  const Philox philox = reserve_philox(given.toOptional<at::Generator>(), device);
+  // That generator keeps 32 bits of a seed.
+  const uint64_t mixed = (philox.seed * 0x9E3779B97F4A7C15 + philox.offset) * 0xBF58476D1CE4E5B9;
+  return at::detail::createCPUGenerator(mixed >> 32);
+}
+
+}  // namespace
+
+void fall_back_by(const std::string& name, const std::string& dtypes,
+                  c10::function_ref<void()> work) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!is_forbidden(), "gpuops: ", name,
+                              " has no Vulkan kernel for this "
+                              "call (",
+                              dtypes,
+                              "), and GPUOPS_FALLBACK=error forbids running it on "
+                              "the CPU");
+  work();  // first, since kernels leave it to the CPU to explain what is wrong with a bad call
+  std::unique_lock lock(counts_mutex);
+  if (++counts()[name] > 1) return;
+  lock.unlock();
+  TORCH_WARN(
+      "gpuops: ", name, " has no Vulkan kernel for this call (", dtypes,
+      "), so it runs on the CPU, which is slow. torch.vulkan.fallbacks() counts such calls.");
+}
+
+void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto& arguments = op.schema().arguments();
+  c10::IValue* values = &*(stack->end() - std::ssize(arguments));
+  c10::Device device = current();
+  std::set<std::string> dtypes;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    for_each_tensor(values[i], [&](const at::Tensor& tensor) {
+      if (tensor.device().type() == kType) device = tensor.device();
+      dtypes.emplace(c10::getDtypeNames(tensor.scalar_type()).first);
+    });
+  }
+  fall_back_by(op.schema().name(), c10::Join(", ", dtypes), [&] {
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (arguments[i].name() == "generator") values[i] = cpu_generator(values[i], device);
+    }
+    at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+  });
+}
+
+std::map<std::string, int64_t> fallbacks() {
+  const std::scoped_lock lock(counts_mutex);
+  return counts();
+}
+
+DEVICE_KERNELS(m) {
+  m.library_for(c10::DispatchKey::PrivateUse1, "_")
+      .fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back>());
+  // torch's composites for these would raise, or would call a CPU kernel by another way.
+  for (const char* name : {"convolution", "_convolution", "convolution_backward"}) {
+    m.library().impl(name, torch::CppFunction::makeFromBoxedFunction<&fall_back>());
+  }
+}
+
+}  // namespace gpuops::device

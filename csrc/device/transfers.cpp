@@ -1,0 +1,147 @@
+#include "device/transfers.h"
+
+#include <cstring>
+
+#include "bridge/context.h"
+#include "bridge/devices.h"
+#include "bridge/interrupt.h"
+#include "bridge/resident_ranges.h"
+#include "device/device.h"
+#include "vulkan/arithmetic.h"
+
+namespace gpuops::device {
+namespace {
+
+using bridge::Context;
+using vulkan::Span;
+
+// In an upload, the host fills one piece while the bus carries another.
+constexpr uint64_t kPieceBytes = 16 * kMiB;
+constexpr uint64_t kMostStagedBytes = 4 * kPieceBytes;
+// Below this, copying on the host costs less than waiting for the device, or than waking threads.
+constexpr uint64_t kLargeBytes = kMiB;
+
+bridge::ResidentRanges& pinned_ranges() {
+  static auto* const ranges = new bridge::ResidentRanges;
+  return *ranges;
+}
+
+class PinnedAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    Context& context = bridge::context_for(current());
+    auto* block = new vulkan::Block(context.pinned_pool.allocate(bytes));
+    const Span& span = block->span();
+    pinned_ranges().add(span.mapped(), {std::max<size_t>(bytes, 1), c10::kCPU, &context, span});
+    return {span.mapped(), block, &release, c10::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  static void release(void* handle) {
+    if (bridge::in_forked_child()) return;
+    const std::unique_ptr<vulkan::Block> block(static_cast<vulkan::Block*>(handle));
+    pinned_ranges().remove(block->span().mapped());
+  }
+};
+
+std::optional<Span> find_pinned(const Context& context, const void* data, size_t bytes) {
+  const auto range = bytes >= kLargeBytes ? pinned_ranges().find(data) : std::nullopt;
+  return range && range->context == &context ? std::optional(range->span) : std::nullopt;
+}
+
+Span find_on_device(Context& context, const void* data, size_t bytes) {
+  const auto span = context.stream.pool.find(reinterpret_cast<uintptr_t>(data), bytes);
+  TORCH_CHECK(span, "gpuops: a vulkan tensor lies outside its device's memory");
+  return *span;
+}
+
+void copy_on_host(void* to, const void* from, uint64_t bytes) {
+  if (bytes < kLargeBytes) {
+    std::memcpy(to, from, bytes);
+    return;
+  }
+  const auto view = [&](const void* data) {
+    return bridge::View{.data = static_cast<std::byte*>(const_cast<void*>(data)),
+                        .sizes = {static_cast<int64_t>(bytes)}};
+  };
+  bridge::copy_with_torch(view(to), view(from), c10::kCPU);
+}
+
+// Records one copy as an op of its own.
+void record_copy(Context& context, const Span& to, const Span& from, uint64_t bytes) {
+  const bridge::Stream::Op op(context.stream);
+  context.queue.upload(from, to, bytes);
+  context.stream.count_command();
+}
+
+// The copy must be over before the caller gets its pinned memory back, even on Ctrl-C.
+void copy_pinned(Context& context, const Span& to, const Span& from, uint64_t bytes) {
+  context.wait_idle();
+  record_copy(context, to, from, bytes);
+  context.wait_idle();
+}
+
+}  // namespace
+
+void upload(c10::Device device, void* to, const void* from, size_t bytes, bool may_wait) {
+  Context& context = bridge::context_for(device);
+  const auto lock = bridge::lock_device(context.mutex);
+  const Span target = find_on_device(context, to, bytes);
+  if (const auto pinned = may_wait ? find_pinned(context, from, bytes) : std::nullopt) {
+    copy_pinned(context, target, *pinned, bytes);
+    return;
+  }
+  for (uint64_t done = 0; done < bytes; done += kPieceBytes) {
+    const uint64_t count = std::min(kPieceBytes, bytes - done);
+    context.stream.release_held(kMostStagedBytes);
+    vulkan::Block block = context.staging_pool.allocate(count);
+    const Span staged = block.span();
+    copy_on_host(staged.mapped(), static_cast<const std::byte*>(from) + done, count);
+    staged.buffer->flush(staged.offset, count);
+    record_copy(context, target + done, staged, count);
+    context.stream.hold(std::move(block), round_up(count, vulkan::Pool::kAlignment));
+    count >= kLargeBytes ? context.stream.flush() : context.stream.submit({});
+  }
+}
+
+void download(c10::Device device, void* to, const void* from, size_t bytes) {
+  Context& context = bridge::context_for(device);
+  const auto lock = bridge::lock_device(context.mutex);
+  const Span source = find_on_device(context, from, bytes);
+  if (const auto pinned = find_pinned(context, to, bytes)) {
+    copy_pinned(context, *pinned, source, bytes);
+    context.raise_fault();
+    return;
+  }
+  for (uint64_t done = 0; done < bytes; done += kPieceBytes) {
+    const uint64_t count = std::min(kPieceBytes, bytes - done);
+    vulkan::Block block = context.staging_pool.allocate(count);
+    const Span staged = block.span();
+    staged.buffer->flush(staged.offset, count);  // or a cached line could overwrite the result
+    record_copy(context, staged, source + done, count);
+    try {
+      context.wait_idle();
+    } catch (...) {
+      context.stream.hold(std::move(block), 0);  // the copy may still be to come
+      throw;
+    }
+    context.raise_fault();
+    staged.buffer->invalidate(staged.offset, count);
+    copy_on_host(static_cast<std::byte*>(to) + done, staged.mapped(), count);
+  }
+}
+
+c10::Allocator* pinned_allocator() {
+  static auto* const instance = new PinnedAllocator;
+  return instance;
+}
+
+bool is_pinned(const void* data) {
+  return !bridge::in_forked_child() && pinned_ranges().find(data).has_value();
+}
+
+}  // namespace gpuops::device

@@ -1,0 +1,147 @@
+"""Runs torch's own OpInfo samples on the device and on the CPU, and compares the results."""
+
+import warnings
+from functools import cache
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
+DTYPES = [*FLOATS, *INTEGERS, torch.bool]
+
+# Relative to an element, and to the largest element of its tensor.
+TOLERANCES = {
+    torch.float32: (1e-5, 2e-6),
+    torch.bfloat16: (1.6e-2, 4e-3),
+    torch.float16: (2e-3, 5e-4),
+}
+
+
+@cache
+def all_ops():
+    """By names such as "add" and "div.floor_rounding"."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.full_name: op for op in op_db}
+
+
+def moved(value, device, widen=False):
+    """A copy with the same strides. 16-bit values widen to float32 if asked."""
+    if isinstance(value, torch.device) or (isinstance(value, str) and value == "cpu"):
+        return device
+    if not isinstance(value, torch.Tensor):
+        return value
+    dtype = torch.float32 if widen and value.dtype in FLOATS else value.dtype
+    whole = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage())
+    copy = whole.to(device, dtype, copy=True)
+    copy = copy.as_strided(value.shape, value.stride(), value.storage_offset())
+    return copy.detach().requires_grad_(value.requires_grad)
+
+
+def run(function, sample, device, widen=False):
+    """The results, and then the gradients of a fixed weighted sum of them."""
+    first, args, kwargs = tree_map(
+        lambda value: moved(value, device, widen), (sample.input, sample.args, sample.kwargs)
+    )
+    results = function(first, *args, **kwargs)
+    tracked = [t for t in tree_leaves(sample.output_process_fn_grad(results)) if wants_grad(t)]
+    leaves = [t for t in tree_leaves((first, args, kwargs)) if wants_grad(t)]
+    if not (tracked and leaves):
+        return tree_leaves(results)
+    weights = [((torch.arange(t.numel()) * 7 % 13 - 5) / 4).view(t.shape).to(t) for t in tracked]
+    return [
+        *tree_leaves(results),
+        *torch.autograd.grad(tracked, leaves, weights, allow_unused=True),
+    ]
+
+
+def wants_grad(value):
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def mismatches(actual, expected, dtype):
+    """Where two tensors differ by more than results that were computed from `dtype` may."""
+    if not expected.is_floating_point():
+        return actual != expected
+    loosest = max(TOLERANCES.get(t, (0, 0)) for t in (dtype, actual.dtype, torch.float32))
+    actual, expected = actual.double(), expected.to(actual.dtype).double()
+    finite = expected[expected.isfinite()].abs()
+    scale = finite.max().clamp(1, 100) if finite.numel() else 1
+    return ~torch.isclose(actual, expected, loosest[0], float(loosest[1] * scale), equal_nan=True)
+
+
+def assert_matches(actual, expected, widened, dtype, what):
+    """The CPU rounds between the steps of some 16-bit ops, so its float32 result may stand in."""
+    assert len(actual) == len(expected), what
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs or (ours != ours and theirs != theirs), what
+            continue
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"result {index} of {what}"
+        ours, theirs = ours.detach().cpu(), theirs.detach()
+        wrong = mismatches(ours, theirs, dtype)
+        if wrong.any() and dtype in FLOATS[1:]:
+            wrong &= mismatches(ours, widened()[index].detach(), dtype)
+        assert not wrong.any(), (
+            f"result {index} of {what}: {ours[wrong][:4].tolist()} for {theirs[wrong][:4].tolist()}"
+        )
+
+
+def with_out(function):
+    """The op through `out=`, into tensors with gaps."""
+
+    def call(*args, **kwargs):
+        shapes = function(*args, **kwargs)
+        outs = tree_map(lambda t: t.new_empty(*t.shape, 2)[..., 1], shapes)
+        function(*args, **kwargs, out=outs)
+        return outs
+
+    return call
+
+
+def in_place(function):
+    def call(first, *args, **kwargs):
+        function(first, *args, **kwargs)
+        return first
+
+    return call
+
+
+def check(name, dtype, most_samples=None, reference_inputs=False):
+    """Checks an op's samples, contiguous or not, with gradients, and its other forms.
+
+    A sample that the CPU refuses is left out. Returns how many were compared.
+    """
+    op = all_ops()[name]
+    if dtype not in op.supported_dtypes("cpu"):
+        return 0
+    grad = op.supports_autograd and dtype in FLOATS and dtype in op.supported_backward_dtypes("cpu")
+    source = op.reference_inputs if reference_inputs else op.sample_inputs
+    torch.manual_seed(0)
+    samples = list(source("cpu", dtype, requires_grad=grad, set_seed=False))
+    if most_samples:
+        samples = samples[:: -(-len(samples) // most_samples) or 1]
+    compared = 0
+    for number, sample in enumerate(samples):
+        plain = sample.transform(lambda t: t.detach() if isinstance(t, torch.Tensor) else t)
+        forms = {"contiguous": (op, sample), "with gaps": (op, sample.noncontiguous())}
+        if op.supports_out and number % 4 == 0:
+            forms["out="] = (with_out(op), plain)
+        if op.inplace_variant and not sample.broadcasts_input and number % 2 == 0:
+            forms["in place"] = (in_place(op.inplace_variant), plain.noncontiguous())
+        for form, (function, given) in forms.items():
+            compared += compare(function, given, dtype, f"{name}, {form}, {given.summary()}")
+    return compared
+
+
+def compare(function, sample, dtype, what):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            expected = run(function, sample, "cpu")
+        except (RuntimeError, TypeError, ValueError, IndexError):
+            return False
+        actual = run(function, sample, "vulkan")
+        assert_matches(actual, expected, lambda: run(function, sample, "cpu", True), dtype, what)
+    return True
