@@ -35,7 +35,7 @@ format: setup
 	$(ACTIVATE) scripts/lint --fix
 
 benchmark: setup
-	$(ACTIVATE) python -m benchmarks
+	$(ACTIVATE) python -m benchmarks && python -m benchmarks.device
 
 clean:
 	rm -rf build .venv .toolchain python/gpuops/*.so python/*.egg-info

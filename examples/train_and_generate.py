@@ -1,6 +1,7 @@
 """Trains a small character-level GPT with gpuops' loss, then generates and quantizes with it."""
 
 import argparse
+import importlib
 from pathlib import Path
 
 import torch
@@ -87,10 +88,12 @@ def main(command_line: list[str] | None = None) -> None:
     parser.add_argument("--encoding", help="the file's encoding (default: UTF-8)")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--length", type=int, default=300, help="characters to generate")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="torch's device")
+    parser.add_argument(
+        "--device", choices=["vulkan", "cpu", "cuda"], default="vulkan", help="torch's device"
+    )
     arguments = parser.parse_args(command_line)
     if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no CUDA device; --device cpu still runs the ops on your GPU")
+        parser.error("torch sees no CUDA device; --device vulkan runs on any GPU")
     try:
         prose = read_text(arguments.text, arguments.encoding) if arguments.text else python_prose()
     except (OSError, ValueError, LookupError) as error:
@@ -98,6 +101,8 @@ def main(command_line: list[str] | None = None) -> None:
     if len(prose) <= CONTEXT:
         parser.error(f"the text needs more than {CONTEXT} characters, and has {len(prose)}")
 
+    if arguments.device == "vulkan":
+        importlib.import_module("gpuops.device")
     torch.manual_seed(0)
     alphabet = sorted(set(prose))
     numbers = {character: i for i, character in enumerate(alphabet)}

@@ -1,20 +1,29 @@
+import importlib
+import os
 import random
 from collections import defaultdict
 
 import pytest
 import torch
 from described_devices import Planner
-from placement import PLACEMENTS
+from placement import ON_DEVICE, PLACEMENTS
 
 import gpuops
 from gpuops import _C
 
 
 def pytest_addoption(parser):
-    parser.addoption("--placements", help=f"a comma-separated subset of {', '.join(PLACEMENTS)}")
+    parser.addoption("--placements", help=f"some of {','.join(PLACEMENTS)}; or vulkan alone")
     parser.addoption("--large", action="store_true", help="also test tensors of many gigabytes")
     parser.addoption("--cases", type=int, default=0, help="at most so many of each test; 0 for all")
     parser.addoption("--cases-seed", default="", help="decides which")
+
+
+def pytest_configure(config):
+    if config.getoption("--placements") == "vulkan":
+        importlib.import_module("gpuops.device")
+        os.environ["GPUOPS_FALLBACK"] = "error"
+        PLACEMENTS.update(ON_DEVICE)
 
 
 def pytest_report_header():
@@ -33,6 +42,8 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--placements") == "vulkan":
+        items[:] = [item for item in items if "place" in item.fixturenames]
     if not (most := config.getoption("--cases")):
         return
     by_test = defaultdict(list)

@@ -126,7 +126,7 @@ at::Tensor empty_resident_cuda(at::IntArrayRef sizes, const at::TensorOptions& o
 }  // namespace
 
 bool is_resident(const at::Tensor& tensor) {
-  if (tensor.is_privateuseone()) return true;
+  if (tensor.is_privateuseone()) return c10::get_privateuse1_backend() == "vulkan";
   return (tensor.is_cpu() || tensor.is_cuda()) && tensor.has_storage() &&
          resident_ranges().find(tensor.storage().data()).has_value();
 }

@@ -35,6 +35,10 @@ at::Generator cpu_generator(const c10::IValue& given, c10::Device device) {
   return at::detail::createCPUGenerator(mixed >> 32);
 }
 
+void call_as_for_cuda(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.callBoxedForDispatchKey(c10::DispatchKey::CUDA, *stack);
+}
+
 }  // namespace
 
 void fall_back_by(const std::string& name, const std::string& dtypes,
@@ -81,6 +85,15 @@ std::map<std::string, int64_t> fallbacks() {
 DEVICE_KERNELS(m) {
   m.library_for(c10::DispatchKey::PrivateUse1, "_")
       .fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back>());
+  // gpuops' own ops never fall back. Their CUDA kernels take the tensors of any GPU.
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = name.name.starts_with("gpuops::") ? dispatcher.findSchema(name) : std::nullopt;
+    if (!op || !op->hasKernelForDispatchKey(c10::DispatchKey::CUDA)) continue;
+    m.library_for(c10::DispatchKey::PrivateUse1, "gpuops")
+        .impl(c10::toString(name).c_str(),
+              torch::CppFunction::makeFromBoxedFunction<&call_as_for_cuda>());
+  }
   // torch's composites for these would raise, or would call a CPU kernel by another way.
   for (const char* name : {"convolution", "_convolution", "convolution_backward"}) {
     m.library().impl(name, torch::CppFunction::makeFromBoxedFunction<&fall_back>());

@@ -19,7 +19,7 @@ bool has_real_memory(const Tensor& tensor) {
   constexpr c10::DispatchKeySet kStandIns(
       {DispatchKey::Python, DispatchKey::Functionalize, DispatchKey::FuncTorchGradWrapper,
        DispatchKey::FuncTorchBatched, DispatchKey::Batched, DispatchKey::ZeroTensor});
-  return (tensor.is_cpu() || tensor.is_cuda()) && (tensor.key_set() & kStandIns).empty();
+  return !tensor.is_meta() && (tensor.key_set() & kStandIns).empty();
 }
 
 }  // namespace

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import train_and_generate
 from corpus import read_text
 from paths import ROOT
@@ -16,6 +17,7 @@ def run_demo(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.parametrize("device", ["vulkan", "cpu", "cuda"][: 2 + torch.cuda.is_available()])
 def test_demo_learns_generates_and_quantizes(device):
     result = run_demo("--steps", "40", "--length", "60", "--device", device)
     assert result.returncode == 0, result.stderr

@@ -34,6 +34,8 @@ class Placement:
 PLACEMENTS = {"plain": Placement("cpu", False), "resident": Placement("cpu", True)}
 if torch.cuda.is_available():
     PLACEMENTS |= {"cuda": Placement("cuda", False), "cuda-resident": Placement("cuda", True)}
+# Only when asked for, and alone, since registering the device changes all of torch.
+ON_DEVICE = {"vulkan": Placement("vulkan", True)}
 
 
 def host(tensor):

@@ -1,11 +1,11 @@
 // The public cross-entropy ops, and the rules for when the logits may be overwritten.
+#include "ops/loss/autograd.h"
+
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <cmath>
 
-#include "ops/autograd.h"
-#include "ops/loss/op.h"
 #include "ops/registration.h"
 
 namespace gpuops::ops::cross_entropy {
@@ -24,48 +24,6 @@ Results differentiably(const Inputs& in, Scale... scale) {
   const Tensor loss = Node::apply(in.logits, in, &outputs, scale...);
   return {loss, outputs.lse, outputs.prediction};
 }
-
-// Forward only reads. Backward overwrites the logits if by then it alone can see them.
-struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
-  static Tensor forward(AutogradContext* context, const Tensor& logits, const Inputs& in,
-                        Outputs* outputs) {
-    *outputs = call_forward(in);
-    const Transform transform = in.options.transform();
-    // Saving a detached alias lets the caller's own tensor die, and shares its version counter.
-    context->save_for_backward(
-        {logits.detach(), outputs->state, transform.smoothed ? in.weight : Tensor()});
-    context->saved_data["smoothed"] = transform.smoothed;
-    context->saved_data["softcap"] = transform.softcap;
-    context->saved_data["logit_scale"] = transform.logit_scale;
-    context->saved_data["private"] = saves_privately(logits);
-    context->set_materialize_grads(false);
-    return outputs->loss;
-  }
-
-  static variable_list backward(AutogradContext* context, variable_list grads) {
-    const Tensor& upstream = grads[0];
-    if (!upstream.defined()) return variable_list(3);
-    const variable_list saved = context->get_saved_variables();
-    const Tensor& logits = saved[0];
-    const Transform transform{context->saved_data["smoothed"].toBool(),
-                              context->saved_data["softcap"].toOptional<double>(),
-                              context->saved_data["logit_scale"].toDouble()};
-    Tensor gradient = logits;
-    if (context->saved_data["private"].toBool() && !is_traced(upstream) && !is_traced(logits) &&
-        !torch::autograd::get_current_graph_task_keep_graph() &&
-        logits.is_non_overlapping_and_dense() && !logits.is_neg() && !logits._is_zerotensor() &&
-        is_sole_owner(logits)) {
-      // If the launch is cut short, a second backward must not take what it left for the logits.
-      logits.unsafeGetTensorImpl()->bump_version();
-      launch_gradient(materialized(upstream), logits, saved[1], materialized(saved[2]), transform,
-                      {});
-    } else {
-      const at::NoGradGuard no_grad;
-      gradient = call_backward(upstream, logits, saved[1], saved[2], transform);
-    }
-    return {without_second_derivative(gradient, upstream), Tensor(), Tensor()};
-  }
-};
 
 // Forward leaves the gradient in the logits. Backward only scales it, if it must.
 struct SinglePassCrossEntropy : torch::autograd::Function<SinglePassCrossEntropy> {
@@ -99,7 +57,8 @@ struct SinglePassCrossEntropy : torch::autograd::Function<SinglePassCrossEntropy
   }
 
   static bool is_stored_for(const Tensor& upstream, const Tensor& state, const SinglePass& scale) {
-    if (!scale.grad_scale) return false;
+    // On the device, comparing would take a wait. The kernel compares instead.
+    if (!scale.grad_scale || upstream.is_privateuseone()) return false;
     if (scale.guarded) return stored_scales(state).eq(upstream.reshape(-1)).all().item<bool>();
     const auto expected = static_cast<float>(*scale.grad_scale);
     return upstream.numel() == 1 ? upstream.item<float>() == expected
@@ -174,6 +133,45 @@ Results single_pass_op(const Arguments& arguments) {
 }
 
 }  // namespace
+
+Tensor CrossEntropy::forward(AutogradContext* context, const Tensor& logits, const Inputs& in,
+                             Outputs* outputs) {
+  *outputs = call_forward(in);
+  const Transform transform = in.options.transform();
+  // Saving a detached alias lets the caller's own tensor die, and shares its version counter.
+  context->save_for_backward(
+      {logits.detach(), outputs->state, transform.smoothed ? in.weight : Tensor()});
+  context->saved_data["smoothed"] = transform.smoothed;
+  context->saved_data["softcap"] = transform.softcap;
+  context->saved_data["logit_scale"] = transform.logit_scale;
+  context->saved_data["private"] = saves_privately(logits);
+  context->set_materialize_grads(false);
+  return outputs->loss;
+}
+
+variable_list CrossEntropy::backward(AutogradContext* context, variable_list grads) {
+  const Tensor& upstream = grads[0];
+  if (!upstream.defined()) return variable_list(3);
+  const variable_list saved = context->get_saved_variables();
+  const Tensor& logits = saved[0];
+  const Transform transform{context->saved_data["smoothed"].toBool(),
+                            context->saved_data["softcap"].toOptional<double>(),
+                            context->saved_data["logit_scale"].toDouble()};
+  Tensor gradient = logits;
+  if (context->saved_data["private"].toBool() && !is_traced(upstream) && !is_traced(logits) &&
+      !torch::autograd::get_current_graph_task_keep_graph() &&
+      logits.is_non_overlapping_and_dense() && !logits.is_neg() && !logits._is_zerotensor() &&
+      is_sole_owner(logits)) {
+    // If the launch is cut short, a second backward must not take what it left for the logits.
+    logits.unsafeGetTensorImpl()->bump_version();
+    launch_gradient(materialized(upstream), logits, saved[1], materialized(saved[2]), transform,
+                    {});
+  } else {
+    const at::NoGradGuard no_grad;
+    gradient = call_backward(upstream, logits, saved[1], saved[2], transform);
+  }
+  return {without_second_derivative(gradient, upstream), Tensor(), Tensor()};
+}
 
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   const std::string safe =

@@ -60,10 +60,15 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
       return gradients_of(context, upstream,
                           [&](size_t i) { return (saved[i].to(at::kFloat) * factor).to(dtype); });
     }
-    // As a number: a CUDA scalar would be rounded to the gradients' type first.
-    const auto number = factor.item<float>();
     const bool reusable = context->saved_data["private"].toBool() &&
                           !torch::autograd::get_current_graph_task_keep_graph();
+    if (factor.is_privateuseone()) {
+      return gradients_of(context, upstream, [&](size_t i) {
+        return (reusable ? saved[i].mul_(factor) : saved[i] * factor).to(dtype);
+      });
+    }
+    // As a number: a CUDA scalar would be rounded to the gradients' type first.
+    const auto number = factor.item<float>();
     return gradients_of(context, upstream, [&](size_t i) {
       if (!reusable) return (saved[i] * number).to(dtype);
       return (number == 1 ? saved[i] : saved[i].mul_(number)).to(dtype);
@@ -114,7 +119,7 @@ struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows
 
 // As for F.linear, with the cast of the head shared with the rest of the autocast region.
 Tensor autocast(const char* name, const Tensor& tensor) {
-  if (!tensor.defined() || !(tensor.is_cpu() || tensor.is_cuda())) return tensor;
+  if (!tensor.defined() || tensor.is_meta()) return tensor;
   const c10::DeviceType device = tensor.device().type();
   if (!at::autocast::is_autocast_enabled(device)) return tensor;
   const Checker check(kOp, name, tensor);  // the cast would read a freed storage

@@ -34,7 +34,7 @@ Tensor part(const Tensor& tensor, bridge::Chunk chunk) {
   return tensor.narrow(0, chunk.first, chunk.count);
 }
 
-// The rows that need computing. Finding them on CUDA would wait for the GPU, so there all count.
+// The rows that need computing. Finding them on a GPU would take a wait, so there all count.
 class ActiveRows {
  public:
   explicit ActiveRows(const Tensor& valid) : count_(valid.numel()) {
@@ -150,7 +150,7 @@ class ChunkRunner {
     in.target = active_.take(loss_.target, chunk);
     Tensor x = active_.take(input_, chunk);
     // An ignored row may hold NaN, which a dLogits of 0 would not keep out of the head's gradient.
-    if (x.is_cuda() && wanted_[1])
+    if (!x.is_cpu() && wanted_[1])
       x = x.masked_fill((in.target == in.options.ignore_index).unsqueeze(1), 0);
     x = matmul::ready(x);
 

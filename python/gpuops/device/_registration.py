@@ -6,6 +6,7 @@ import torch
 
 from gpuops import _C
 from gpuops.device import vulkan
+from gpuops.device._adapters import adapt_libraries
 
 
 def register() -> None:
@@ -24,14 +25,7 @@ def register() -> None:
     torch.utils.rename_privateuse1_backend("vulkan")
     _C.register_device()
     torch._register_device_module("vulkan", vulkan)
-    print_from_the_host()
-
-
-def print_from_the_host() -> None:
-    """torch chooses a number format with float64 ops, which would each warn of a fallback."""
-    format_values = torch._tensor_str._tensor_str
-
-    def format_a_copy(tensor: torch.Tensor, indent: int) -> str:
-        return format_values(tensor.cpu() if tensor.device.type == "vulkan" else tensor, indent)
-
-    torch._tensor_str._tensor_str = format_a_copy  # type: ignore[assignment]
+    # Autograd makes its devices' threads at the first backward, which may have been before this
+    # import. Ops return at once, so the caller's own thread serves as well.
+    torch._C._set_multithreading_enabled(False)
+    adapt_libraries()

@@ -105,15 +105,13 @@ class Stream(torch.Stream):
         return super().__new__(cls, torch.device("vulkan", _index(device)), priority=priority)  # type: ignore[call-arg]
 
 
-class Event(torch.Event):
-    """A point in the stream, to wait for or to time."""
-
-    def __new__(
-        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> "Event":
-        if interprocess:
-            raise ValueError("vulkan events cannot be shared between processes")
-        return super().__new__(cls, "vulkan", enable_timing=enable_timing, blocking=blocking)  # type: ignore[call-arg]
+def Event(
+    enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+) -> torch.Event:
+    """A point in the stream, to wait for or to time. torch cannot time a subclass of its own."""
+    if interprocess:
+        raise ValueError("vulkan events cannot be shared between processes")
+    return torch.Event("vulkan", enable_timing=enable_timing, blocking=blocking)
 
 
 def current_stream(device: Device = None) -> Stream:

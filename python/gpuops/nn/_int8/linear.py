@@ -349,9 +349,9 @@ class Int8Linear(torch.nn.Linear):
             return
         if not local_metadata.get("assign_to_params_buffers", False):
             state_dict.update({prefix + name: readable(value) for name, value in stored.items()})
-            # A state dict taken earlier holds a CUDA layer's own memory, and must keep its values.
+            # A state dict taken earlier holds a GPU layer's own memory, and must keep its values.
             for tensor in (getattr(self, name) for name in stored):
-                if tensor is not None and tensor.is_cuda:
+                if tensor is not None and not (tensor.is_cpu or tensor.is_meta):
                     tensor.data = resident_copy(tensor.detach())
         elif "format" in stored:
             # The other fields may be copied to make them resident, so this one must not be shared.

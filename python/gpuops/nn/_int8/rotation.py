@@ -54,7 +54,7 @@ def rotated(x: Tensor, hadamard: Tensor) -> Tensor:
 
 def product_without_autocast(left: Tensor, right: Tensor) -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript must not see the body
-        if not torch.is_autocast_enabled("cuda" if left.is_cuda else "cpu"):
+        if not torch.is_autocast_enabled("cpu" if left.is_meta else left.device.type):
             return left.mm(right)
     # Autocast leaves in-place ops alone, and TorchScript cannot turn it off for its caller.
     return torch.zeros_like(left).addmm_(left, right)

@@ -1,0 +1,129 @@
+"""Stock transformers models with random weights that are the same on every device."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.initialization import no_init_weights
+
+from benchmarks.device.timing import Result, Timer
+
+
+def llama(width: int, inner: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> Any:
+    return transformers.LlamaConfig(
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        vocab_size=vocabulary,
+        tie_word_embeddings=True,
+    )
+
+
+def gpt2(**sizes: int) -> Any:
+    return transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **sizes)
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Any
+    dtype: torch.dtype
+    batch: int
+    tokens: int
+    lora_rank: int = 0
+
+
+LLAMA_1B = llama(2048, 8192, 16, 32, 8, 128256)
+TRAINING = {
+    "GPT-2": Workload(gpt2(), torch.float32, 8, 512),
+    "small Llama": Workload(llama(576, 1536, 30, 9, 3, 49152), torch.bfloat16, 8, 1024),
+    "1B LoRA": Workload(LLAMA_1B, torch.bfloat16, 4, 1024, lora_rank=16),
+}
+DECODING = Workload(LLAMA_1B, torch.bfloat16, 1, 512)
+
+
+def shrunk(workload: Workload) -> Workload:
+    """The same kind of work, small enough for a software driver."""
+    small_gpt2 = gpt2(
+        n_embd=64, n_layer=2, n_head=2, vocab_size=257, bos_token_id=0, eos_token_id=0
+    )
+    config = small_gpt2 if workload.config.model_type == "gpt2" else llama(64, 128, 2, 4, 2, 256)
+    return Workload(config, workload.dtype, min(workload.batch, 2), 32, workload.lora_rank)
+
+
+def build(workload: Workload, device: str) -> Any:
+    with torch.device(device), no_init_weights():
+        model = transformers.AutoModelForCausalLM.from_config(workload.config, dtype=workload.dtype)
+    model.tie_weights()
+    if workload.lora_rank:
+        import peft
+
+        adapters = peft.LoraConfig(r=workload.lora_rank, target_modules="all-linear")
+        model = peft.get_peft_model(model, adapters)
+    # Each device's generator draws its own numbers, so a block from the CPU is repeated instead.
+    block = (torch.randn(1_000_003, generator=torch.manual_seed(0)) * 0.02).to(device)
+    with torch.no_grad():
+        for index, (name, parameter) in enumerate(model.named_parameters()):
+            if parameter.dim() == 1 or "lora_B" in name:
+                parameter.fill_(parameter.dim() == 1 and name.endswith("weight"))
+            else:
+                values = block.roll(997 * index).repeat(parameter.numel() // len(block) + 1)
+                parameter.copy_(values[: parameter.numel()].view_as(parameter))
+    return model
+
+
+def random_tokens(workload: Workload, device: str) -> Tensor:
+    shape = (workload.batch, workload.tokens)
+    return torch.randint(workload.config.vocab_size, shape, generator=torch.manual_seed(1)).to(
+        device
+    )
+
+
+def training_step(workload: Workload, device: str) -> Callable[[], Tensor]:
+    model = build(workload, device).train()
+    tokens = random_tokens(workload, device)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
+
+    def step() -> Tensor:
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def train(workload: Workload, timer: Timer) -> Result:
+    """The median of seven steps after three. The losses of all ten are checked."""
+    step = training_step(workload, timer.device)
+    losses = [step() for _ in range(3)]
+    timer.module.reset_peak_memory_stats()
+    seconds = statistics.median(timer.seconds(lambda: losses.append(step())) for _ in range(7))
+    checked = [loss.item() for loss in losses]
+    return Result(seconds, checked, 0.01, timer.module.max_memory_allocated(), timer.kernels(step))
+
+
+def decode(workload: Workload, timer: Timer, count: int) -> Result:
+    """Seconds for a token of greedy `generate`, without the prompt's. Some logits are checked."""
+    model = build(workload, timer.device).eval()
+    prompt = random_tokens(workload, timer.device)
+
+    def generate(new: int) -> None:
+        model.generate(prompt, min_new_tokens=new, max_new_tokens=new, pad_token_id=0)
+
+    def seconds_for(new: int) -> float:
+        return min(timer.seconds(lambda: generate(new)) for _ in range(3))
+
+    with torch.no_grad():
+        cache = model(prompt[:, :-1]).past_key_values
+        logits = model(prompt[:, -1:], past_key_values=cache).logits[0, 0, :256]
+        kernels = timer.kernels(lambda: model(prompt[:, -1:], past_key_values=cache))
+    seconds = (seconds_for(count + 1) - seconds_for(1)) / count
+    return Result(seconds, logits.float().tolist(), 0.1, kernels=kernels)

@@ -1,0 +1,62 @@
+"""Single ATen ops: the host's cost of a small one, and the bandwidth of large ones."""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.device.timing import Result, Timer
+
+aten = torch.ops.aten
+WIDTH = 4096
+
+# Each takes two matrices and a row, and moves so many matrices' worth of bytes.
+LARGE: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Tensor], int]] = {
+    "copy": (lambda x, y, row: x.clone(), 2),
+    "add": (lambda x, y, row: x + y, 3),
+    "multiply by a row": (lambda x, y, row: x * row, 2),
+    "silu": (lambda x, y, row: F.silu(x), 2),
+    "gelu": (lambda x, y, row: F.gelu(x), 2),
+    "sum": (lambda x, y, row: x.sum(), 1),
+    "mean of rows": (lambda x, y, row: x.mean(-1), 1),
+    "sum of columns": (lambda x, y, row: x.sum(0), 1),
+    "maximum of rows": (lambda x, y, row: x.amax(-1), 1),
+    "layer norm": (lambda x, y, row: F.layer_norm(x, [WIDTH], row, row), 2),
+    "RMS norm": (lambda x, y, row: F.rms_norm(x, [WIDTH], row), 2),
+    "softmax": (lambda x, y, row: x.softmax(-1), 2),
+    "softmax backward": (lambda x, y, row: aten._softmax_backward_data(x, y, -1, x.dtype), 3),
+}
+
+
+def sample(result: Tensor) -> list[float]:
+    return result.flatten()[-256:].float().tolist()
+
+
+def large(name: str, dtype: torch.dtype, matrix_bytes: int, timer: Timer) -> Result:
+    """The median of five runs of twenty calls, on matrices of `matrix_bytes` each."""
+    op, matrices = LARGE[name]
+    block = (torch.randn(129, WIDTH, generator=torch.manual_seed(0)) + 0.1).to(timer.device, dtype)
+    copies = matrix_bytes // block[1:].nbytes
+    x, y, row = block[1:].repeat(copies, 1), block[:-1].repeat(copies, 1), block[0]
+
+    def twenty() -> None:
+        for _ in range(20):
+            op(x, y, row)
+
+    checked = sample(op(x, y, row))
+    seconds = statistics.median(timer.seconds(twenty) for _ in range(5)) / 20
+    return Result(seconds, checked, 0.01, traffic_bytes=matrices * x.nbytes)
+
+
+def small(timer: Timer) -> Result:
+    """The host's time for `x + x` of 64 elements: the median of 21 runs of 500 calls."""
+    x = torch.arange(64.0, device=timer.device)
+
+    def issue() -> None:
+        for _ in range(500):
+            x + x
+
+    seconds = statistics.median(timer.seconds(issue, until_done=False) for _ in range(21)) / 500
+    return Result(seconds, sample(x + x), 0)

@@ -1,0 +1,114 @@
+"""Changes to the libraries that would fail on an accelerator they do not know.
+
+Each leaves calls for other devices as they were.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from gpuops.device._after_import import after_import
+
+
+def is_vulkan(device: object) -> bool:
+    return str(device).partition(":")[0] == "vulkan"
+
+
+def print_from_the_host(printing: Any) -> None:
+    """torch chooses a number format with float64 ops, which would each warn of a fallback."""
+    format_values = printing._tensor_str
+
+    @functools.wraps(format_values)
+    def format_a_copy(tensor: Tensor, indent: int) -> str:
+        return format_values(tensor.cpu() if is_vulkan(tensor.device) else tensor, indent)
+
+    printing._tensor_str = format_a_copy
+
+
+class MovedFile:
+    """An open safetensors file, or a slice of one, whose tensors go to a device."""
+
+    def __init__(self, opened: Any, device: str) -> None:
+        self._opened = opened
+        self._device = device
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._opened, name)
+
+    def __enter__(self) -> "MovedFile":
+        self._opened.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._opened.__exit__(*error)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._opened[index].to(self._device)
+
+    def get_slice(self, name: str) -> "MovedFile":
+        return MovedFile(self._opened.get_slice(name), self._device)
+
+    def get_tensor(self, name: str) -> Tensor:
+        return self._opened.get_tensor(name).to(self._device)
+
+    def get_tensors(self) -> dict[str, Tensor]:
+        return {name: self.get_tensor(name) for name in self._opened.offset_keys()}
+
+
+def open_on_the_host(module: Any) -> None:
+    """safetensors refuses the device's name, which PEFT passes it even for a model on the CPU."""
+    safe_open = module.safe_open
+
+    @functools.wraps(safe_open, updated=())
+    def open_file(filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+        if not is_vulkan(device):
+            return safe_open(filename, framework, device, **options)
+        return MovedFile(safe_open(filename, framework, "cpu", **options), str(device))
+
+    module.safe_open = open_file
+
+
+def skip_the_warm_up(modeling: Any) -> None:
+    """from_pretrained first allocates the whole model as one tensor, which Vulkan may refuse."""
+    warm_up = modeling.caching_allocator_warmup
+
+    @functools.wraps(warm_up)
+    def warm_up_the_others(model: Any, devices: dict[str, Any], *rest: Any) -> None:
+        # A number stands for the accelerator.
+        others = {n: d for n, d in devices.items() if not (isinstance(d, int) or is_vulkan(d))}
+        warm_up(model, others, *rest)
+
+    modeling.caching_allocator_warmup = warm_up_the_others
+
+
+def refuse_inductor(compile_fx: Any) -> None:
+    """Inductor generates no code for the device, and would say so with an internal assertion."""
+    compile_graph = compile_fx.compile_fx
+
+    @functools.wraps(compile_graph)
+    def compile_elsewhere(graph: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
+        values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
+        if any(isinstance(value, Tensor) and is_vulkan(value.device) for value in values):
+            raise RuntimeError(
+                "gpuops: Inductor, the default backend of torch.compile, has no code generator for "
+                'the vulkan device. Use torch.compile(..., backend="aot_eager"), or do not compile.'
+            )
+        return compile_graph(graph, inputs, *rest, **options)
+
+    compile_fx.compile_fx = compile_elsewhere
+
+
+ADAPTERS: dict[str, Callable[[Any], None]] = {
+    "torch._tensor_str": print_from_the_host,
+    "torch._inductor.compile_fx": refuse_inductor,
+    "safetensors": open_on_the_host,
+    "safetensors.torch": open_on_the_host,
+    "transformers.modeling_utils": skip_the_warm_up,
+}
+
+
+def adapt_libraries() -> None:
+    for name, adapt in ADAPTERS.items():
+        after_import(name, adapt)

@@ -1,0 +1,78 @@
+"""gpuops' ops and F.cross_entropy on the device. `--placements vulkan` runs their other tests."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from placement import Counted
+
+import gpuops
+
+
+def loss_inputs(dtype=torch.float32):
+    logits = torch.randn(9, 37).to(dtype).requires_grad_()
+    target = torch.randint(37, (9,)).index_fill(0, torch.tensor([2]), -100)
+    return logits, target, logits.detach().to("vulkan").requires_grad_(), target.to("vulkan")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_torchs_cross_entropy_is_the_fused_loss_with_torchs_dtype(dtype):
+    logits, target, moved, moved_target = loss_inputs(dtype)
+    with gpuops.profile() as profile:
+        loss = F.cross_entropy(moved, moved_target, label_smoothing=0.1)
+        loss.backward()
+    names = {kernel.name for kernel in profile.kernels}
+    assert {"cross_entropy", "cross_entropy_backward"} <= names and "normalize_rows" not in names
+    expected = F.cross_entropy(logits.double(), target, label_smoothing=0.1)
+    expected.backward()
+    torch.testing.assert_close((loss.cpu(), moved.grad.cpu()), (expected.to(dtype), logits.grad))
+    assert torch.equal(moved.cpu(), logits)
+    with torch.autocast("vulkan"), torch.inference_mode():
+        assert F.cross_entropy(moved, moved_target).dtype == torch.float32
+
+
+@pytest.mark.parametrize("leaf", [False, True])
+def test_torchs_cross_entropy_has_a_second_derivative(leaf):
+    def penalty_gradient(logits, target):
+        loss = F.cross_entropy(logits if leaf else logits.sin(), target)
+        (gradient,) = torch.autograd.grad(loss.square(), logits, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), logits)[0].cpu()
+
+    inputs = loss_inputs()
+    torch.testing.assert_close(penalty_gradient(*inputs[2:]), penalty_gradient(*inputs[:2]))
+
+
+def test_torch_func_differentiates_torchs_cross_entropy():
+    logits, target, moved, moved_target = loss_inputs()
+    gradient = torch.func.grad(F.cross_entropy)
+    torch.testing.assert_close(gradient(moved, moved_target).cpu(), gradient(logits, target))
+
+
+def test_the_ops_and_modules_neither_wait_nor_copy(tune):
+    x = torch.randn(2, 8, 64, device="vulkan", requires_grad=True)
+    head = torch.nn.Linear(64, 50).to("vulkan")
+    quantized = gpuops.nn.Int8Linear.from_float(head)
+    cache = gpuops.nn.KVCache(2, 64, 4, 16, dtype=torch.float32, device="vulkan")
+    target = torch.randint(50, (2, 8), device="vulkan")
+    heads = x.detach().view(2, 8, 4, 16)
+
+    def work():
+        gpuops.fused_cross_entropy_(quantized(x), target).backward()
+        (gpuops.linear_cross_entropy(x, head.weight, target) / 3).backward()
+        gpuops.dequantize_int8(gpuops.quantize_pack_int8(x.detach()[0]))
+        cache.attend(heads, heads, heads)
+
+    work()
+    torch.vulkan.synchronize()
+    tune({"stream.commands": 10_000})
+    with Counted() as counted:
+        work()
+    assert counted["dispatches"] > 0 and counted["submissions"] == counted["bytes_staged"] == 0
+
+
+def test_scripted_modules_give_the_cpus_results():
+    layer = gpuops.nn.Int8Linear.from_float(torch.nn.Linear(64, 50))
+    model = torch.jit.script(layer), torch.jit.script(gpuops.nn.CrossEntropyLoss())
+    x, target = torch.randn(5, 64), torch.randint(50, (5,))
+    expected = model[1](model[0](x), target)
+    actual = model[1](model[0].to("vulkan")(x.to("vulkan")), target.to("vulkan"))
+    torch.testing.assert_close(actual.cpu(), expected)

@@ -1,0 +1,97 @@
+"""The stock Trainer, pipelines, PEFT and safetensors with the device."""
+
+import peft
+import pytest
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+from placement import call_in_new_process
+from tiny_models import VOCABULARY, batch, tiny
+
+import gpuops.device  # noqa: F401  # for the function that runs in a new process
+from gpuops import hf
+
+ROWS = [{"input_ids": row, "labels": row} for row in batch("cpu", padded=False)["input_ids"]] * 4
+
+
+def trainer_for(model, folder, **options):
+    settings = {"max_steps": 4, "per_device_train_batch_size": 2, "learning_rate": 1e-2}
+    quiet = {"report_to": [], "disable_tqdm": True, "logging_steps": 1}
+    arguments = transformers.TrainingArguments(str(folder), **settings | quiet | options)
+    return transformers.Trainer(model, arguments, train_dataset=ROWS, eval_dataset=ROWS[:2])
+
+
+def losses_of(trainer, **options):
+    trainer.train(**options)
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+@pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
+def test_the_trainer_chooses_the_device_and_follows_the_cpus_losses(tmp_path, precision):
+    hf.use_vulkan()
+    on_device = trainer_for(tiny("llama"), tmp_path, **({precision: True} if precision else {}))
+    losses = losses_of(on_device)
+    assert on_device.model.device.type == "vulkan"
+    on_cpu = trainer_for(tiny("llama"), tmp_path, use_cpu=True)
+    assert losses == pytest.approx(losses_of(on_cpu), rel=1e-2 if precision else 1e-4)
+    assert on_cpu.model.device.type == "cpu"
+
+
+def test_a_resumed_run_with_dropout_ends_like_an_unbroken_one(tmp_path):
+    hf.use_vulkan()
+    unbroken = trainer_for(tiny("gpt2"), tmp_path, save_steps=2)
+    unbroken.train()
+    resumed = trainer_for(tiny("gpt2"), tmp_path)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    torch.testing.assert_close(
+        resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0
+    )
+
+
+def test_several_processes_are_refused(tmp_path, monkeypatch):
+    hf.use_vulkan()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="each process would train alone"):
+        trainer_for(tiny("llama"), tmp_path)
+
+
+@pytest.mark.parametrize(("device", "expected"), [(None, "vulkan"), (0, "vulkan"), ("cpu", "cpu")])
+def test_a_pipeline_chooses_the_device(device, expected):
+    hf.use_vulkan()
+    words = tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "0")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    model = tiny("llama")
+    tokens = model.generate(torch.tensor([[7]]), max_new_tokens=3)
+    pipe = transformers.pipeline("text-generation", model, tokenizer=tokenizer, device=device)
+    [result] = pipe("7", max_new_tokens=3, do_sample=False, return_tensors=True)
+    assert model.device.type == expected and result["generated_token_ids"] == tokens[0].tolist()
+
+
+def train_adapters_and_load_the_best(folder):
+    model = peft.get_peft_model(tiny("llama"), peft.LoraConfig(target_modules="all-linear"))
+    best = {
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "save_steps": 2,
+        "load_best_model_at_end": True,
+    }
+    trainer = trainer_for(model, folder, label_names=["labels"], **best)
+    trainer.train()
+    loaded = peft.PeftModel.from_pretrained(tiny("llama"), trainer.state.best_model_checkpoint)
+    assert loaded.device.type == "cpu"
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), check_device=False)
+
+
+def test_adapters_and_the_best_checkpoint_load_after_the_import_alone(tmp_path):
+    call_in_new_process(
+        train_adapters_and_load_the_best, str(tmp_path), ACCELERATE_TORCH_DEVICE=None
+    )
+
+
+def test_safetensors_saves_from_the_device_and_loads_onto_it(tmp_path):
+    path, tensors = tmp_path / "x.safetensors", {"x": torch.randn(4, 3, device="vulkan")}
+    safetensors.torch.save_file(tensors, path)
+    torch.testing.assert_close(safetensors.torch.load_file(path, device="vulkan"), tensors)
+    with safetensors.safe_open(path, "pt", device="vulkan:0") as file:
+        assert torch.equal(file.get_slice("x")[1:], tensors["x"][1:])
