@@ -8,6 +8,7 @@
 #include "ops/int8/plan.h"
 #include "ops/loss/plan.h"
 #include "ops/matmul/plan.h"
+#include "ops/sdpa/plan.h"
 #include "vulkan/memory_types.h"
 
 namespace {
@@ -143,6 +144,31 @@ void plan_attention(const DeviceInfo& device) {
   SHOW(plan, splits);
 }
 
+void plan_sdpa(const DeviceInfo& device) {
+  const sdpa::Shape shape{.type = word("type"),
+                          .mask_type = ABSENT,
+                          .sequences = given["sequences"],
+                          .heads = 8,
+                          .group = 4,
+                          .queries = given["queries"],
+                          .keys = given["keys"],
+                          .k_dim = given["dim"],
+                          .v_dim = given["dim"]};
+  if (shape.queries == 1) {
+    const auto plan = sdpa::plan_one_query(device, shape);
+    show(plan.kernel);
+    SHOW(plan.kernel, LANES);
+    SHOW(plan, splits);
+    return;
+  }
+  const auto kernel = sdpa::plan_tiles(device, shape, word("stage")).kernel;
+  show(kernel);
+  SHOW(kernel, TILE);
+  SHOW(kernel, STEP);
+  SHOW(kernel, DIM);
+  SHOW(kernel, SLICE);
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape): that fails the test
@@ -152,6 +178,6 @@ int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape): t
   const std::map<std::string, void (*)(const DeviceInfo&)> families{
       {"attention", plan_attention}, {"int8_linear", plan_int8_linear}, {"loss", plan_loss},
       {"matmul", plan_matmul},       {"memory", plan_memory},           {"quantize", plan_quantize},
-      {"traits", show_traits}};
+      {"sdpa", plan_sdpa}, {"traits", show_traits}};
   families.at(arguments[1])(described_device());
 }

@@ -1,6 +1,6 @@
 """Cases that together reach every kernel variant, for `python -m gpuops` and the vendors' test."""
 
-from gpuops._selfcheck import aten, attention, int8, kv_cache, loss, matmul
+from gpuops._selfcheck import aten, attention, int8, kv_cache, loss, matmul, sdpa
 
 FAMILIES = (
     loss,
@@ -9,5 +9,6 @@ FAMILIES = (
     int8,
     matmul,
     aten,
+    sdpa,
 )
 CASES = {case.name: case for family in FAMILIES for case in family.CASES}

@@ -1,0 +1,337 @@
+// Attention and its gradients on KHR cooperative matrices. See tiles.glsl.
+//
+// Each full subgroup keeps SPAN matrices' worth of own rows in registers, and the other side's pass
+// through shared memory. Which lane holds which element is the driver's secret, but all matrices of
+// one type are laid out alike. So what belongs to a row or a column is loaded as a matrix that
+// repeats it, and the softmax works element by element. SHAPE_N equals SHAPE_K.
+#include "tiles.glsl"
+
+#define MatrixA coopmat<Element, gl_ScopeSubgroup, SHAPE_M, SHAPE_K, gl_MatrixUseA>
+#define MatrixB coopmat<Element, gl_ScopeSubgroup, SHAPE_K, SHAPE_N, gl_MatrixUseB>
+#define Sums coopmat<float, gl_ScopeSubgroup, SHAPE_M, SHAPE_N, gl_MatrixUseAccumulator>
+#define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
+#define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
+#define LOAD_FOR_ROWS(matrix, values, first) coopMatLoad(matrix, values, first, 0, BY_COLUMNS)
+#define LOAD_FOR_COLUMNS(matrix, values, first) coopMatLoad(matrix, values, first, 0, BY_ROWS)
+#define FOR(i, count) [[unroll]] for (uint i = 0; i < (count); ++i)
+#define FOR_ELEMENTS(e) [[unroll]] for (int e = 0; e < places[0].length(); ++e)
+
+// A row's reference may lag this far behind its maximum, which makes rescaling rare.
+const float SLACK = 5;
+const uint VECTORS = DIM / 8;
+const uint LINE = VECTORS + 1;  // the padding spreads a column over the banks
+const uint FETCHES = (STEP * VECTORS + THREADS - 1) / THREADS;
+const uint DEPTH = DIM / SHAPE_K;
+const uint ACROSS = BLOCK / SHAPE_N;
+const uint WIDTH = SLICE / SHAPE_N;
+// Results leave through the same memory, 32 columns at a time.
+const uint SUM_LINE = 32 / 4 + 1;
+const uint STAGED = (2 * STEP > TILE ? 2 * STEP : TILE) * LINE;
+
+shared uvec4 staged[STAGED > TILE * SUM_LINE ? STAGED : TILE * SUM_LINE];
+shared float counting[SHAPE_M > SHAPE_N ? SHAPE_M : SHAPE_N];
+
+uint first_row;  // the subgroup's, within the tile
+uvec4 fetched[2 * FETCHES];
+vec3 fetched_statistics;
+MatrixA own[2 * SPAN * DEPTH];
+Sums results[2 * SPAN * WIDTH];
+Sums scores[SPAN * ACROSS];
+Sums slopes[SPAN * ACROSS];  // dO V', and then dS
+Sums references[SPAN];
+Sums row_deltas[SPAN];
+Sums weight_sums[SPAN];
+Sums places[2];  // each element's row, and its column
+
+void subgroup_barrier() {
+  controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared,
+                 gl_SemanticsAcquireRelease);
+}
+
+// Loading them wherever they are needed spares registers elsewhere.
+void find_places() {
+  LOAD_FOR_ROWS(places[0], counting, 0);
+  LOAD_FOR_COLUMNS(places[1], counting, 0);
+}
+
+// Of an element of the `m`th matrix of scores: its row in the tile, and its column in the block.
+uint row_of(uint m, int e) {
+  return first_row + m / ACROSS * SHAPE_M + uint(places[0][e]);
+}
+
+uint column_of(uint m, int e) {
+  return m % ACROSS * SHAPE_N + uint(places[1][e]);
+}
+
+#ifdef CONVERTS_MATRICES
+MatrixA as_operand(Sums weights) {
+  if ((EXPERIMENT & 2) != 0) { FOR_ELEMENTS(e) weights[e] = uintBitsToFloat(floatBitsToUint(weights[e]) + 0x8000u & 0xFFFF0000u); }
+  if ((EXPERIMENT & 1) != 0) { MatrixA a; FOR_ELEMENTS(e) a[e] = Element(weights[e]); return a; }
+  return MatrixA(weights);
+}
+#else
+// A line holds a row of a matrix as floats, and then as elements.
+const uint PASSING_LINE = SHAPE_N / 4 + SHAPE_N / 8 | 1;
+shared uvec4 passing[TILE / SPAN * PASSING_LINE];
+
+MatrixA as_operand(Sums weights) {
+  uint start = gl_SubgroupID * SHAPE_M * PASSING_LINE;
+  coopMatStore(weights, passing, start, PASSING_LINE, BY_ROWS);
+  subgroup_barrier();
+  // The plan gives a subgroup at least a lane for each vector.
+  if (gl_SubgroupInvocationID < SHAPE_M * SHAPE_N / 8) {
+    uint line = start + gl_SubgroupInvocationID % SHAPE_M * PASSING_LINE;
+    uint vector = gl_SubgroupInvocationID / SHAPE_M;
+    uvec4 bits = uvec4(0);
+    FOR(quad, 2) set_quad(bits, quad, uintBitsToFloat(passing[line + 2 * vector + quad]));
+    passing[line + SHAPE_N / 4 + vector] = bits;
+  }
+  subgroup_barrier();
+  MatrixA operand;
+  coopMatLoad(operand, passing, start + SHAPE_N / 4, PASSING_LINE, BY_ROWS);
+  return operand;
+}
+#endif
+
+// The line and the vector that a thread moves in its `i`th turn. Surplus turns repeat the last.
+uvec2 moved(uint i, uint lines) {
+  if (THREADS % VECTORS == 0 && lines * VECTORS % THREADS == 0) {
+    return uvec2(gl_LocalInvocationIndex / VECTORS + i * (THREADS / VECTORS),
+                 gl_LocalInvocationIndex % VECTORS);
+  }
+  uint index = min(i * THREADS + gl_LocalInvocationIndex, lines * VECTORS - 1);
+  return uvec2(index / VECTORS, index % VECTORS);
+}
+
+void load_own(uint operand) {
+  Lines lines = own_lines(p.operands.own[operand]);
+  FOR(i, (TILE * VECTORS + THREADS - 1) / THREADS) {
+    uvec2 place = moved(i, TILE);
+    staged[place.x * LINE + place.y] =
+        load_items(lines, own_first + place.x, 8 * place.y, 8, dim_of(operand));
+  }
+  barrier();
+  FOR(i, SPAN) FOR(k, DEPTH) {
+    coopMatLoad(own[(operand * SPAN + i) * DEPTH + k], staged,
+                (first_row + i * SHAPE_M) * LINE + k * SHAPE_K / 8, LINE, BY_ROWS);
+  }
+  barrier();
+}
+
+void fetch(uint operand, uint other_first) {
+  FOR(i, FETCHES) {
+    uvec2 place = moved(i, STEP);
+    fetched[operand * FETCHES + i] =
+        load_items(other[operand], other_first + place.x, 8 * place.y, 8, dim_of(operand));
+  }
+  if (OWNS_KEYS && operand == 0) fetched_statistics = fetch_statistics(other_first);
+}
+
+void stage(uint operand) {
+  FOR(i, FETCHES) {
+    uvec2 place = moved(i, STEP);
+    staged[(operand * STEP + place.x) * LINE + place.y] = fetched[operand * FETCHES + i];
+  }
+  if (OWNS_KEYS && operand == 0) share_statistics(fetched_statistics);
+}
+
+// The products of own rows and those of the block that starts at `block` in the step.
+#define MULTIPLY_ROWS(products, operand)                                                      \
+  FOR(m, SPAN * ACROSS) products[m] = Sums(0);                                                \
+  FOR(k, (dim_of(operand) + SHAPE_K - 1) / SHAPE_K) FOR(j, ACROSS) {                          \
+    MatrixB b;                                                                                \
+    coopMatLoad(b, staged, (operand * STEP + block + j * SHAPE_N) * LINE + k * SHAPE_K / 8,   \
+                LINE, BY_COLUMNS);                                                            \
+    FOR(i, SPAN) {                                                                            \
+      products[i * ACROSS + j] =                                                              \
+          coopMatMulAdd(own[(operand * SPAN + i) * DEPTH + k], b, products[i * ACROSS + j]);  \
+    }                                                                                         \
+  }
+
+// Adds the weights times the block's rows of an operand to its result.
+#define ACCUMULATE(weights, operand)                                                          \
+  FOR(k, ACROSS) {                                                                            \
+    MatrixA a[SPAN];                                                                          \
+    FOR(i, SPAN) a[i] = as_operand(weights[i * ACROSS + k]);                                  \
+    FOR(j, WIDTH) {                                                                           \
+      MatrixB b;                                                                              \
+      uint line = operand * STEP + block + k * SHAPE_K;                                       \
+      coopMatLoad(b, staged, line * LINE + (first_column + j * SHAPE_N) / 8, LINE, BY_ROWS);  \
+      FOR(i, SPAN) {                                                                          \
+        uint place = (operand * SPAN + i) * WIDTH + j;                                        \
+        results[place] = coopMatMulAdd(a[i], b, results[place]);                              \
+      }                                                                                       \
+    }                                                                                         \
+  }
+
+void raise_references() {
+  Sums tops[SPAN];
+  float excess = 0;
+  FOR(i, SPAN) {
+    tops[i] = scores[i * ACROSS];
+    FOR_ELEMENTS(e) {
+      FOR(j, ACROSS - 1) tops[i][e] = max(tops[i][e], scores[i * ACROSS + j + 1][e]);
+      excess = max(excess, tops[i][e] - references[i][e]);
+    }
+  }
+  [[dont_flatten]] if (subgroupBallot(excess > SLACK) != uvec4(0)) {
+    find_places();
+    FOR(i, SPAN) FOR_ELEMENTS(e) atomicMax(maxima[row_of(i * ACROSS, e)], ordered(tops[i][e]));
+    subgroup_barrier();
+    FOR(i, SPAN) FOR_ELEMENTS(e) {
+      float top = maximum_of(row_of(i * ACROSS, e));
+      float factor = weight_of(references[i][e], top);
+      references[i][e] = top;
+      weight_sums[i][e] *= factor;
+      FOR(j, WIDTH) results[(SPAN + i) * WIDTH + j][e] *= factor;
+    }
+    subgroup_barrier();
+  }
+}
+
+void weigh_forward(uint block) {
+  raise_references();
+  if (DROPOUT) find_places();
+  FOR(m, SPAN * ACROSS) FOR_ELEMENTS(e) {
+    float weight = weight_of(scores[m][e], references[m / ACROSS][e]);
+    weight_sums[m / ACROSS][e] += weight;
+    scores[m][e] = !DROPOUT || is_kept(row_of(m, e), block + column_of(m, e)) ? weight : 0;
+  }
+}
+
+void weigh_backward(uint other_first, uint block) {
+  if (DROPOUT || MASK_GRADIENT) find_places();
+  FOR(j, ACROSS) {
+    Sums column_log_sums, column_deltas, column_normalizers;
+    if (OWNS_KEYS) {
+      LOAD_FOR_COLUMNS(column_log_sums, log_sums, block + j * SHAPE_N);
+      LOAD_FOR_COLUMNS(column_deltas, deltas, block + j * SHAPE_N);
+      if (MASKED) LOAD_FOR_COLUMNS(column_normalizers, normalizers, block + j * SHAPE_N);
+    }
+    FOR(i, SPAN) FOR_ELEMENTS(e) {
+      uint m = i * ACROSS + j;
+      float weight = weight_of(scores[m][e], OWNS_KEYS ? column_log_sums[e] : references[i][e]);
+      if (SUMS_WEIGHTS) weight_sums[i][e] += weight;
+      if (MASKED && OWNS_KEYS) weight *= column_normalizers[e];
+      bool kept = !DROPOUT || is_kept(row_of(m, e), block + column_of(m, e));
+      float delta = OWNS_KEYS ? column_deltas[e] : row_deltas[i][e];
+      slopes[m][e] = score_gradient(weight, slopes[m][e], delta, kept);
+      scores[m][e] = kept ? weight : 0;
+      if (MASK_GRADIENT) {
+        store_mask_gradient(own_first + row_of(m, e), other_first + block + column_of(m, e),
+                            slopes[m][e]);
+      }
+    }
+  }
+}
+
+void take_block(uint other_first, uint block) {
+  uvec2 own_rows = own_first + first_row + uvec2(0, SPAN * SHAPE_M - 1);
+  uvec2 other_rows = other_first + block + uvec2(0, BLOCK - 1);
+  if (!sees(own_rows.x, other_rows.y) && !sees(own_rows.y, other_rows.x)) return;
+  MULTIPLY_ROWS(scores, 0);
+  if (BACKWARD) {
+    MULTIPLY_ROWS(slopes, 1);
+  }
+  FOR(m, SPAN * ACROSS) FOR_ELEMENTS(e) scores[m][e] = scaled(scores[m][e], p.scale);
+  [[dont_flatten]] if (!is_clear(own_rows, other_rows)) {
+    find_places();
+    FOR(m, SPAN * ACROSS) FOR_ELEMENTS(e) {
+      scores[m][e] = masked(scores[m][e], own_first + row_of(m, e), other_rows.x + column_of(m, e));
+    }
+  }
+  if (BACKWARD) {
+    weigh_backward(other_first, block);
+    ACCUMULATE(slopes, 0);
+  } else {
+    weigh_forward(block);
+  }
+  if (has_result(1)) {
+    ACCUMULATE(scores, 1);
+  }
+}
+
+void take_head() {
+  [[dont_unroll]] for (uint other_first = seen.x; other_first < seen.y; other_first += STEP) {
+    barrier();
+    FOR(operand, 2) {
+      if (!PREFETCH) fetch(operand, other_first);
+      stage(operand);
+    }
+    if (DROPOUT) draw_kept_bits(other_first);
+    barrier();
+    FOR(operand, PREFETCH ? 2 : 0) fetch(operand, other_first + STEP);
+    [[dont_unroll]] for (uint block = 0; block < STEP; block += BLOCK)
+      take_block(other_first, block);
+  }
+}
+
+void publish(Sums matrix, uint i, uint j) {
+  coopMatStore(matrix, staged, (first_row + i * SHAPE_M) * SUM_LINE + j * SHAPE_N / 4, SUM_LINE,
+               BY_ROWS);
+}
+
+vec4 published(uint row, uint quad) {
+  return uintBitsToFloat(staged[row * SUM_LINE + quad]);
+}
+
+void finish_rows() {
+  barrier();
+  FOR(i, SUMS_WEIGHTS ? SPAN : 0) publish(weight_sums[i], i, 0);
+  barrier();
+  uint row = gl_LocalInvocationIndex;
+  if (row < TILE) {
+    float sum = SUMS_WEIGHTS ? 0.0 : 1.0;
+    FOR(quad, SUMS_WEIGHTS ? SHAPE_N / 4 : 0) sum += sum_of(published(row, quad));
+    finish_row(row, sum);
+  }
+}
+
+void store_result(uint operand) {
+  const uint AT_ONCE = 32 / SHAPE_N;
+  Lines lines = own_lines(p.operands.results[operand]);
+  FOR(part, SLICE / 32) {
+    barrier();
+    FOR(i, SPAN) FOR(j, AT_ONCE) {
+      publish(results[(operand * SPAN + i) * WIDTH + part * AT_ONCE + j], i, j);
+    }
+    barrier();
+    uint vector = gl_LocalInvocationIndex % 4;
+    for (uint row = gl_LocalInvocationIndex / 4; row < TILE; row += THREADS / 4) {
+      uvec4 bits = uvec4(0);
+      FOR(quad, 2) {
+        set_quad(bits, quad, published(row, 2 * vector + quad) * result_factor(operand, row));
+      }
+      store_items(lines, row, first_column + 32 * part + 8 * vector, 8, dim_of(operand), bits);
+    }
+  }
+}
+
+void main() {
+  if (!find_tile()) return;
+  first_row = gl_SubgroupID * SPAN * SHAPE_M;
+  if (gl_LocalInvocationIndex < counting.length())
+    counting[gl_LocalInvocationIndex] = gl_LocalInvocationIndex;
+  visit_head(0);
+  FOR(operand, PREFETCH ? 2 : 0) fetch(operand, seen.x);
+  start_rows();
+  FOR(operand, BACKWARD ? 2 : 1) load_own(operand);
+  FOR(i, 2 * SPAN * WIDTH) results[i] = Sums(0);
+  FOR(i, SPAN) {
+    weight_sums[i] = Sums(0);
+    references[i] = Sums(-FLOAT_MAX);
+    if (PASS == QUERY_GRADIENT) {
+      LOAD_FOR_ROWS(references[i], log_sums, first_row + i * SHAPE_M);
+      LOAD_FOR_ROWS(row_deltas[i], deltas, first_row + i * SHAPE_M);
+    }
+  }
+  [[dont_unroll]] for (uint member = 1;; ++member) {
+    take_head();
+    if (member == heads_to_visit()) break;
+    visit_head(member);
+    FOR(operand, PREFETCH ? 2 : 0) fetch(operand, seen.x);
+  }
+  if (!OWNS_KEYS) finish_rows();
+  if (has_result(0)) store_result(0);
+  if (has_result(1)) store_result(1);
+}
