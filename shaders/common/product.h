@@ -2,7 +2,7 @@
 CONSTANT(3, uint, TILE_M, 64);  // a workgroup's results, and its step along k
 CONSTANT(4, uint, TILE_N, 64);
 CONSTANT(5, uint, TILE_K, 64);
-// See khr_product.glsl.
+// See khr_tile.glsl.
 CONSTANT(6, uint, SHAPE_M, 16);
 CONSTANT(7, uint, SHAPE_N, 16);
 CONSTANT(8, uint, SHAPE_K, 16);

@@ -1,20 +1,38 @@
 // The portable matrix product, for every floating type. See matmul.glsl.
 //
-// Tiles are square, and each thread sums 8 rows of COLUMN_QUADS quads. The next step's
-// operands are fetched into registers while this step's are multiplied out of shared memory.
+// Each thread sums ROW_QUADS x COLUMN_QUADS blocks of 4 x 4, spread evenly over the tile. The next
+// step's operands are fetched into registers while this step's are multiplied out of shared memory,
+// of which there are STAGES copies.
 #include "matmul.glsl"
 
-const uint SIDE_QUADS = TILE_M / 4;
-const uint HALF_SIDE = SIDE_QUADS / 2;
-const uint LINE = SIDE_QUADS + 1;  // the padding spreads a column over the banks
+const uint K_QUADS = TILE_K / 4;
+const uint A_QUADS = TILE_M / 4;
+const uint B_QUADS = TILE_N / 4;
+const uint DOWN = A_QUADS / ROW_QUADS;
+const uint ACROSS = B_QUADS / COLUMN_QUADS;
+const uint ROWS = 4 * ROW_QUADS;
 // Operands move in 4 x 4 blocks, which a thread can transpose in its registers.
-const uint BLOCKS = SIDE_QUADS * (TILE_K / 4);
-const uint FETCHES = 2 * BLOCKS / THREADS;
+const uint A_BLOCKS = A_QUADS * K_QUADS;
+const uint BLOCKS = A_BLOCKS + B_QUADS * K_QUADS;
+const uint FETCHES = (BLOCKS + THREADS - 1) / THREADS;
+// A line of constant k holds a's quads and then b's. Padding after every fourth spreads the blocks
+// of neighbouring threads over the banks.
+const uint LINE = A_QUADS + B_QUADS;
+const uint PADDING = K_QUADS < 8 ? 8 / K_QUADS : 1;
+const uint STAGE = TILE_K * LINE + K_QUADS * PADDING;
 
-// A's lines of constant k, then B's.
-shared vec4 staged[2 * TILE_K * LINE];
+shared vec4 staged[STAGES * STAGE];
+
+Tile tile;
+uvec4 fetched[4 * FETCHES];
+vec4 sums[ROWS * COLUMN_QUADS];
+
+uint line_start(uint k) {
+  return k * LINE + k / 4 * PADDING;
+}
 
 struct Block {
+  bool exists;
   bool in_b;
   bool along_k;
   uint side_quad;
@@ -23,78 +41,111 @@ struct Block {
 
 Block own_block(uint fetch) {
   uint index = fetch * THREADS + gl_LocalInvocationIndex;
-  bool in_b = index >= BLOCKS;
-  bool along_k = in_b ? B_ALONG_K : A_ALONG_K;
-  index %= BLOCKS;
-  return along_k ? Block(in_b, true, index / (TILE_K / 4), index % (TILE_K / 4))
-                 : Block(in_b, false, index % SIDE_QUADS, index / SIDE_QUADS);
+  bool exists = (fetch + 1) * THREADS <= BLOCKS || index < BLOCKS;
+  bool in_b = (fetch + 1) * THREADS > A_BLOCKS && (fetch * THREADS >= A_BLOCKS || index >= A_BLOCKS);
+  if (in_b) index -= A_BLOCKS;
+  if (in_b ? B_ALONG_K : A_ALONG_K)
+    return Block(exists, in_b, true, index / K_QUADS, index % K_QUADS);
+  return in_b ? Block(exists, true, false, index % B_QUADS, index / B_QUADS)
+              : Block(exists, false, false, index % A_QUADS, index / A_QUADS);
 }
 
-// Columns of the result are lines of the operand. Whatever lies past k is 0.
-mat4 fetch_block(Tile tile, Block block, uint step_k) {
-  uint side = (block.in_b ? tile.n : tile.m) + 4 * block.side_quad;
-  uint side_end = block.in_b ? p.n : p.m;
-  uint k = step_k + 4 * block.k_quad;
-  uint stride = block.in_b ? p.b_stride : p.a_stride;
-  Address address = element(block.in_b ? p.b : p.a, block.along_k ? side : k, stride,
-                            block.along_k ? k : side, ITEM_BYTES);
-  mat4 lines = mat4(0);
-  [[unroll]] for (uint i = 0; i < 4; ++i) {
-    bool inside = block.along_k ? side + i < side_end && k < tile.k_end
-                                : side < side_end && k + i < tile.k_end;
-    if (inside)
-      lines[i] = get_quad(load_unit(at(address, i * stride, ITEM_BYTES), 4 * ITEM_BYTES), 0);
+void fetch_block(uint fetch, uint k) {
+  Block block = own_block(fetch);
+  if (!block.exists || k >= tile.depth) return;
+  Reader reader = reader_of(tile, block.in_b);
+  uvec2 place = 4 * uvec2(block.side_quad, block.k_quad);
+  if (!block.along_k) place = place.yx;
+  [[dont_flatten]] if (is_quick(reader, k, tile.depth)) {
+    Address address = address_of(reader, k, place);
+    [[unroll]] for (uint i = 0; i < 4; ++i) {
+      if (is_beside(reader, place + uvec2(i, 0)))
+        fetched[4 * fetch + i] =
+            load_unit(at(address, reader.stride, i * ITEM_BYTES), 4 * ITEM_BYTES);
+    }
+  } else {
+    [[unroll]] for (uint i = 0; i < 4; ++i)
+      fetched[4 * fetch + i] = load_checked(reader, k, tile.depth, place + uvec2(i, 0), 4);
   }
-  return lines;
 }
 
-void stage_block(Tile tile, Block block, uint step_k, mat4 lines) {
+void stage_block(uint fetch, uint stage) {
+  Block block = own_block(fetch);
+  if (!block.exists) return;
+  mat4 lines;
+  [[unroll]] for (uint i = 0; i < 4; ++i)
+    lines[i] = get_quad(fetched[4 * fetch + i], 0);
   if (block.along_k) lines = transpose(lines);
-  [[unroll]] for (uint i = 0; i < 4; ++i) {
-    uint k = 4 * block.k_quad + i;
-    staged[((block.in_b ? TILE_K : 0) + k) * LINE + block.side_quad] =
-        step_k + k < tile.k_end ? lines[i] : vec4(0);
+  uint first = stage + line_start(4 * block.k_quad) + (block.in_b ? A_QUADS : 0) + block.side_quad;
+  [[unroll]] for (uint i = 0; i < 4; ++i)
+    staged[first + i * LINE] = lines[i];
+}
+
+// A thread's first quad of rows and of columns. Four neighbours form a square, since NVIDIA reads
+// shared memory twice as quickly when they want only two vectors between them.
+uvec2 own_quads() {
+  uint thread = gl_LocalInvocationIndex;
+  uint square = thread / 4;
+  return 2 * uvec2(square / (ACROSS / 2), square % (ACROSS / 2)) + uvec2(thread / 2, thread) % 2;
+}
+
+void multiply_staged(uint stage) {
+  uvec2 own = own_quads() + uvec2(stage, stage + A_QUADS);
+  [[unroll]] for (uint k = 0; k < TILE_K; ++k) {
+    vec4 a[ROW_QUADS];
+    vec4 b[COLUMN_QUADS];
+    [[unroll]] for (uint i = 0; i < ROW_QUADS; ++i)
+      a[i] = staged[own.x + line_start(k) + i * DOWN];
+    [[unroll]] for (uint j = 0; j < COLUMN_QUADS; ++j)
+      b[j] = staged[own.y + line_start(k) + j * ACROSS];
+    [[unroll]] for (uint i = 0; i < ROWS * COLUMN_QUADS; ++i) {
+      uint row = i / COLUMN_QUADS;
+      sums[i] = fma(vec4(a[row / 4][row % 4]), b[i % COLUMN_QUADS], sums[i]);
+    }
+  }
+}
+
+uint own_row(uint i) {
+  return 4 * (own_quads().x + i / 4 * DOWN) + i % 4;
+}
+
+uint own_column(uint j) {
+  return 4 * (own_quads().y + j * ACROSS);
+}
+
+void store_sums() {
+  [[dont_flatten]] if (is_plain(tile.target)) {
+    [[unroll]] for (uint j = 0; j < COLUMN_QUADS; ++j) {
+      vec4 bias = scaled_addend(tile.target, 0, own_column(j));
+      [[unroll]] for (uint i = 0; i < ROWS; ++i)
+        store_plain(tile.target, own_row(i), own_column(j), sums[i * COLUMN_QUADS + j], bias);
+    }
+    return;
+  }
+  // Unrolled, this would be most of the shader. Registers cannot be indexed, so they move up.
+  [[dont_unroll]] for (uint i = 0; i < ROWS && own_row(i) < tile.target.rows; ++i) {
+    [[unroll]] for (uint j = 0; j < COLUMN_QUADS; ++j)
+      store_checked(tile.target, own_row(i), own_column(j), sums[j]);
+    [[unroll]] for (uint j = 0; j < (ROWS - 1) * COLUMN_QUADS; ++j)
+      sums[j] = sums[j + COLUMN_QUADS];
   }
 }
 
 void main() {
-  Tile tile = own_tile();
-  if (tile.surplus) return;
-  // A thread's rows are two quads half a tile apart, and its columns are spread evenly too.
-  const uint ACROSS = SIDE_QUADS / COLUMN_QUADS;
-  uint row_quad = gl_LocalInvocationIndex / ACROSS;
-  uint column_quad = gl_LocalInvocationIndex % ACROSS;
-  vec4 sums[8 * COLUMN_QUADS];
-  [[unroll]] for (uint i = 0; i < 8 * COLUMN_QUADS; ++i)
+  if (!find_tile(tile)) return;
+  [[unroll]] for (uint i = 0; i < ROWS * COLUMN_QUADS; ++i)
     sums[i] = vec4(0);
-
-  mat4 fetched[FETCHES];
   [[unroll]] for (uint f = 0; f < FETCHES; ++f)
-    fetched[f] = fetch_block(tile, own_block(f), tile.k_begin);
-  for (uint step_k = tile.k_begin; step_k < tile.k_end; step_k += TILE_K) {
+    fetch_block(f, 0);
+  for (uint k = 0; k < tile.depth; k += TILE_K) {
+    uint stage = k / TILE_K % STAGES * STAGE;
     [[unroll]] for (uint f = 0; f < FETCHES; ++f)
-      stage_block(tile, own_block(f), step_k, fetched[f]);
+      stage_block(f, stage);
     barrier();
     [[unroll]] for (uint f = 0; f < FETCHES; ++f)
-      fetched[f] = fetch_block(tile, own_block(f), step_k + TILE_K);
-    [[unroll]] for (uint k = 0; k < TILE_K; ++k) {
-      uint a_line = k * LINE + row_quad;
-      uint b_line = (TILE_K + k) * LINE + column_quad;
-      vec4 a[2] = {staged[a_line], staged[a_line + HALF_SIDE]};
-      vec4 b[COLUMN_QUADS];
-      [[unroll]] for (uint j = 0; j < COLUMN_QUADS; ++j)
-        b[j] = staged[b_line + j * ACROSS];
-      [[unroll]] for (uint i = 0; i < 8 * COLUMN_QUADS; ++i) {
-        uint row = i / COLUMN_QUADS;
-        sums[i] = fma(vec4(a[row / 4][row % 4]), b[i % COLUMN_QUADS], sums[i]);
-      }
-    }
-    barrier();
+      fetch_block(f, k + TILE_K);
+    multiply_staged(stage);
+    if (STAGES == 1) barrier();
   }
-
-  [[unroll]] for (uint i = 0; i < 8 * COLUMN_QUADS; ++i) {
-    uint row = i / COLUMN_QUADS;
-    store_result(tile, tile.m + 4 * (row_quad + row / 4 * HALF_SIDE) + row % 4,
-                 tile.n + 4 * (column_quad + i % COLUMN_QUADS * ACROSS), sums[i]);
-  }
+  store_sums();
 }

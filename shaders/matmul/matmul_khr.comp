@@ -1,47 +1,87 @@
-// The matrix product of a 16-bit `Element`. See matmul.glsl and khr_product.glsl. Operands are
-// staged in the order that they have in global memory.
+// The matrix product of a 16-bit `Element`. See matmul.glsl and khr_tile.glsl.
+//
+// Operands are staged in the order that they have in global memory. The next step's are fetched into
+// registers while this step's are multiplied, unless they need shifting or trimming: the products
+// would wait for that, so those are read when their step comes.
 #include "matmul.glsl"
 
 #define Sum float
 const uint ELEMENT_BYTES = 2;
 const bool OWN_SUMS = false;
-#include "../common/khr_product.glsl"
+#include "../common/khr_tile.glsl"
 
 Tile tile;
 
-uvec2 place_of(bool of_b, uint index) {
-  uint line_vectors = (of_b ? B_LINE : A_LINE) - 1;
-  return uvec2(index / line_vectors, index % line_vectors);
-}
+// Runs `statement` for each of a thread's vectors of an operand, which is `fetched[i]`. It lies
+// `down` lines below the first, which is at `own`.
+#define FOR_OWN_VECTORS(of_b, statement)                                                \
+  [[unroll]] for (uint f = 0; f < (of_b ? B_FETCHES : A_FETCHES); ++f) {                \
+    uint i = of_b ? A_FETCHES + f : f;                                                  \
+    uint vectors = of_b ? B_VECTORS : A_VECTORS;                                        \
+    uint line = (of_b ? B_LINE : A_LINE) - 1;                                           \
+    uvec2 own = uvec2(gl_LocalInvocationIndex / line, gl_LocalInvocationIndex % line);  \
+    uint down = f * THREADS / line;                                                     \
+    uvec2 place = uvec2(own.x + down, own.y * ITEMS);                                   \
+    if (vectors >= THREADS || gl_LocalInvocationIndex < vectors) statement;             \
+  }
 
-void fetch(bool of_b, uvec2 own, uvec2 step, uint k, inout uvec4 vector) {
-  bool along_k = of_b ? B_ALONG_K : A_ALONG_K;
-  uint stride = of_b ? p.b_stride : p.a_stride;
-  uvec2 corner = uvec2(of_b ? tile.n : tile.m, k);
-  uvec2 end = uvec2(of_b ? p.n : p.m, tile.k_end);
-  uvec2 first = own * uvec2(1, ITEMS) + (along_k ? corner : corner.yx);
-  step.y *= ITEMS;
-  Address address = element(of_b ? p.b : p.a, first.x, stride, first.y, 2);
-  if (WHOLE_TILES || all(lessThan(first + step, along_k ? end : end.yx))) {
-    vector = Vector(at(address, stride, 2 * step.x) + 2 * step.y).value;
+void fetch(bool of_b, uint k) {
+  Reader reader = reader_of(tile, of_b);
+  [[dont_flatten]] if (is_quick(reader, k, tile.depth)) {
+    FOR_OWN_VECTORS(of_b, if (is_beside(reader, place)) {
+      Address first = address_of(reader, k, own * uvec2(1, ITEMS));
+      fetched[i] = Vector(at(first, reader.stride, 2 * down)).value;
+    });
   }
 }
 
-uvec4 trimmed(bool of_b, uvec2 place, uint k, uvec4 vector) {
-  if (!(of_b ? B_ALONG_K : A_ALONG_K)) return k + place.x < tile.k_end ? vector : uvec4(0);
-  uvec4 low_halves = k + place.y * ITEMS + uvec4(0, 2, 4, 6);
-  return vector & (uvec4(lessThan(low_halves, uvec4(tile.k_end))) * 0xFFFFu |
-                   uvec4(lessThan(low_halves + 1, uvec4(tile.k_end))) * 0xFFFF0000u);
+void stage(bool of_b, uint k) {
+  Reader reader = reader_of(tile, of_b);
+  [[dont_flatten]] if (!is_quick(reader, k, tile.depth)) {
+    FOR_OWN_VECTORS(of_b, fetched[i] = load_checked(reader, k, tile.depth, place, ITEMS));
+  }
+  FOR_OWN_VECTORS(of_b, stage_vector(of_b, own + uvec2(down, 0), fetched[i]));
 }
 
-void finish(uint row, uint column, uvec4 bits) {
-  store_result(tile, tile.m + row, tile.n + column, uintBitsToFloat(bits));
+void store_sums() {
+  const uint QUADS = TILE_N / 4;
+  bool plain = is_plain(tile.target);
+  vec4 bias = scaled_addend(tile.target, 0, own_column());
+  [[unroll]] for (uint i = 0; i < SPAN_M; ++i) {
+    barrier();
+    [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
+      publish(sums[i * SPAN_N + j], j);
+    barrier();
+#define ROW_AND_SUMS(line) \
+  (line / SHAPE_M * SPAN_M + i) * SHAPE_M + line % SHAPE_M, own_column(), \
+      uintBitsToFloat(published(line, own_column() / 4))
+    uint own = gl_LocalInvocationIndex / QUADS;
+    [[dont_flatten]] if (plain) {
+      [[unroll]] for (uint first = 0; first < SUM_ROWS; first += THREADS / QUADS) {
+        uint line = first + own;
+        if (THREADS / QUADS <= SUM_ROWS || line < SUM_ROWS)
+          store_plain(tile.target, ROW_AND_SUMS(line), bias);
+      }
+    } else {
+      [[dont_unroll]] for (uint line = own; line < SUM_ROWS; line += THREADS / QUADS)
+        store_checked(tile.target, ROW_AND_SUMS(line));
+    }
+  }
 }
 
 void main() {
-  tile = own_tile();
-  if (tile.surplus) return;
-  fetch_first(tile.k_begin);
-  multiply(tile.k_begin, tile.k_end);
-  finish_tile();
+  if (!find_tile(tile)) return;
+  fetch(false, 0);
+  fetch(true, 0);
+  clear_sums();
+  for (uint k = 0; k < tile.depth; k += TILE_K) {
+    barrier();
+    stage(false, k);
+    stage(true, k);
+    barrier();
+    fetch(false, k + TILE_K);
+    fetch(true, k + TILE_K);
+    multiply_staged();
+  }
+  store_sums();
 }

@@ -1,26 +1,32 @@
-// result[row, column] = addend[row, column] + the sum over layers of values[layer, row, column], in
-// float32 and in order. A thread for each four columns; lines are aligned and padded as in
-// matmul.glsl. TYPE is the result's.
-#include "parameters.h"
-#include "../common/floats.glsl"
-
-PUSH_CONSTANTS(SumParameters);
-
-vec4 load_quad(Address base, uint64_t index) {
-  return uintBitsToFloat(Vector(base + index * 4).value);
-}
+// Finishes a product whose k was split: adds the splits' sums in order, and stores them as
+// result.glsl does. `a` holds them in float32 as [batch, split, m, a_line], with `a_line` a multiple
+// of four. A thread for each four columns.
+#include "result.glsl"
 
 void main() {
+  const uint TOGETHER = 4;
   uint quad = group_index() * THREADS + gl_LocalInvocationIndex;
-  uint64_t row = quad / p.row_quads;
-  uint column = quad % p.row_quads * 4;
-  if (row >= p.rows) return;
+  uint row_quads = p.a_line / 4;
+  uint split_quads = p.m * row_quads;
+  uint batch = quad / split_quads;
+  if (batch >= p.batches) return;
+  quad -= batch * split_quads;
+
+  Address first = at(p.a, batch * p.splits * split_quads + quad, 16);
   vec4 sum = vec4(0);
-  for (uint layer = 0; layer < p.layers; ++layer) {
-    sum += load_quad(p.values + layer * p.layer_bytes, row * p.value_stride + column);
+  for (uint split = 0; split < p.splits; split += TOGETHER) {
+    [[unroll]] for (uint i = 0; i < TOGETHER; ++i) {
+      uvec4 bits = Vector(at(first, min(split + i, p.splits - 1) * split_quads, 16)).value;
+      sum += split + i < p.splits ? uintBitsToFloat(bits) : vec4(0);
+    }
   }
-  if (ADDEND) sum += load_quad(p.addend, row * p.addend_stride + column);
-  uvec4 bits = uvec4(0);
-  set_quad(bits, 0, sum);
-  store_unit(p.result + (row * p.result_stride + column) * ITEM_BYTES, 4 * ITEM_BYTES, bits);
+
+  Target target = target_at(batch, 0, 0, p.m, p.n);
+  uint row = quad / row_quads;
+  uint column = (quad - row * row_quads) * 4;
+  if (is_plain(target)) {
+    store_plain(target, row, column, sum, scaled_addend(target, 0, column));
+  } else {
+    store_checked(target, row, column, sum);
+  }
 }

@@ -1,48 +1,64 @@
 // The interface of the matrix product's kernels. See matmul.glsl.
+#ifndef GPUOPS_SHADERS_MATMUL_H
+#define GPUOPS_SHADERS_MATMUL_H
 #include "../common/interface.h"
 
 BEGIN_FAMILY(matmul);
 
+// What the offsets of a grouped product cut into groups.
+const uint UNGROUPED = 0;
+const uint GROUPED_ROWS = 1;   // of `a` and the result; each group has its own `b`
+const uint GROUPED_DEPTH = 2;  // k; each group has its own result
+
 BEGIN_CONSTANTS;
 #include "../common/product.h"
-CONSTANT(13, bool, FLOAT_RESULT, true);  // else it has the operands' TYPE
-CONSTANT(14, bool, ADDEND, false);
+CONSTANT(13, uint, GROUPING, UNGROUPED);
 CONSTANT(15, bool, A_ALONG_K, true);  // whether k is the contiguous dimension
 CONSTANT(16, bool, B_ALONG_K, true);
 // matmul.comp
-CONSTANT(17, uint, COLUMN_QUADS, 2);
+CONSTANT(17, uint, ROW_QUADS, 2);
+CONSTANT(18, uint, COLUMN_QUADS, 2);
+CONSTANT(19, uint, STAGES, 1);
 END_CONSTANTS;
 
+// Bits of `options`. They change with the number of splits, and so with a sequence's length, which
+// must not compile a pipeline. A result or addend that is not float32 has the operands' TYPE.
+const uint FLOAT_RESULT = 1;
+const uint ADDEND = 2;
+const uint FLOAT_ADDEND = 4;
+
+// Strides are in elements.
 struct Parameters {
   Address a;
   Address b;
   Address result;
-  Address addend;        // float32
-  uint64_t split_bytes;  // between the splits' results
-  uint a_stride;
-  uint b_stride;
-  uint result_stride;
-  uint addend_stride;  // 0 repeats one row
+  Address addend;
+  Address offsets;  // int32: where each group ends
+  Address fault;
+  uint a_batch;
+  uint a_line;
+  uint b_batch;
+  uint b_line;
+  uint result_batch;
+  uint result_row;
+  uint result_column;
+  uint addend_batch;
+  uint addend_row;
+  uint addend_column;
+  uint batches;  // or groups
   uint m;
   uint n;
   uint k;
+  uint splits;
   uint split_k;  // a multiple of TILE_K
+  uint options;
+  float alpha;
+  float beta;
 };
 SHADER(matmul, Parameters);
 SHADER(matmul_khr, Parameters);
-
-struct SumParameters {
-  Address values;
-  Address addend;  // float32
-  Address result;
-  uint64_t layer_bytes;
-  uint value_stride;
-  uint addend_stride;
-  uint result_stride;
-  uint layers;
-  uint rows;
-  uint row_quads;
-};
-SHADER(matmul_sum_splits, SumParameters);
+SHADER(matmul_rows, Parameters);
+SHADER(matmul_sum_splits, Parameters);
 
 END_FAMILY;
+#endif

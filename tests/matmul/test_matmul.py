@@ -1,5 +1,7 @@
 """The Vulkan matrix product, on each kernel that the device can run."""
 
+from itertools import product
+
 import pytest
 import torch
 from placement import FLOATS, PLACEMENTS, host
@@ -18,12 +20,15 @@ def kernel(request, tune):
     return request.param
 
 
-def padded_with_nan(matrix, transposed):
-    """A resident view whose lines are aligned, so that the kernel itself meets the padding."""
+def among_nans(matrix, transposed, skew=0):
+    """A resident view, so that the kernel itself meets what lies around it. Its lines are aligned
+    unless there is a skew."""
     lines = matrix.t() if transposed else matrix
-    block = torch.full((len(lines) + 1, lines.shape[1] // 8 * 8 + 8), torch.nan, dtype=lines.dtype)
-    block[:-1, : lines.shape[1]] = lines
-    view = gpuops.resident(block)[:-1, : lines.shape[1]]
+    width = lines.shape[1] // 8 * 8 + 16 + skew
+    block = torch.full((len(lines) + 1, width), torch.nan, dtype=lines.dtype)
+    own = slice(-1), slice(skew, skew + lines.shape[1])
+    block[own] = lines
+    view = gpuops.resident(block)[own]
     return view.t() if transposed else view
 
 
@@ -34,32 +39,62 @@ def assert_product(result, a, b):
     assert result.shape == exact.shape and ((host(result) - exact).abs() <= allowed).all()
 
 
+def assert_shapes(shapes, dtype, layouts):
+    for (m, k, n), skews in product(shapes, [(0, 0), (3, 0), (0, 1)]):
+        a, b = torch.randn(m, k).to(dtype), torch.randn(k, n).to(dtype)
+        operands = [
+            among_nans(x, how == "T", skew)
+            for x, how, skew in zip((a, b), layouts, skews, strict=True)
+        ]
+        assert_product(matmul(*operands), a, b)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("layouts", ["NT", "NN", "TN", "TT"])
 def test_layouts_and_edges(kernel, dtype, layouts):
-    for m, k, n in [(1, 1, 1), (131, 301, 263), (3, 35, 2), (128, 256, 256)]:
-        a, b = torch.randn(m, k).to(dtype), torch.randn(k, n).to(dtype)
-        operands = [padded_with_nan(x, how == "T") for x, how in zip((a, b), layouts, strict=True)]
-        assert_product(matmul(*operands), a, b)
+    assert_shapes([(131, 301, 263), (128, 256, 256), (33, 1, 40)], dtype, layouts)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+@pytest.mark.parametrize("layouts", ["NT", "TN"])
+def test_narrow_matrices(kernel, dtype, layouts):
+    assert_shapes([(140, 131, 16), (70, 64, 27), (16, 131, 140), (23, 64, 70)], dtype, layouts)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("layouts", ["NT", "NN"])
+def test_a_few_rows(dtype, layouts):
+    assert_shapes([(1, 1, 1), (3, 35, 2), (1, 2048, 64), (8, 301, 139), (5, 0, 9)], dtype, layouts)
+
+
+@pytest.mark.parametrize("layouts", ["NT", "TT"])
+def test_a_few_columns_take_the_kernel_for_a_few_rows(layouts):
+    with gpuops.profile() as profile:
+        assert_shapes([(139, 301, 1), (70, 64, 7)], torch.float32, layouts)
+    assert {k.name for k in profile.kernels if "matmul" in k.name} <= {"matmul_rows", "matmul_sum_splits"}
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_long_sums_split_across_workgroups(kernel, dtype, tune):
     tune({"matmul.splits": 5})
-    a, b = torch.randn(70, 3001).to(dtype), torch.randn(3001, 45).to(dtype)
-    assert_product(matmul(a, b), a, b)
+    assert_shapes([(70, 3001, 45), (2, 3001, 44)], dtype, "NT")
+
+
+def test_a_sum_longer_than_any_drivers_loops():
+    a, b = torch.ones(9, 600_000), torch.ones(9, 600_000).t()
+    assert (host(matmul(a, b)) == 600_000).all()
 
 
 def test_float16_takes_the_kernel_that_is_allowed(kernel):
     with gpuops.profile() as profile:
-        matmul(torch.ones(8, 8).half(), torch.ones(8, 8).half())
+        matmul(torch.ones(40, 8).half(), torch.ones(8, 40).half())
     assert kernel in [k.name.removesuffix("_float16") for k in profile.kernels]
 
 
-@pytest.mark.parametrize("side", [64, 128])
-def test_both_portable_tiles_and_more_than_one_band(side, tune):
-    tune({"matmul.side": side})
-    a, b = torch.randn(17 * side + 5, 9), torch.randn(9, side + 3)
+@pytest.mark.parametrize(("m", "n", "stages"), [(64, 64, 1), (128, 64, 1), (128, 128, 2)])
+def test_each_portable_tile_and_more_than_one_band(m, n, stages, tune):
+    tune({"matmul.m": m, "matmul.n": n, "matmul.stages": stages})
+    a, b = torch.randn(17 * m + 5, 49), torch.randn(49, n + 3)
     assert_product(matmul(a, b), a, b)
 
 

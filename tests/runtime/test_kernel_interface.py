@@ -31,10 +31,10 @@ def compiles(command, source):
 @pytest.mark.parametrize(
     ("constants", "parameters", "right"),
     [
-        (".ADDEND = true", "Parameters{.m = 1}", True),
+        (".A_ALONG_K = true", "Parameters{.m = 1}", True),
         (".CAPPED = true", "Parameters{.m = 1}", False),
-        (".ADDEND = 2", "Parameters{.m = 1}", False),
-        (".ADDEND = true", "SumParameters{}", False),
+        (".A_ALONG_K = 2", "Parameters{.m = 1}", False),
+        (".A_ALONG_K = true", "Rows{}", False),
     ],
 )
 def test_the_host_names_its_kernels_own_constants_and_parameters(constants, parameters, right):
@@ -42,7 +42,7 @@ def test_the_host_names_its_kernels_own_constants_and_parameters(constants, para
     assert compiles(command, HOST.format(constants, parameters)) == right
 
 
-@pytest.mark.parametrize(("parameters", "right"), [("Parameters", True), ("SumParameters", False)])
+@pytest.mark.parametrize(("parameters", "right"), [("Parameters", True), ("Rows", False)])
 def test_a_shader_takes_the_parameters_that_the_host_sends(tmp_path, parameters, right):
     glslc = shutil.which("glslc", path=f"{os.environ.get('VULKAN_SDK')}/bin") or "glslc"
     options = ["-fshader-stage=compute", "--target-env=vulkan1.2", f"-I{ROOT}/shaders"]

@@ -103,12 +103,19 @@ void plan_loss(const DeviceInfo& device) {
 }
 
 void plan_matmul(const DeviceInfo& device) {
-  const auto plan = matmul::plan(device, {word("type"), given["m"], given["n"], given["k"]});
+  const matmul::Shape shape{.type = word("type"),
+                            .m = given["m"],
+                            .n = given["n"],
+                            .k = given["k"],
+                            .a_along_k = given["a_transposed"] == 0,
+                            .b_along_k = given["b_transposed"] != 0,
+                            .batched = given["batched"] != 0};
+  const auto plan = matmul::plan(device, shape);
   show(plan.kernel);
   SHOW(plan.kernel, TILE_M);
   SHOW(plan.kernel, TILE_N);
   SHOW(plan.kernel, TILE_K);
-  SHOW(plan, tiles);
+  SHOW(plan, splits);
   SHOW(plan, split_k);
 }
 

@@ -1,109 +1,276 @@
 // Records the matrix product's kernels.
-#include "ops/matmul/op.h"
+#include "ops/matmul/kernels.h"
+
+#include "ops/checks.h"
 #include "ops/matmul/plan.h"
 
 namespace gpuops::ops::matmul {
 namespace {
 
+using bridge::Chunk;
 using bridge::Layout;
 
-// A matrix where the kernel finds it.
+constexpr size_t kBatch = 0;
+constexpr size_t kRow = 1;
+constexpr size_t kColumn = 2;
+constexpr const char* kOffsetFault =
+    "_grouped_mm: offset {} is below the one before it, or beyond the size {}";
+
+// Whether the kernels take an operand as lines along k, which is its dimension `k`. They also take
+// lines across k; anything else is copied into lines along it.
+bool is_along_k(const Matrices& operand, size_t k) {
+  const size_t side = kRow + kColumn - k;
+  return operand.strides[k] == 1 || operand.strides[side] != 1 || operand.sizes[side] == 1;
+}
+
+// Whether one step over the batch is the same as a step over all the rows.
+bool rows_run_on(const Matrices& matrices) {
+  return matrices.sizes[kRow] == 1 ||
+         matrices.strides[kBatch] == matrices.sizes[kRow] * matrices.strides[kRow];
+}
+
+void merge_batch_into_rows(Matrices& matrices) {
+  if (matrices.sizes[kRow] == 1) matrices.strides[kRow] = matrices.strides[kBatch];
+  matrices.sizes[kRow] *= std::exchange(matrices.sizes[kBatch], 1);
+}
+
+// Restates the product in the form that the kernels are quickest at.
+void simplify(Product& product) {
+  if (product.addend) {
+    for (const size_t d : {kBatch, kRow, kColumn}) {
+      if (product.addend->sizes[d] == 1) product.addend->strides[d] = 0;
+    }
+    product.addend->sizes = product.result.sizes;
+  }
+  if (product.grouping != shader::UNGROUPED) return;
+
+  const bool shares_b = product.b.sizes[kBatch] > 1 && product.b.strides[kBatch] == 0;
+  if (shares_b && rows_run_on(product.a) && rows_run_on(product.result) &&
+      (!product.addend || rows_run_on(*product.addend))) {
+    merge_batch_into_rows(product.a);
+    merge_batch_into_rows(product.result);
+    if (product.addend) merge_batch_into_rows(*product.addend);
+    product.b.sizes[kBatch] = 1;
+  }
+
+  const Matrices& result = product.result;
+  if (result.sizes[kRow] <= kFewRows && is_along_k(product.a, kColumn)) return;
+  const bool few_columns =
+      result.sizes[kColumn] <= (product.batched ? 1 : kFewRows) && is_along_k(product.b, kRow);
+  if (few_columns || (result.strides[kRow] == 1 && result.strides[kColumn] > 1)) product.transpose();
+}
+
+// Matrices where the kernels find them. A dimension of size 1 has the stride 0.
 struct Bound {
   Address address = 0;
-  int64_t row_bytes = 0;
-  int64_t column_bytes = 0;
-  uint32_t line_stride = 0;
-  bool contiguous_rows = true;
+  int64_t item_size = 0;
+  std::array<int64_t, 3> strides{};
 
-  Address at(int64_t row, int64_t column) const {
-    return address + row * row_bytes + column * column_bytes;
+  Address at(int64_t batch, int64_t row, int64_t column) const {
+    return address +
+           (batch * strides[kBatch] + row * strides[kRow] + column * strides[kColumn]) * item_size;
   }
 };
 
-Bound bind(bridge::Launch& launch, const bridge::View& view) {
-  if (view.numel() == 0) return {};
-  const auto bound = launch.in_place(view);
-  TORCH_CHECK(bound, "gpuops: ", launch.device().name, " cannot address a matrix of ", view.bytes(),
-              " bytes in one piece; if it is not that large, set GPUOPS_DISABLE=host_import");
-  const bool contiguous_rows = view.strides[1] == 1;
-  return {bound->address, view.strides[0] * view.item_size, view.strides[1] * view.item_size,
-          u32(view.strides[contiguous_rows ? 0 : 1]), contiguous_rows};
+Bound bound_at(const bridge::Strided& place, const Matrices& matrices) {
+  Bound bound{.address = place.address, .item_size = matrices.item_size};
+  for (const size_t d : {kBatch, kRow, kColumn}) {
+    bound.strides[d] = matrices.sizes[d] == 1 ? 0 : place.strides[d];
+    TORCH_CHECK(std::max(matrices.sizes[d], d == kBatch ? 0 : bound.strides[d]) < kMaxDimension,
+                "gpuops: a matrix product's sizes and strides must be below ", kMaxDimension,
+                ", got sizes ", at::IntArrayRef(matrices.sizes), " and strides ",
+                at::IntArrayRef(matrices.strides));
+  }
+  return bound;
 }
+
+Bound bind(bridge::Launch& launch, const Matrices& matrices) {
+  const auto place = launch.in_place(matrices);
+  TORCH_CHECK(place, "gpuops: ", launch.device().name, " cannot address a matrix of ",
+              matrices.bytes(),
+              " bytes in one piece; if it is not that large, set GPUOPS_DISABLE=host_import");
+  return bound_at(*place, matrices);
+}
+
+// An operand as [batch, side, k].
+Bound bind_operand(bridge::Launch& launch, Matrices operand) {
+  if (operand.strides[kColumn] == 1 || operand.sizes[kColumn] == 1 ||
+      !is_along_k(operand, kColumn)) {
+    return bind(launch, operand);
+  }
+  for (const size_t d : {kBatch, kRow}) {
+    if (operand.strides[d] == 0) operand.sizes[d] = 1;
+  }
+  operand.layout = Layout::Dense;
+  return bound_at(launch.strided(operand), operand);
+}
+
+Shape shape_of(const Product& product) {
+  return {.type = product.type,
+          .m = product.result.sizes[kRow],
+          .n = product.result.sizes[kColumn],
+          .k = product.a.sizes[kColumn],
+          .a_along_k = is_along_k(product.a, kColumn),
+          .b_along_k = is_along_k(product.b, kRow),
+          .batched = product.batched,
+          .batches = std::max(product.result.sizes[kBatch], product.b.sizes[kBatch]),
+          .grouping = product.grouping};
+}
+
+class Recorder {
+ public:
+  Recorder(bridge::Launch& launch, const Product& product)
+      : launch_(launch),
+        shape_(shape_of(product)),
+        // One plan for the whole product, so that its bits do not depend on how it is cut.
+        plan_(plan(launch.device(), shape_)),
+        result_(bind(launch, product.result)) {
+    // Lavapipe may load from an address that no thread uses, so each is a valid one.
+    const Bound unused{.address = result_.address};
+    const bool empty = product.a.numel() == 0 || product.b.numel() == 0;
+    a_ = empty ? unused : bind_operand(launch, product.a);
+    b_ = empty ? unused : bind_operand(launch, transposed(product.b));
+    addend_ = product.addend ? bind(launch, *product.addend) : unused;
+    const bool grouped = product.grouping != shader::UNGROUPED;
+    whole_ = {.offsets = grouped ? launch.dense(product.offsets) : 0,
+              .fault = grouped ? launch.fault_slot(kOffsetFault) : 0,
+              .a_batch = u32(a_.strides[kBatch]),
+              .a_line = u32(a_.strides[shape_.a_along_k ? kRow : kColumn]),
+              .b_batch = u32(b_.strides[kBatch]),
+              .b_line = u32(b_.strides[shape_.b_along_k ? kRow : kColumn]),
+              .result_batch = u32(result_.strides[kBatch]),
+              .result_row = u32(result_.strides[kRow]),
+              .result_column = u32(result_.strides[kColumn]),
+              .addend_batch = u32(addend_.strides[kBatch]),
+              .addend_row = u32(addend_.strides[kRow]),
+              .addend_column = u32(addend_.strides[kColumn]),
+              .k = u32(shape_.k),
+              .splits = u32(plan_.splits),
+              .split_k = u32(plan_.split_k),
+              .options = (result_.item_size == 4 ? shader::FLOAT_RESULT : 0) |
+                         (product.addend ? shader::ADDEND : 0) |
+                         (addend_.item_size == 4 ? shader::FLOAT_ADDEND : 0),
+              .alpha = empty ? 1 : product.alpha,
+              .beta = product.beta};
+  }
+
+  // In pieces that each fit one submission. Even one row of tiles may not, as with a vocabulary.
+  void record() {
+    const Kernel& kernel = plan_.kernel;
+    const bool grouped = shape_.grouping != shader::UNGROUPED;
+    // Only the kernel knows where the groups' rows are.
+    const int64_t row_multiple =
+        shape_.grouping == shader::GROUPED_ROWS ? shape_.m : int64_t{kernel.TILE_M};
+    const int64_t column_step = launch_.step_for(shape_.n, flops(1, row_multiple, shape_.n),  //
+                                                 kernel.TILE_N);
+    const int64_t batch_step =
+        grouped ? shape_.batches
+        : has_huge_batch_stride()
+            ? 1
+            : launch_.step_for(shape_.batches, flops(shape_.batches, row_multiple, column_step), 1);
+    TORCH_CHECK(!grouped || !has_huge_batch_stride(),
+                "_grouped_mm: the groups must lie fewer than 2^32 elements apart");
+
+    for (int64_t batch = 0; batch < shape_.batches; batch += batch_step) {
+      const Chunk batches{batch, std::min(batch_step, shape_.batches - batch)};
+      for (int64_t column = 0; column < shape_.n; column += column_step) {
+        const Chunk columns{column, std::min(column_step, shape_.n - column)};
+        launch_.for_chunks(shape_.m, {}, [&](Chunk rows) { multiply(batches, rows, columns); },
+                           {.multiple = row_multiple,
+                            .flops = flops(grouped ? 1 : batches.count, shape_.m, columns.count)});
+      }
+    }
+  }
+
+ private:
+  bool has_huge_batch_stride() const {
+    return std::max({a_.strides[kBatch], b_.strides[kBatch], result_.strides[kBatch],
+                     addend_.strides[kBatch]}) > int64_t{UINT32_MAX};
+  }
+
+  // Of whole tiles. A few rows cost as much as more would, since reading `b` takes the time.
+  double flops(int64_t batches, int64_t rows, int64_t columns) const {
+    const Kernel& kernel = plan_.kernel;
+    return 2.0 * static_cast<double>(batches * round_up(columns, kernel.TILE_N)) *
+           static_cast<double>(round_up(rows, std::max<int64_t>(kernel.TILE_M, 32))) *
+           static_cast<double>(std::max<int64_t>(shape_.k, 32));
+  }
+
+  void multiply(Chunk batches, Chunk rows, Chunk columns) {
+    shader::Parameters p = whole_;
+    p.a = a_.at(batches.first, rows.first, 0);
+    p.b = b_.at(batches.first, columns.first, 0);
+    p.result = result_.at(batches.first, rows.first, columns.first);
+    p.addend = addend_.at(batches.first, rows.first, columns.first);
+    p.batches = u32(batches.count);
+    p.m = u32(rows.count);
+    p.n = u32(columns.count);
+    Shape piece = shape_;
+    std::tie(piece.batches, piece.m, piece.n) = std::tie(batches.count, rows.count, columns.count);
+    const int64_t tiles = count_tiles(plan_.kernel, piece);
+    if (plan_.splits == 1) {
+      launch_.dispatch(plan_.kernel, p, tiles);
+    } else {
+      multiply_in_splits(p, tiles);
+    }
+  }
+
+  void multiply_in_splits(shader::Parameters p, int64_t tiles) {
+    shader::Parameters parts = p;
+    parts.result_column = 1;
+    parts.result_row = round_up(p.n, 4);
+    parts.result_batch = p.m * parts.result_row;
+    parts.addend_batch = parts.addend_row = 0;
+    parts.options = shader::FLOAT_RESULT;
+    parts.alpha = 1;
+    const int64_t quads = int64_t{p.batches} * parts.result_batch / 4;
+    parts.result = launch_.scratch(plan_.splits * quads * 16);
+    launch_.dispatch(plan_.kernel, parts, plan_.splits * tiles);
+
+    p.a = parts.result;
+    p.a_line = parts.result_row;
+    const auto sum = shader::matmul_sum_splits(
+        {.THREADS = workgroup_size(launch_.device(), 128), .TYPE = shape_.type});
+    launch_.dispatch(sum, p, ceil_div(quads, sum.THREADS));
+  }
+
+  bridge::Launch& launch_;
+  Shape shape_;
+  Plan plan_;
+  Bound result_;
+  Bound a_;
+  Bound b_;
+  Bound addend_;
+  shader::Parameters whole_{};
+};
 
 }  // namespace
 
-void launch_product(const Tensor& result, const Tensor& a, const Tensor& b, const Tensor& addend) {
-  const int64_t m = a.size(0);
-  const int64_t k = a.size(1);
-  const int64_t n = b.size(1);
-  const std::array views{bridge::write(result, Layout::Strided), bridge::read(a, Layout::Strided),
-                         bridge::read(b, Layout::Strided), bridge::read(addend, Layout::Strided)};
+Matrices matrices(const Tensor& tensor, bridge::Access access) {
+  Matrices view = access == bridge::Access::Read ? bridge::read(tensor, Layout::Strided)
+                                                 : bridge::write(tensor, Layout::Strided);
+  view.sizes.insert(view.sizes.begin(), 3 - view.sizes.size(), 1);
+  view.strides.insert(view.strides.begin(), 3 - view.strides.size(), 0);
+  return view;
+}
 
-  bridge::Launch launch(result.device());
-  const DeviceInfo& device = launch.device();
-  const Bound out = bind(launch, views[0]);
-  const Bound left = bind(launch, views[1]);
-  const Bound right = bind(launch, views[2]);
-  Bound added = bind(launch, views[3]);
-  if (addend.defined() && addend.size(0) == 1) added.row_bytes = added.line_stride = 0;
+Matrices transposed(Matrices matrices) {
+  std::swap(matrices.sizes[kRow], matrices.sizes[kColumn]);
+  std::swap(matrices.strides[kRow], matrices.strides[kColumn]);
+  return matrices;
+}
 
-  // One plan for the whole product, so that its bits do not depend on how it is cut.
-  Plan whole = plan(device, {float_type(a), m, n, k});
-  Kernel& kernel = whole.kernel;
-  const bool split = whole.split_k < k;
-  const int64_t layers = split ? ceil_div(k, whole.split_k) : 1;
-  kernel.FLOAT_RESULT = split || result.scalar_type() == at::kFloat;
-  kernel.ADDEND = !split && addend.defined();
-  kernel.A_ALONG_K = left.contiguous_rows;
-  kernel.B_ALONG_K = !right.contiguous_rows;
+void Product::transpose() {
+  result = transposed(result);
+  a = transposed(std::exchange(b, transposed(a)));
+  if (addend) addend = transposed(*addend);
+}
 
-  const auto multiply = [&](bridge::Chunk chunk, bridge::Chunk columns) {
-    const int64_t layer_stride = round_up(columns.count, 8);
-    const int64_t layer_bytes = chunk.count * layer_stride * 4;
-    const shader::Parameters p{
-        .a = left.at(chunk.first, 0),
-        .b = right.at(0, columns.first),
-        .result = split ? launch.scratch(layers * layer_bytes) : out.at(chunk.first, columns.first),
-        .addend = added.at(chunk.first, columns.first),
-        .split_bytes = static_cast<uint64_t>(layer_bytes),
-        .a_stride = left.line_stride,
-        .b_stride = right.line_stride,
-        .result_stride = split ? u32(layer_stride) : out.line_stride,
-        .addend_stride = added.line_stride,
-        .m = u32(chunk.count),
-        .n = u32(columns.count),
-        .k = u32(k),
-        .split_k = u32(whole.split_k)};
-    launch.dispatch(kernel, p,
-                    layers * ceil_div(p.m, kernel.TILE_M) * ceil_div(p.n, kernel.TILE_N));
-    if (!split) return;
-    const auto sum = shader::matmul_sum_splits({.THREADS = workgroup_size(device, 256),
-                                                .TYPE = float_type(result),
-                                                .ADDEND = addend.defined()});
-    const int64_t row_quads = ceil_div(columns.count, 4);
-    launch.dispatch(sum,
-                    {.values = p.result,
-                     .addend = p.addend,
-                     .result = out.at(chunk.first, columns.first),
-                     .layer_bytes = p.split_bytes,
-                     .value_stride = p.result_stride,
-                     .addend_stride = p.addend_stride,
-                     .result_stride = out.line_stride,
-                     .layers = u32(layers),
-                     .rows = p.m,
-                     .row_quads = u32(row_quads)},
-                    ceil_div(chunk.count * row_quads, sum.THREADS));
-  };
-  // One row of tiles may already be too much for a submission, as with a large vocabulary.
-  const double column_flops = 2.0 * kernel.TILE_M * static_cast<double>(k);
-  const int64_t step = launch.step_for(n, column_flops * static_cast<double>(n), kernel.TILE_N);
-  for (int64_t first = 0; first < n; first += step) {
-    const bridge::Chunk columns{first, std::min(step, n - first)};
-    const int64_t tile_columns = ceil_div(m, kernel.TILE_M) * columns.count;
-    launch.for_chunks(
-        m, {}, [&](bridge::Chunk rows) { multiply(rows, columns); },
-        {.multiple = kernel.TILE_M, .flops = column_flops * static_cast<double>(tile_columns)});
-  }
+void launch_product(c10::Device device, Product product) {
+  if (product.result.numel() == 0) return;
+  simplify(product);
+  bridge::Launch launch(device);
+  Recorder(launch, product).record();
   launch.finish();
 }
 

@@ -6,13 +6,12 @@
 
 #include "bridge/resident.h"
 #include "ops/checks.h"
+#include "ops/matmul/kernels.h"
 #include "ops/memory/op.h"
 #include "ops/registration.h"
 
 namespace gpuops::ops::matmul {
 namespace {
-
-constexpr int64_t kVectorElements = 8;
 
 // Whole cache lines also keep torch's CUDA product on its fast kernels.
 int64_t padded_columns(int64_t columns) {
@@ -21,14 +20,6 @@ int64_t padded_columns(int64_t columns) {
 
 bool is_transposed(const Tensor& matrix) {
   return matrix.stride(1) != 1 && matrix.stride(0) == 1;
-}
-
-// Kernels write whole vectors, which must not reach into the next row or past the end.
-bool is_ready_result(const Tensor& matrix) {
-  const int64_t end = matrix.storage_offset() + (matrix.size(0) - 1) * matrix.stride(0) +
-                      round_up(matrix.size(1), kVectorElements);
-  return !is_transposed(matrix) && is_ready(matrix) &&
-         std::cmp_less_equal(end * matrix.element_size(), matrix.storage().nbytes());
 }
 
 void product_by_torch(Tensor result, const Tensor& a, const Tensor& b, const Tensor& addend) {
@@ -62,11 +53,10 @@ Tensor workspace(int64_t rows, int64_t columns, const at::TensorOptions& options
 }
 
 bool is_ready(const Tensor& matrix) {
-  if (matrix.is_cuda()) return true;
+  if (!matrix.is_cpu()) return true;
   const Tensor lines = is_transposed(matrix) ? matrix.t() : matrix;
-  return lines.stride(1) == 1 && lines.stride(0) % kVectorElements == 0 &&
-         lines.stride(0) >= lines.size(1) && lines.stride(0) < kMaxDimension / 4 &&
-         reinterpret_cast<uintptr_t>(lines.const_data_ptr()) % 16 == 0 &&
+  return lines.stride(1) == 1 && lines.stride(0) < kMaxDimension &&
+         reinterpret_cast<uintptr_t>(lines.const_data_ptr()) % lines.element_size() == 0 &&
          bridge::read(lines).extent() <= bridge::largest_allocation() &&
          bridge::is_reached_in_place(lines);
 }
@@ -85,11 +75,21 @@ void product(const Tensor& result, const Tensor& a, const Tensor& b, const Tenso
     product_by_torch(result, a, b, addend);
     return;
   }
-  const bool direct = is_ready_result(result);
+  const bool direct = is_ready(result);
   const Tensor target =
       direct ? result : workspace(result.size(0), result.size(1), result.options());
-  launch_product(target, ready(a), ready(b),
-                 addend.defined() ? ready(addend.to(at::kFloat)) : addend);
+  const Tensor left = ready(a);
+  const Tensor right = ready(b);
+  Product product{.type = float_type(a),
+                  .result = matrices(target, bridge::Access::Write),
+                  .a = matrices(left),
+                  .b = matrices(right)};
+  Tensor added;
+  if (addend.defined()) {
+    added = ready(addend.scalar_type() == a.scalar_type() ? addend : addend.to(at::kFloat));
+    product.addend = matrices(added);
+  }
+  launch_product(result.device(), std::move(product));
   if (!direct) copy_for_kernels(result, target);
 }
 

@@ -1,4 +1,4 @@
-// The matrix product behind the ops: Vulkan kernels for CPU tensors, torch's for CUDA tensors.
+// The matrix product behind the ops: torch's for CUDA tensors, and Vulkan kernels for the others.
 #pragma once
 
 #include "ops/common.h"
@@ -37,8 +37,5 @@ class ProductSum {
 int64_t most_rows(c10::Device device, int64_t columns);
 // Covers a matrix's rows with such pieces: at least one.
 std::vector<bridge::Chunk> pieces(c10::Device device, int64_t rows, int64_t columns);
-
-// kernels.cpp: `product` on CPU matrices that are ready, with a float32 addend.
-void launch_product(const Tensor& result, const Tensor& a, const Tensor& b, const Tensor& addend);
 
 }  // namespace gpuops::ops::matmul

@@ -10,7 +10,15 @@ from gpuops._selfcheck.case import FLOATS, Reference, cases
 from gpuops._selfcheck.comparison import Comparison
 
 # m, k and n.
-SHAPES = {"whole": (128, 256, 256), "ragged": (131, 301, 139), "split": (40, 4100, 50)}
+SHAPES = {
+    "whole": (128, 256, 256),
+    "ragged": (131, 301, 251),
+    "half": (131, 128, 192),
+    "split": (40, 4100, 50),
+    "narrow": (200, 264, 16),
+    "low": (16, 264, 200),
+    "rows": (3, 2052, 139),
+}
 
 
 def product(_device: str, dtype: torch.dtype, layouts: str, tiles: str) -> Reference:
@@ -66,7 +74,10 @@ heads = partial(cases, "linear_cross_entropy", head)
 CASES = [
     *products(layouts=["NT", "NN", "TN"], tiles=["whole", "ragged"]),
     *products(dtype=torch.bfloat16, layouts="TT", tiles="ragged"),
-    *products(layouts="NN", tiles="split"),
+    *products(layouts="NN", tiles=["half", "split"]),
+    *products(dtype=FLOATS[:2], layouts=["NT", "TN"], tiles="narrow"),
+    *products(dtype=FLOATS[:2], layouts="TN", tiles="low"),
+    *products(layouts=["NT", "NN"], tiles="rows"),
     *heads(dtype=FLOATS, rows=300, features=72, classes=203),
     *heads(dtype=FLOATS[1:], rows=384, features=256, classes=32000, model_size=True),
 ]
