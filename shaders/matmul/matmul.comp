@@ -42,7 +42,8 @@ struct Block {
 Block own_block(uint fetch) {
   uint index = fetch * THREADS + gl_LocalInvocationIndex;
   bool exists = (fetch + 1) * THREADS <= BLOCKS || index < BLOCKS;
-  bool in_b = (fetch + 1) * THREADS > A_BLOCKS && (fetch * THREADS >= A_BLOCKS || index >= A_BLOCKS);
+  bool in_b =
+      (fetch + 1) * THREADS > A_BLOCKS && (fetch * THREADS >= A_BLOCKS || index >= A_BLOCKS);
   if (in_b) index -= A_BLOCKS;
   if (in_b ? B_ALONG_K : A_ALONG_K)
     return Block(exists, in_b, true, index / K_QUADS, index % K_QUADS);

@@ -2,10 +2,10 @@
 // for each matrix of a batch, summed in float32.
 //
 // Each operand is lines of contiguous elements, which run along k or across it. Lines that start at
-// a vector are quicker, and may be read to the end of their last one. The result and the addend have
-// any strides, and nothing outside the result is written.
-// Grid: a workgroup for each tile of the result, times the splits of k, times the batch. Each split
-// has a result of its own, as if it were a matrix of the batch.
+// a vector are quicker, and may be read to the end of their last one. The result and the addend
+// have any strides, and nothing outside the result is written. Grid: a workgroup for each tile of
+// the result, times the splits of k, times the batch. Each split has a result of its own, as if it
+// were a matrix of the batch.
 #include "result.glsl"
 #include "../common/bands.glsl"
 #include "../common/fault.glsl"

@@ -1,8 +1,8 @@
 // The matrix product of a 16-bit `Element`. See matmul.glsl and khr_tile.glsl.
 //
-// Operands are staged in the order that they have in global memory. The next step's are fetched into
-// registers while this step's are multiplied, unless they need shifting or trimming: the products
-// would wait for that, so those are read when their step comes.
+// Operands are staged in the order that they have in global memory. The next step's are fetched
+// into registers while this step's are multiplied, unless they need shifting or trimming: the
+// products would wait for that, so those are read when their step comes.
 #include "matmul.glsl"
 
 #define Sum float
@@ -14,24 +14,25 @@ Tile tile;
 
 // Runs `statement` for each of a thread's vectors of an operand, which is `fetched[i]`. It lies
 // `down` lines below the first, which is at `own`.
-#define FOR_OWN_VECTORS(of_b, statement)                                                \
-  [[unroll]] for (uint f = 0; f < (of_b ? B_FETCHES : A_FETCHES); ++f) {                \
-    uint i = of_b ? A_FETCHES + f : f;                                                  \
-    uint vectors = of_b ? B_VECTORS : A_VECTORS;                                        \
-    uint line = (of_b ? B_LINE : A_LINE) - 1;                                           \
-    uvec2 own = uvec2(gl_LocalInvocationIndex / line, gl_LocalInvocationIndex % line);  \
-    uint down = f * THREADS / line;                                                     \
-    uvec2 place = uvec2(own.x + down, own.y * ITEMS);                                   \
-    if (vectors >= THREADS || gl_LocalInvocationIndex < vectors) statement;             \
+#define FOR_OWN_VECTORS(of_b, statement)                                               \
+  [[unroll]] for (uint f = 0; f < (of_b ? B_FETCHES : A_FETCHES); ++f) {               \
+    uint i = of_b ? A_FETCHES + f : f;                                                 \
+    uint vectors = of_b ? B_VECTORS : A_VECTORS;                                       \
+    uint line = (of_b ? B_LINE : A_LINE) - 1;                                          \
+    uvec2 own = uvec2(gl_LocalInvocationIndex / line, gl_LocalInvocationIndex % line); \
+    uint down = f * THREADS / line;                                                    \
+    uvec2 place = uvec2(own.x + down, own.y * ITEMS);                                  \
+    if (vectors >= THREADS || gl_LocalInvocationIndex < vectors) statement;            \
   }
 
 void fetch(bool of_b, uint k) {
   Reader reader = reader_of(tile, of_b);
   [[dont_flatten]] if (is_quick(reader, k, tile.depth)) {
-    FOR_OWN_VECTORS(of_b, if (is_beside(reader, place)) {
-      Address first = address_of(reader, k, own * uvec2(1, ITEMS));
-      fetched[i] = Vector(at(first, reader.stride, 2 * down)).value;
-    });
+    FOR_OWN_VECTORS(
+        of_b, if (is_beside(reader, place)) {
+          Address first = address_of(reader, k, own * uvec2(1, ITEMS));
+          fetched[i] = Vector(at(first, reader.stride, 2 * down)).value;
+        });
   }
 }
 
@@ -52,7 +53,7 @@ void store_sums() {
     [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
       publish(sums[i * SPAN_N + j], j);
     barrier();
-#define ROW_AND_SUMS(line) \
+#define ROW_AND_SUMS(line)                                                \
   (line / SHAPE_M * SPAN_M + i) * SHAPE_M + line % SHAPE_M, own_column(), \
       uintBitsToFloat(published(line, own_column() / 4))
     uint own = gl_LocalInvocationIndex / QUADS;

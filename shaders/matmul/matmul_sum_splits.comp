@@ -1,6 +1,6 @@
 // Finishes a product whose k was split: adds the splits' sums in order, and stores them as
-// result.glsl does. `a` holds them in float32 as [batch, split, m, a_line], with `a_line` a multiple
-// of four. A thread for each four columns.
+// result.glsl does. `a` holds them in float32 as [batch, split, m, a_line], with `a_line` a
+// multiple of four. A thread for each four columns.
 #include "result.glsl"
 
 void main() {

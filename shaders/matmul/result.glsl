@@ -45,8 +45,8 @@ vec4 scaled_addend(Target target, uint row, uint column) {
     uint64_t index = wide_product(row, p.addend_row) +
                      wide_product(min(column + i, target.columns - 1), p.addend_column);
     Address address = target.addend + index * addend_bytes();
-    x[i] = TYPE != FLOAT32 && !has(FLOAT_ADDEND) ? load_float(TYPE, address, 0)
-                                                 : Float(address).value;
+    x[i] =
+        TYPE != FLOAT32 && !has(FLOAT_ADDEND) ? load_float(TYPE, address, 0) : Float(address).value;
   }
   return p.beta * x;
 }

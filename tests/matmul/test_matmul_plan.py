@@ -22,7 +22,13 @@ def test_matrices_serve_the_types_that_the_device_has(planner, name, type, kerne
 
 @each_device
 def test_the_splits_cover_k_and_none_is_empty(planner, name):
-    for m, n, k in [(1, 1, 0), (1, 1, 10**9), (130, 50257, 768), (16, 16, 1 << 20), (768, 768, 4099)]:
+    for m, n, k in [
+        (1, 1, 0),
+        (1, 1, 10**9),
+        (130, 50257, 768),
+        (16, 16, 1 << 20),
+        (768, 768, 4099),
+    ]:
         plan = planner("matmul", name, type=FLOAT16, m=m, n=n, k=k)
         assert plan.split_k % plan.TILE_K == 0
         assert (plan.splits - 1) * plan.split_k < max(k, 1) <= plan.splits * plan.split_k
@@ -50,7 +56,11 @@ def test_one_row_and_adapters_get_kernels_of_their_own_size(planner, name, type)
 @each_device
 @pytest.mark.parametrize(
     ("lengths", "others"),
-    [("m", {"n": 576, "k": 768}), ("k", {"m": 16, "n": 576, "a_transposed": 1}), ("mn", {"k": 64, "batched": 1})],
+    [
+        ("m", {"n": 576, "k": 768}),
+        ("k", {"m": 16, "n": 576, "a_transposed": 1}),
+        ("mn", {"k": 64, "batched": 1}),
+    ],
     ids=["forward", "weight gradient", "attention"],
 )
 def test_the_pipeline_does_not_depend_on_the_sequence_length(planner, name, lengths, others):

@@ -57,7 +57,8 @@ void simplify(Product& product) {
   if (result.sizes[kRow] <= kFewRows && is_along_k(product.a, kColumn)) return;
   const bool few_columns =
       result.sizes[kColumn] <= (product.batched ? 1 : kFewRows) && is_along_k(product.b, kRow);
-  if (few_columns || (result.strides[kRow] == 1 && result.strides[kColumn] > 1)) product.transpose();
+  if (few_columns || (result.strides[kRow] == 1 && result.strides[kColumn] > 1))
+    product.transpose();
 }
 
 // Matrices where the kernels find them. A dimension of size 1 has the stride 0.

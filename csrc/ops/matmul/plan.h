@@ -55,11 +55,10 @@ inline Kernel plan_rows(const DeviceInfo& device, const Shape& shape) {
   const int64_t threads = tuned("matmul.rows_threads", device.tuning.few_cores ? 32 : 128);
   const int64_t items = 16 / item_bytes(shape.type);
   // Along k, each lane should have two steps. Across it, a line's eight quads fill a cache line.
-  const int64_t lanes = tuned(
-      "matmul.lanes", !shape.b_along_k                 ? threads / 8
-                      : shape.k >= 2 * threads * items ? threads
-                      : shape.k >= threads * items / 4 ? threads / 4
-                                                       : threads / 16);
+  const int64_t lanes = tuned("matmul.lanes", !shape.b_along_k                 ? threads / 8
+                                              : shape.k >= 2 * threads * items ? threads
+                                              : shape.k >= threads * items / 4 ? threads / 4
+                                                                               : threads / 16);
   return shader::matmul_rows({.THREADS = threads,
                               .TYPE = shape.type,
                               .TILE_M = tuned("matmul.rows", kFewRows),
@@ -163,7 +162,8 @@ inline int64_t quickest_splits(const Kernel& kernel, const Shape& shape) {
   const auto rows = static_cast<double>(std::min<int64_t>(kernel.TILE_M, shape.m));
   const double sums = rows * kernel.TILE_N;
   const double line_bytes = (rows + kernel.TILE_N) * static_cast<double>(item_bytes(shape.type));
-  const double step_time = kernel.TILE_K * std::max(sums * product_time, line_bytes * kByteTime / 2);
+  const double step_time =
+      kernel.TILE_K * std::max(sums * product_time, line_bytes * kByteTime / 2);
   const auto time_of = [&](int64_t splits) {
     const auto turns = static_cast<double>(ceil_div(tiles * splits, kCores));
     // A core's workgroups hide each other's waits.

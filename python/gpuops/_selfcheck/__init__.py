@@ -1,6 +1,6 @@
 """Cases that together reach every kernel variant, for `python -m gpuops` and the vendors' test."""
 
-from gpuops._selfcheck import aten, attention, int8, kv_cache, loss, matmul, sdpa
+from gpuops._selfcheck import aten, attention, int8, kv_cache, loss, matmul, optim, sdpa
 
 FAMILIES = (
     loss,
@@ -10,5 +10,6 @@ FAMILIES = (
     matmul,
     aten,
     sdpa,
+    optim,
 )
 CASES = {case.name: case for family in FAMILIES for case in family.CASES}

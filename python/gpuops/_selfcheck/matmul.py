@@ -1,6 +1,7 @@
-"""Cases of the matrix product, alone and in the loss of a linear head."""
+"""Cases of the matrix product, alone, in groups and in the loss of a linear head."""
 
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +32,27 @@ def product(_device: str, dtype: torch.dtype, layouts: str, tiles: str) -> Refer
     result = torch.ops.gpuops._matmul(a, b)
     a, b = a.double(), b.double()
     return lambda: [Comparison("the product", result, a @ b, 1e-6 * (a.abs() @ b.abs()))]
+
+
+def grouped(device: str, dtype: torch.dtype, cut: str) -> Reference:
+    """Three experts' results, or the gradients of their weights."""
+    ends = [0, 3, 150, 208]
+    parts = [slice(*pair) for pair in pairwise(ends)]
+    a, b = torch.randn(208, 136).to(dtype), torch.randn(3, 72, 136).to(dtype).mT
+    if cut == "depth":
+        a, b = a.T, torch.randn(208, 72).to(dtype)
+    offsets = torch.tensor(ends[1:], dtype=torch.int32)
+    result = torch._grouped_mm(a.to(device), b.to(device), offsets.to(device))
+
+    def exact(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        if cut == "depth":
+            return torch.stack([a[:, part] @ b[part] for part in parts])
+        return torch.cat([a[part] @ own for part, own in zip(parts, b, strict=True)])
+
+    a, b = a.double(), b.double()
+    return lambda: [
+        Comparison("the product", result.cpu(), exact(a, b), 1e-6 * exact(a.abs(), b.abs()))
+    ]
 
 
 def head(device: str, dtype: torch.dtype, rows: int, features: int, classes: int) -> Reference:
@@ -78,6 +100,7 @@ CASES = [
     *products(dtype=FLOATS[:2], layouts=["NT", "TN"], tiles="narrow"),
     *products(dtype=FLOATS[:2], layouts="TN", tiles="low"),
     *products(layouts=["NT", "NN"], tiles="rows"),
+    *cases("aten._grouped_mm", grouped, dtype=FLOATS, cut=["rows", "depth"]),
     *heads(dtype=FLOATS, rows=300, features=72, classes=203),
     *heads(dtype=FLOATS[1:], rows=384, features=256, classes=32000, model_size=True),
 ]

@@ -71,7 +71,10 @@ def test_a_few_rows(dtype, layouts):
 def test_a_few_columns_take_the_kernel_for_a_few_rows(layouts):
     with gpuops.profile() as profile:
         assert_shapes([(139, 301, 1), (70, 64, 7)], torch.float32, layouts)
-    assert {k.name for k in profile.kernels if "matmul" in k.name} <= {"matmul_rows", "matmul_sum_splits"}
+    assert {k.name for k in profile.kernels if "matmul" in k.name} <= {
+        "matmul_rows",
+        "matmul_sum_splits",
+    }
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
