@@ -32,7 +32,7 @@ def draw(dtype=torch.float32, shapes=SHAPES):
 
 
 def moved(value, device):
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [moved(item, device) for item in value]
     return value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
