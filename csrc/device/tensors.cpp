@@ -1,7 +1,7 @@
 // Making, resizing and viewing device tensors: all that needs no kernel.
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/Resize.h>
-#include <ATen/native/ResizeCommon.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty.h>
@@ -47,6 +47,15 @@ Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, optional<at
                                            c10::dtype_or_default(dtype));
 }
 
+// It has no memory, and stands for zeros in some of torch's derivatives.
+Tensor zero_tensor(at::IntArrayRef sizes, optional<at::ScalarType> dtype,
+                   optional<at::Layout> /*layout*/, optional<c10::Device> device,
+                   optional<bool> /*pin_memory*/) {
+  at::native::ZeroTensorAllocator nothing(resolved(device));
+  return at::detail::empty_generic(sizes, &nothing, kKeys.add(c10::DispatchKey::ZeroTensor),
+                                   c10::dtype_or_default(dtype), std::nullopt);
+}
+
 // Grows the storage first, so that running out of memory leaves the tensor as it was.
 void reshape(const Tensor& self, at::IntArrayRef sizes, at::IntArrayRef strides) {
   at::detail::check_size_nonnegative(sizes);
@@ -86,6 +95,7 @@ DEVICE_KERNELS(m) {
   torch::Library& library = m.library();
   library.impl("empty.memory_format", TORCH_FN(empty));
   library.impl("empty_strided", TORCH_FN(empty_strided));
+  library.impl("_efficientzerotensor", TORCH_FN(zero_tensor));
   library.impl("resize_", TORCH_FN(resize));
   library.impl("set_", TORCH_FN(set_to_nothing));
   library.impl("set_.source_Storage_storage_offset", TORCH_FN(set_to_storage));

@@ -43,8 +43,8 @@ float quick_quotient(float a, float b) {
 float quotient(float a, float b) {
   float rough = quick_quotient(a, b);
   precise float better = rough + residual(a, rough, b) / b;
-  // The residual of a tiny dividend would be flushed to zero in part.
-  return is_finite(better) && abs(a) > 1e-28 && rough != 0 ? better : rough;
+  // The low half of a tiny number would be flushed to zero.
+  return is_finite(better) && min(min(abs(a), abs(b)), abs(rough)) > 1e-28 ? better : rough;
 }
 
 float square_root(float x) {
@@ -114,11 +114,11 @@ float power(float x, float y) {
   bool odd = whole && abs(y) < 16777216 && (int(y) & 1) != 0;
   float base = abs(x);
   float result = 1;
-  if (whole && abs(y) < 16) {
-    // Exact where the result can be.
-    [[unroll]] for (int bit = 3; bit >= 0; --bit) {
-      result *= result * ((int(abs(y)) >> bit & 1) != 0 ? base : 1);
-    }
+  // Squaring is exact where the result can be.
+  [[unroll]] for (int bit = 3; bit >= 0; --bit) {
+    result *= result * ((int(min(abs(y), 15)) >> bit & 1) != 0 ? base : 1);
+  }
+  if (whole && abs(y) < 16 && (y >= 0 || result > 1e-37)) {
     if (y < 0) result = quotient(1, result);
   } else if (base == 0 || isinf(base) || isinf(y)) {
     result = base == 1 ? 1 : (base > 1) == (y > 0) ? FLOAT_INFINITY : 0;

@@ -28,7 +28,8 @@ uvec4 empty_state() {
   if (OP == LARGEST_MAGNITUDE) return uvec4(0);
   if (OP == PRODUCT || OP == ALL) return uvec4(is_real() ? words_of(1.0) : words_of(1l), 0, 0);
   if (!EXTREME) return uvec4(0);
-  uvec2 integer = LARGEST ? uvec2(0, 0x80000000u) : uvec2(~0u, 0x7FFFFFFFu);
+  // Word by word: Mesa gets a choice between constant vectors wrong as it specializes.
+  uvec2 integer = uvec2(LARGEST ? 0 : ~0u, LARGEST ? 0x80000000u : 0x7FFFFFFFu);
   return uvec4(is_real() ? words_of(LARGEST ? -FLOAT_INFINITY : FLOAT_INFINITY) : integer, ~0u,
                ~0u);
 }

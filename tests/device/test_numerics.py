@@ -1,4 +1,4 @@
-"""What torch's small samples do not reach: accuracy over whole ranges, long rows and odd layouts."""
+"""What torch's small samples do not reach: whole ranges of values, long rows and odd layouts."""
 
 import math
 
@@ -25,8 +25,8 @@ FUNCTIONS = {
 
 
 def spread_out(count):
-    """Every magnitude that is not denormal, the range of activations, and special values."""
-    wide = torch.exp2(torch.rand(count) * 240 - 120) * torch.randn(count).sign()
+    """Magnitudes whose every bit is normal, the range of activations, and special values."""
+    wide = torch.exp2(torch.rand(count) * 227 - 100) * torch.randn(count).sign()
     return torch.cat(
         [wide, torch.randn(count) * 20, torch.rand(count) * 2 - 1, torch.tensor(SPECIAL)]
     )

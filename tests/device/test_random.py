@@ -71,7 +71,7 @@ def test_a_generator_of_its_own_leaves_the_default_one_alone():
     own = torch.Generator("vulkan")
     drawn = [torch.randn(9, device="vulkan", generator=own.manual_seed(1)) for _ in range(2)]
     assert torch.equal(*drawn) and torch.equal(torch.vulkan.get_rng_state(), state)
-    with pytest.raises(RuntimeError, match="torch.Generator"):
+    with pytest.raises(RuntimeError, match=r"torch\.Generator"):
         torch.rand(3, device="vulkan", generator=torch.Generator())
 
 

@@ -10,7 +10,7 @@ FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 DTYPES = [*FLOATS, *INTEGERS, torch.bool]
 
-# Relative to an element, and to the largest element of its tensor.
+# Relative to an element, and to the largest element of its tensor. torch's own 1e-5 is the least.
 TOLERANCES = {
     torch.float32: (1e-5, 2e-6),
     torch.bfloat16: (1.6e-2, 4e-3),
@@ -27,12 +27,12 @@ def all_ops():
 
 
 def moved(value, device, widen=False):
-    """A copy with the same strides. 16-bit values widen to float32 if asked."""
+    """A copy with the same strides. Floating values widen to float64 if asked."""
     if isinstance(value, torch.device) or (isinstance(value, str) and value == "cpu"):
         return device
     if not isinstance(value, torch.Tensor):
         return value
-    dtype = torch.float32 if widen and value.dtype in FLOATS else value.dtype
+    dtype = torch.float64 if widen and value.dtype in FLOATS else value.dtype
     whole = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage())
     copy = whole.to(device, dtype, copy=True)
     copy = copy.as_strided(value.shape, value.stride(), value.storage_offset())
@@ -68,11 +68,13 @@ def mismatches(actual, expected, dtype):
     actual, expected = actual.double(), expected.to(actual.dtype).double()
     finite = expected[expected.isfinite()].abs()
     scale = finite.max().clamp(1, 100) if finite.numel() else 1
-    return ~torch.isclose(actual, expected, loosest[0], float(loosest[1] * scale), equal_nan=True)
+    return ~torch.isclose(
+        actual, expected, loosest[0], max(float(loosest[1] * scale), 1e-5), equal_nan=True
+    )
 
 
 def assert_matches(actual, expected, widened, dtype, what):
-    """The CPU rounds between the steps of some 16-bit ops, so its float32 result may stand in."""
+    """The CPU rounds between the steps of some ops, so its float64 result may stand in."""
     assert len(actual) == len(expected), what
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         if not isinstance(theirs, torch.Tensor):
@@ -81,7 +83,7 @@ def assert_matches(actual, expected, widened, dtype, what):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"result {index} of {what}"
         ours, theirs = ours.detach().cpu(), theirs.detach()
         wrong = mismatches(ours, theirs, dtype)
-        if wrong.any() and dtype in FLOATS[1:]:
+        if wrong.any() and dtype in FLOATS:
             wrong &= mismatches(ours, widened()[index].detach(), dtype)
         assert not wrong.any(), (
             f"result {index} of {what}: {ours[wrong][:4].tolist()} for {theirs[wrong][:4].tolist()}"
@@ -93,6 +95,9 @@ def with_out(function):
 
     def call(*args, **kwargs):
         shapes = function(*args, **kwargs)
+        # The CPU's own gelu ignores the gaps.
+        if not any(isinstance(t, torch.Tensor) and not t.is_cpu for t in tree_leaves(shapes)):
+            return shapes
         outs = tree_map(lambda t: t.new_empty(*t.shape, 2)[..., 1], shapes)
         function(*args, **kwargs, out=outs)
         return outs

@@ -183,6 +183,7 @@ DEVICE_KERNELS(m) {
   m.add("leaky_relu_backward", &leaky_relu_backward);
   m.add("elu_backward", &elu_backward);
   m.add("log_sigmoid_forward", &log_sigmoid);
+  m.derive("log_sigmoid_forward", {"log_sigmoid_forward.output"});
   m.add("log_sigmoid_backward", &log_sigmoid_backward);
   m.add("arange.start_out", &arange);
   m.add("linspace.out", &linspace);

@@ -45,6 +45,11 @@ at::Scalar host_value(const Tensor& tensor) {
   return tensor.scalar_type() == at::kLong ? *tensor.const_data_ptr<int64_t>() : tensor.item();
 }
 
+std::tuple<bool, bool, bool, size_t> promotion_rank(const Tensor& scalar) {
+  return {scalar.is_floating_point(), scalar.dtype() != at::kBool,
+          !scalar.unsafeGetTensorImpl()->is_wrapped_number(), scalar.itemsize()};
+}
+
 at::TensorIterator iterate(unsigned traits, const Tensor& out, c10::ArrayRef<Argument> arguments) {
   at::TensorIteratorConfig config;
   config.set_check_mem_overlap(true).allow_cpu_scalars(true).add_output(out);
@@ -55,9 +60,18 @@ at::TensorIterator iterate(unsigned traits, const Tensor& out, c10::ArrayRef<Arg
   } else if (!out.defined()) {
     config.declare_static_dtype(at::kBool);
   }
+  // The iterator takes one scalar from the host, so it gets the one that counts most in promotion.
+  const Tensor* scalar = nullptr;
   for (const Argument& argument : arguments) {
-    if (const auto* tensor = std::get_if<Tensor>(&argument)) config.add_const_input(*tensor);
+    const auto* tensor = std::get_if<Tensor>(&argument);
+    if (tensor == nullptr) continue;
+    if (!tensor->is_cpu()) {
+      config.add_const_input(*tensor);
+    } else if (scalar == nullptr || promotion_rank(*tensor) > promotion_rank(*scalar)) {
+      scalar = tensor;
+    }
   }
+  if (scalar != nullptr) config.add_const_input(*scalar);
   return config.build();
 }
 
@@ -109,7 +123,6 @@ Tensor apply(uint32_t op, unsigned traits, const Tensor& out, c10::ArrayRef<Argu
         map.op = power_op(value.toDouble());
       }
       operand = scalar_operand(value, real);
-      ++input;
     } else {
       operand = tensor_operand(iterator, input++, tensor->scalar_type());
     }

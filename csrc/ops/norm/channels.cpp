@@ -1,6 +1,7 @@
 // Batch norm and group norm, composed of the device's reductions and elementwise ops in float32.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/var_mean.h>
+#include <c10/util/accumulate.h>
 
 #include "device/registration.h"
 #include "ops/common.h"
@@ -20,8 +21,7 @@ class Channels {
       : input_(input),
         groups_(groups),
         dims_(over_batch ? c10::DimVector{0, 2, 3} : c10::DimVector{2, 3}) {
-    decline_if(!input.is_floating_point() || input.numel() == 0 || groups <= 0 ||
-               input.size(1) % groups != 0);
+    decline_if(!input.is_floating_point() || groups <= 0 || input.size(1) % groups != 0);
     values_ = grouped(input);
   }
 
@@ -58,7 +58,9 @@ class Channels {
 
  private:
   Tensor grouped(const Tensor& tensor) const {
-    return tensor.to(at::kFloat).reshape({input_.size(0), groups_, input_.size(1) / groups_, -1});
+    return tensor.to(at::kFloat)
+        .reshape({input_.size(0), groups_, input_.size(1) / groups_,
+                  c10::multiply_integers(input_.sizes().slice(2))});
   }
   Tensor by_channel(const Tensor& parameter) const {
     return parameter.reshape({groups_, input_.size(1) / groups_, 1});
