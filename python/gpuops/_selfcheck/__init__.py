@@ -1,6 +1,6 @@
 """Cases that together reach every kernel variant, for `python -m gpuops` and the vendors' test."""
 
-from gpuops._selfcheck import aten, attention, int8, kv_cache, loss, matmul, optim, sdpa
+from gpuops._selfcheck import aten, attention, indexing, int8, kv_cache, loss, matmul, optim, sdpa
 
 FAMILIES = (
     loss,
