@@ -19,7 +19,9 @@ uvec2 identity() {
   if (COMBINE == SUM) return uvec2(0);
   if (COMBINE == PRODUCT) return bits_of(TOTAL_TYPE, 1.0);
   if (IS_REAL(TYPE)) return bits_of(FLOAT32, COMBINE == MINIMUM ? FLOAT_INFINITY : -FLOAT_INFINITY);
-  return COMBINE == MINIMUM ? uvec2(~0u, 0x7FFFFFFFu) : uvec2(0, 0x80000000u);
+  // Not ?:, since lavapipe applies a constant condition only to the first word of constant vectors.
+  if (COMBINE == MINIMUM) return uvec2(~0u, 0x7FFFFFFFu);
+  return uvec2(0, 0x80000000u);
 }
 
 float log_add_exp(float a, float b) {
