@@ -41,7 +41,9 @@ def test_scattering_in_place_matches_the_cpu_in_any_layout(data, shape, dtype):
 
     indices = [torch.randint(-size, size, (2, 3)) for size in shape[: dim + 1]]
     values = tensor(*data.draw(st.sampled_from([(2, 3), (3,), (1,)])), *shape[dim + 1 :])
-    assert_same(Tensor.index_put_, x, indices, values, data.draw(st.booleans()))
+    assert_same(Tensor.index_put_, x, indices, values, True)
+    # Of two writes to a place, the CPU keeps that which comes later in the values' memory.
+    assert_same(Tensor.index_put_, x, indices, values.contiguous())
 
 
 @pytest.mark.kernel
