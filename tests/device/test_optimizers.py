@@ -127,8 +127,7 @@ def test_a_parameter_that_is_listed_twice_takes_two_steps():
 
 @pytest.mark.parametrize("way", ["fused", "foreach"])
 @pytest.mark.parametrize("name", ["adamw", "sgd"])
-def test_grad_scaler_skips_overflows_and_adapts_as_on_the_cpu(name, way, fallback):
-    """`GradScaler.unscale_` inverts the scale in float64, for which there are no kernels."""
+def test_grad_scaler_skips_overflows_and_adapts_as_on_the_cpu(name, way):
     start, gradients = draw(), [draw() for _ in range(6)]
     gradients[1][-1][-1, -1] = torch.inf
     gradients[2][2][0] = torch.nan

@@ -11,5 +11,6 @@ FAMILIES = (
     aten,
     sdpa,
     optim,
+    indexing,
 )
 CASES = {case.name: case for family in FAMILIES for case in family.CASES}

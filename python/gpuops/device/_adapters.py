@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gpuops.device._after_import import after_import
@@ -25,6 +26,31 @@ def print_from_the_host(printing: Any) -> None:
         return format_values(tensor.cpu() if is_vulkan(tensor.device) else tensor, indent)
 
     printing._tensor_str = format_a_copy
+
+
+class NeverDouble(Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def double(self) -> Tensor:  # type: ignore[override]
+        return self
+
+
+def unscale_in_float32(module: Any) -> None:
+    """GradScaler inverts its scale in float64, which would fall back and wait in every step."""
+    unscale = module.GradScaler.unscale_
+
+    @functools.wraps(unscale)
+    def unscale_on_the_device(self: Any, optimizer: Any) -> None:
+        scale = getattr(self, "_scale", None)
+        if scale is None or not is_vulkan(scale.device):
+            return unscale(self, optimizer)
+        self._scale = scale.as_subclass(NeverDouble)
+        try:
+            return unscale(self, optimizer)
+        finally:
+            self._scale = scale
+
+    module.GradScaler.unscale_ = unscale_on_the_device
 
 
 class MovedFile:
@@ -83,6 +109,26 @@ def skip_the_warm_up(modeling: Any) -> None:
     modeling.caching_allocator_warmup = warm_up_the_others
 
 
+def change_trainers_choice(module: Any, choose: Callable[[Any, Any], torch.device]) -> None:
+    """`choose` takes the TrainingArguments, and the function that has chosen their device so far."""
+    arguments = module.TrainingArguments
+    before = vars(arguments)["_setup_devices"].func
+    arguments._setup_devices = functools.cached_property(lambda self: choose(self, before))
+    arguments._setup_devices.__set_name__(arguments, "_setup_devices")
+
+
+def follow_the_trainer(module: Any) -> None:
+    """accelerate would put the model on the device, while the Trainer keeps its inputs off it."""
+
+    def choose(arguments: Any, before: Any) -> torch.device:
+        device = before(arguments)
+        if is_vulkan(arguments.distributed_state.device):
+            arguments.distributed_state.device = device
+        return device
+
+    change_trainers_choice(module, choose)
+
+
 def refuse_inductor(compile_fx: Any) -> None:
     """Inductor generates no code for the device, and would say so with an internal assertion."""
     compile_graph = compile_fx.compile_fx
@@ -103,9 +149,11 @@ def refuse_inductor(compile_fx: Any) -> None:
 ADAPTERS: dict[str, Callable[[Any], None]] = {
     "torch._tensor_str": print_from_the_host,
     "torch._inductor.compile_fx": refuse_inductor,
+    "torch.amp.grad_scaler": unscale_in_float32,
     "safetensors": open_on_the_host,
     "safetensors.torch": open_on_the_host,
     "transformers.modeling_utils": skip_the_warm_up,
+    "transformers.training_args": follow_the_trainer,
 }
 
 

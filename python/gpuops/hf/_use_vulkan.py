@@ -16,24 +16,22 @@ def current_device() -> torch.device:
 
 
 def choose_in_training_arguments(module: Any) -> None:
-    arguments = module.TrainingArguments
-    set_up_devices = vars(arguments)["_setup_devices"].func
+    from gpuops.device._adapters import change_trainers_choice
 
-    def set_up_vulkan(self: Any) -> torch.device:
-        if self.use_cpu:
-            return set_up_devices(self)
+    def choose(arguments: Any, before: Any) -> torch.device:
+        if arguments.use_cpu:
+            return before(arguments)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise RuntimeError(
                 "use_vulkan: the Trainer cannot synchronize gradients between vulkan devices, so "
                 "each process would train alone. Start one process, or pass use_cpu=True."
             )
-        set_up_devices(self)
-        self._n_gpu = 1
-        self.distributed_state.device = current_device()
+        before(arguments)
+        arguments._n_gpu = 1
+        arguments.distributed_state.device = current_device()
         return current_device()
 
-    arguments._setup_devices = functools.cached_property(set_up_vulkan)
-    arguments._setup_devices.__set_name__(arguments, "_setup_devices")
+    change_trainers_choice(module, choose)
     module.is_torch_bf16_gpu_available = lambda: True
 
 
