@@ -86,6 +86,17 @@ Tensor& set_to_nothing(Tensor& self) {
   return set_to_storage(self, at::empty({0}, self.options()).storage(), 0, {0}, {});
 }
 
+// Whether `self.data = from` is allowed. If it is not, `Module.to` makes new parameters, which
+// unties shared weights and leaves an optimizer with the old ones.
+bool can_take_data(const Tensor& self, const Tensor& from) {
+  const auto is_plain = [](const Tensor& tensor) {
+    return tensor.key_set().has(c10::DispatchKey::Dense) &&
+           (tensor.is_cpu() || tensor.is_cuda() || tensor.is_privateuseone());
+  };
+  return (is_plain(self) && is_plain(from)) ||
+         self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+}
+
 // Every stream is the same one.
 void record_stream(Tensor& /*self*/, c10::Stream /*stream*/) {}
 
@@ -104,6 +115,9 @@ DEVICE_KERNELS(m) {
   library.impl("set_.source_Tensor", TORCH_FN(at::native::set_tensor_));
   library.impl("is_set_to", TORCH_FN(at::native::is_set_to));
   library.impl("record_stream", TORCH_FN(record_stream));
+  for (const auto key : {c10::DispatchKey::PrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
+    m.library_for(key).impl("_has_compatible_shallow_copy_type", TORCH_FN(can_take_data));
+  }
   library.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
   library.impl("view", TORCH_FN(at::native::view));
   library.impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));

@@ -48,9 +48,10 @@ def test_without_a_driver_the_device_is_unavailable_and_says_why():
         print("the CPU works")
         torch.ones(1, device="vulkan")
         """,
-        GPUOPS_VULKAN_LOADER="/no/such/loader",
+        VK_DRIVER_FILES="/no/such/driver.json",
+        VK_ADD_DRIVER_FILES=None,
     )
-    assert "the CPU works" in result.stdout and "/no/such/loader" in result.stderr
+    assert "the CPU works" in result.stdout and "software driver lavapipe" in result.stderr
 
 
 def lose_the_device(loss):

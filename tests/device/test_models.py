@@ -38,6 +38,16 @@ def test_a_model_trains_as_on_the_cpu(name):
     torch.testing.assert_close(gradients, expected_gradients, rtol=1e-3, atol=1e-5)
 
 
+def test_moving_a_model_keeps_its_parameters_and_their_ties():
+    model = tiny("gpt2")
+    before = list(model.parameters())
+    for device in "vulkan", "cpu":
+        model.to(device)
+        assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
+        assert model.lm_head.weight is model.transformer.wte.weight
+        assert before[0].device.type == device
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gpt2"])
 def test_a_model_trains_in_bfloat16(name):
     losses, _ = train(tiny(name).bfloat16(), "vulkan")

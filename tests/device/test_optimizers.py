@@ -182,6 +182,8 @@ CALLS = [
 def test_foreach_ops_round_the_exact_result_in_one_dispatch(name, lists, others, dtype):
     inputs = [draw(dtype) for _ in range(lists)]
     inputs[0][3][0, 0] = inputs[-1][3][1, 1] = torch.nan
+    # Another dtype would promote the list's tensor that has no dimensions.
+    others = [x.to(dtype) if isinstance(x, torch.Tensor) else x for x in others]
     exact = getattr(torch, f"_foreach_{name}")(
         *([x.double() for x in own] for own in inputs), *others
     )

@@ -44,7 +44,9 @@ class Channels {
     const Tensor gradient = grouped(upstream);
     const Tensor y = values_.sub(means).mul_(scales);
     const auto of_parameter = [&](const Tensor& terms) {
-      return terms.sum({0, 3}).flatten().to((weight.defined() ? weight : input_).dtype());
+      return terms.sum(at::IntArrayRef{0, 3})
+          .flatten()
+          .to((weight.defined() ? weight : input_).dtype());
     };
     Tensor of_input;
     if (wanted[0]) {
