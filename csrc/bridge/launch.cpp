@@ -6,6 +6,7 @@
 
 #include "bridge/context.h"
 #include "bridge/devices.h"
+#include "bridge/graph.h"
 #include "bridge/interrupt.h"
 #include "vulkan/speed.h"
 
@@ -27,7 +28,7 @@ View hull(const Boxes& boxes) {
     start = std::min(start, box.data);
     end = std::max(end, box.data + box.extent());
   }
-  return {.data = start, .sizes = {end - start}};
+  return {.data = start, .sizes = {end - start}, .access = boxes.front().access};
 }
 
 }  // namespace
@@ -37,11 +38,13 @@ struct Launch::Scopes {
   Scope pending;  // bound by the chunks recorded since the last submission
 };
 
-Launch::Launch(c10::Device device)
+Launch::Launch(c10::Device device, Overlap overlap)
     : context_(context_for(device)),
       lock_(lock_device(context_.mutex)),
       link_(context_.link(device)),
-      scopes_(std::make_unique<Scopes>()) {
+      graph_(is_streamed() ? Graph::capturing_on(context_) : nullptr),
+      scopes_(std::make_unique<Scopes>()),
+      footprint_(overlap == Overlap::Never || !is_streamed() ? Footprint::unknown() : Footprint()) {
   if (!is_streamed()) {
     context_.stream.flush();
     context_.queue.retire_completed();
@@ -52,7 +55,7 @@ Launch::Launch(c10::Device device)
 
 Launch::~Launch() {
   if (finished_) return;
-  if (!is_streamed()) context_.queue.discard();
+  is_streamed() ? unordered().add(Footprint::unknown()) : context_.queue.discard();
   link_.end(true);
 }
 
@@ -61,7 +64,14 @@ bool Launch::is_streamed() const {
 }
 
 vulkan::Span Launch::hold_scratch(int64_t bytes) {
-  return scope().hold((is_streamed() ? context_.stream.pool : context_.video_pool).allocate(bytes));
+  vulkan::Span span = scope().hold(is_streamed() ? context_.stream.allocate(bytes)
+                                                 : context_.video_pool.allocate(bytes));
+  footprint_.add(span.address(), bytes, true);
+  return span;
+}
+
+Footprint& Launch::unordered() {
+  return graph_ != nullptr ? graph_->unordered : context_.stream.unordered;
 }
 
 const DeviceInfo& Launch::device() const {
@@ -76,6 +86,7 @@ std::optional<Address> Launch::locate(const View& view) {
   const auto span = link_.locate(view);
   if (!span) return std::nullopt;
   if (span->buffer) scope().buffers.push_back(span->buffer);
+  declare(span->address(), view.extent(), view.writes(), view.bytes());
   return span->address();
 }
 
@@ -151,7 +162,7 @@ Address Launch::repack_on_device(const Boxes& boxes) {
     }
     next += box.bytes();
   }
-  just_repacked_ = true;
+  must_wait_ = true;
   return packed;
 }
 
@@ -161,11 +172,15 @@ Address Launch::scratch(int64_t bytes) {
 
 Address Launch::scratch(int64_t bytes, uint32_t fill_word) {
   const vulkan::Span span = hold_scratch(bytes);
-  if (bytes > 0) context_.queue.fill(span, round_up(bytes, 4), fill_word);
+  if (bytes == 0) return span.address();
+  const auto words = static_cast<uint64_t>(round_up(bytes, 4));
+  graph_ != nullptr ? graph_->add(Graph::Fill{span, words, fill_word})
+                    : context_.queue.fill(span, words, fill_word);
   return span.address();
 }
 
 Address Launch::write_constants(std::span<const std::byte> bytes) {
+  if (graph_ != nullptr) return graph_->keep_constants(bytes).address();
   const vulkan::Span span = hold_scratch(std::ssize(bytes));
   context_.queue.write(span, bytes);
   return span.address();
@@ -175,8 +190,9 @@ Address Launch::fault_slot(const char* message) {
   return context_.fault_slot(message).address();
 }
 
-void Launch::count_traffic(int64_t bytes) {
-  if (is_streamed()) context_.stream.count_traffic(bytes);
+void Launch::declare(Address address, int64_t extent, bool written, int64_t traffic) {
+  footprint_.add(address, extent, written);
+  pending_traffic_ += traffic;
 }
 
 void defer_fault(c10::Device device, const char* message, int64_t index, int64_t limit) {
@@ -254,24 +270,38 @@ void Launch::for_token_boxes(const View& tokens, c10::ArrayRef<View> views,
 }
 
 void Launch::record(const vulkan::Specialization& kernel, std::span<const std::byte> push,
-                    int64_t groups, Order order) {
-  const bool after_repack = std::exchange(just_repacked_, false);
+                    int64_t groups, Order order, int seed_at) {
+  if (groups == 0 && is_streamed()) return;
+  bool independent = recorded_ ? order == Order::Independent : is_streamed();
+  independent &= !std::exchange(must_wait_, false);
+  recorded_ = true;
+  if (is_streamed()) {
+    independent &= !unordered().conflicts_with(footprint_) && tuned("stream.overlap", 1) != 0;
+    if (!independent) unordered().clear();
+  }
+  if (graph_ != nullptr) {
+    graph_->add(Graph::Dispatch{kernel, {push.begin(), push.end()}, groups, independent, seed_at});
+    return;
+  }
   for (const Scope* bound : {&scopes_->whole, &scopes_->pending}) {
     for (const auto& buffer : bound->buffers) context_.queue.use(buffer);
   }
-  context_.queue.dispatch(kernel, push, groups, order == Order::Independent && !after_repack);
+  context_.queue.dispatch(kernel, push, groups, independent);
   if (is_streamed()) context_.stream.count_command();
-  recorded_ = true;
 }
 
 void Launch::submit() {
   for (const auto& step : scopes_->pending.after_kernels) step();
-  if (is_streamed()) {
-    context_.stream.count_load(pending_load_);
-    context_.queue.separate();  // the next chunk may be given this one's scratch
+  Scope scope = std::exchange(scopes_->pending, {});
+  const Graph::Pause pause{std::exchange(pending_load_, 0), std::exchange(pending_traffic_, 0)};
+  must_wait_ = true;  // the next chunk may be given this one's scratch
+  if (graph_ != nullptr) {
+    graph_->add(pause);
+  } else if (is_streamed()) {
+    context_.stream.pause(pause.load, pause.traffic);
+  } else {
+    link_.submit(std::move(scope));
   }
-  link_.submit(std::exchange(scopes_->pending, {}));
-  pending_load_ = 0;
 }
 
 void Launch::submit_nothing() {
@@ -286,6 +316,7 @@ void Launch::finish() {
   } else if (!is_streamed()) {
     context_.queue.discard();
   }
+  if (is_streamed()) unordered().add(footprint_);
   link_.end(false);
   finished_ = true;
   lock_.unlock();

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <span>
 
+#include "bridge/footprint.h"
 #include "bridge/view.h"
 #include "shaders/common/interface.h"
 #include "vulkan/arithmetic.h"
@@ -21,6 +22,7 @@ struct Span;
 namespace gpuops::bridge {
 
 class Context;
+class Graph;
 class Link;
 struct Scope;
 
@@ -39,6 +41,10 @@ enum class Order : uint8_t {
   Independent,  // touches nothing that the dispatch before it writes, nor writes what that reads
 };
 
+// On the `vulkan` device, an op may run beside the ones before it if none of them writes what
+// another touches. It must then mark all its memory truthfully, or `declare` it.
+enum class Overlap : uint8_t { Never, WhenDisjoint };
+
 struct ChunkRule {
   int64_t multiple = 1;                 // chunks start at multiples of this
   int64_t max_rows = int64_t{1} << 24;  // keeps the kernel's indices within 32 bits
@@ -48,7 +54,7 @@ struct ChunkRule {
 class Launch {
  public:
   // Raises any fault that an earlier kernel recorded, except on the `vulkan` device.
-  explicit Launch(c10::Device device);
+  explicit Launch(c10::Device device, Overlap overlap = Overlap::Never);
   ~Launch();
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
@@ -76,7 +82,7 @@ class Launch {
   Address fault_slot(const char* message);
 
   // For memory that a kernel reaches by an address that the launch did not give.
-  void count_traffic(int64_t bytes);
+  void declare(Address address, int64_t extent, bool written, int64_t traffic);
 
   // How many of `count` things, which together take `flops`, one submission may hold.
   int64_t step_for(int64_t count, double flops, int64_t multiple);
@@ -97,7 +103,14 @@ class Launch {
     static_assert(sizeof(Parameters) <= 128, "Vulkan guarantees 128 bytes of push constants");
     kernel.TRUSTED_ROUNDING = device().features.native_half;
     kernel.COSTLY_PRECISE = device().tuning.costly_precise;
-    record(kernel.specialization(), std::as_bytes(std::span(&parameters, 1)), groups, order);
+    int seed_at = -1;
+    // A graph gives these two new values at each replay.
+    if constexpr (requires { parameters.seed; }) {
+      static_assert(offsetof(Parameters, offset) == offsetof(Parameters, seed) + 8);
+      seed_at = offsetof(Parameters, seed);
+    }
+    record(kernel.specialization(), std::as_bytes(std::span(&parameters, 1)), groups, order,
+           seed_at);
   }
 
   // Copies between two bound tensors of the given sizes.
@@ -122,17 +135,21 @@ class Launch {
   double submissions_for(double flops);
   double load_of(c10::ArrayRef<View> views);
   void record(const vulkan::Specialization& kernel, std::span<const std::byte> push, int64_t groups,
-              Order order);
+              Order order, int seed_at);
+  Footprint& unordered();
   void submit();
 
   Context& context_;
   std::unique_lock<std::recursive_mutex> lock_;
   Link& link_;
+  Graph* graph_;  // takes the commands instead of the queue, during a capture
   std::unique_ptr<Scopes> scopes_;
+  Footprint footprint_;
+  int64_t pending_traffic_ = 0;
   bool in_chunk_ = false;
   double pending_load_ = 0;  // the share of one submission's budget that is already recorded
   bool recorded_ = false;
-  bool just_repacked_ = false;
+  bool must_wait_ = false;  // the next dispatch, whatever its order
   bool finished_ = false;
 };
 

@@ -1,6 +1,7 @@
 #include "bridge/stream.h"
 
 #include "bridge/context.h"
+#include "bridge/graph.h"
 #include "bridge/interrupt.h"
 #include "vulkan/arithmetic.h"
 #include "vulkan/settings.h"
@@ -45,7 +46,6 @@ void Stream::begin() {
   check();
   const Ticket submitted = context_.queue.submitted();
   if (submitted > kMostInFlight) wait(submitted - kMostInFlight);
-  // This op may have been given the memory of the last one's scratch.
   context_.queue.separate();
   recording_ = in_op_ = true;
 }
@@ -62,7 +62,6 @@ Reach Stream::reach(const View& /*view*/) {
 }
 
 std::optional<vulkan::Span> Stream::locate(const View& view) {
-  count_traffic(view.bytes());
   return vulkan::Span{.offset = reinterpret_cast<uintptr_t>(view.data)};
 }
 
@@ -70,9 +69,18 @@ vulkan::Span Stream::stage(const Boxes& /*boxes*/, Scope& /*scope*/) {
   TORCH_CHECK(false, "gpuops: a tensor's address is not a multiple of its element size");
 }
 
-void Stream::submit(Scope /*scope*/) {
+vulkan::Block Stream::allocate(uint64_t bytes) {
+  Graph* graph = Graph::capturing_on(context_);
+  return graph != nullptr ? graph->allocate(bytes) : pool.allocate(bytes);
+}
+
+void Stream::pause(double load, int64_t traffic) {
+  load_ += load;
+  traffic_ += static_cast<double>(traffic);
+  // What comes next may be given the memory of this scratch.
+  context_.queue.separate();
   const double flops = traffic_ * vulkan::kFlopsPerByte;
-  const double load = std::max(load_, flops / context_.submission_flops(2 * flops / kMostLoad));
+  load = std::max(load_, flops / context_.submission_flops(2 * flops / kMostLoad));
   if (load >= kMostLoad || commands_ >= vulkan::tuned("stream.commands", kCommandsPerSubmission)) {
     flush();
   }
@@ -107,8 +115,8 @@ void Stream::wait(Ticket ticket) {
   context_.device.check(VK_SUCCESS, "a wait");
 }
 
-void Stream::hold(vulkan::Block block, uint64_t bytes) {
-  held_.push_back({context_.queue.submitted() + 1, std::move(block), bytes});
+void Stream::hold(std::shared_ptr<const void> owner, uint64_t bytes) {
+  held_.push_back({context_.queue.submitted() + 1, std::move(owner), bytes});
   held_bytes_ += bytes;
 }
 

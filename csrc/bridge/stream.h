@@ -4,12 +4,13 @@
 
 #include <deque>
 
+#include "bridge/footprint.h"
 #include "bridge/link.h"
 #include "vulkan/queue.h"
 
 namespace gpuops::bridge {
 
-// All but `pool` and `most_reserved` need the context's mutex.
+// All but `pool`, `allocate` and `most_reserved` need the context's mutex.
 class Stream final : public Link {
  public:
   using Ticket = vulkan::Queue::Ticket;
@@ -34,13 +35,16 @@ class Stream final : public Link {
   std::optional<vulkan::Span> locate(const View& view) override;
   vulkan::Span stage(const Boxes& boxes, Scope& scope) override;
   int64_t staging_budget() const override { return INT64_MAX; }
-  void submit(Scope scope) override;
+  void submit(Scope /*scope*/) override { pause(); }
   void trim() override;
 
-  // What decides when to submit. A load is a share of one submission's budget.
+  // From the pool, or from the graph that this thread is capturing.
+  vulkan::Block allocate(uint64_t bytes);
+
   void count_command() { ++commands_; }
-  void count_traffic(int64_t bytes) { traffic_ += static_cast<double>(bytes); }
-  void count_load(double load) { load_ += load; }
+  // Submits if enough has gathered, with this much more. A load is a share of one submission's
+  // budget, and traffic is in bytes.
+  void pause(double load = 0, int64_t traffic = 0);
 
   // Throws if the device is lost, or if some earlier ops never ran.
   void check() const;
@@ -48,8 +52,8 @@ class Stream final : public Link {
   void flush();
   // Can be interrupted.
   void wait(Ticket ticket);
-  // Keeps a block of mapped memory until the commands recorded so far have completed.
-  void hold(vulkan::Block block, uint64_t bytes);
+  // Keeps mapped memory until the commands recorded so far have completed.
+  void hold(std::shared_ptr<const void> owner, uint64_t bytes);
   // Waits until the blocks that are held take at most so many bytes.
   void release_held(uint64_t most_bytes);
 
@@ -58,11 +62,13 @@ class Stream final : public Link {
 
   // Of tensors and scratch. Commands run in order, so a freed block can be used again at once.
   vulkan::Pool pool;
+  // What the ops since the last barrier touch.
+  Footprint unordered;
 
  private:
   struct Held {
     Ticket ticket;
-    vulkan::Block block;
+    std::shared_ptr<const void> owner;
     uint64_t bytes;
   };
 

@@ -37,9 +37,9 @@ class Allocator final : public c10::DeviceAllocator {
     bridge::Context& context = bridge::context_for(device);
     used_ = true;
     if (bytes == 0) return {nullptr, nullptr, &release, device};
-    vulkan::Pool& pool = context.stream.pool;
+    const vulkan::Pool& pool = context.stream.pool;
     try {
-      auto* block = new vulkan::Block(pool.allocate(bytes));
+      auto* block = new vulkan::Block(context.stream.allocate(bytes));
       // NOLINTNEXTLINE(performance-no-int-to-ptr): only kernels follow it
       return {reinterpret_cast<void*>(block->span().address()), block, &release, device};
     } catch (const c10::OutOfMemoryError& error) {

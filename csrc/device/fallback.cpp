@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "bridge/graph.h"
 #include "device/device.h"
 #include "device/generator.h"
 #include "device/registration.h"
@@ -43,19 +44,17 @@ void call_as_for_cuda(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 void fall_back_by(const std::string& name, const std::string& dtypes,
                   c10::function_ref<void()> work) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!is_forbidden(), "gpuops: ", name,
-                              " has no Vulkan kernel for this "
-                              "call (",
-                              dtypes,
-                              "), and GPUOPS_FALLBACK=error forbids running it on "
-                              "the CPU");
+  const std::string lack =
+      c10::str("gpuops: ", name, " has no Vulkan kernel for this call (", dtypes, ")");
+  bridge::refuse_during_capture(lack + ", so it");
+  TORCH_CHECK_NOT_IMPLEMENTED(!is_forbidden(), lack,
+                              ", and GPUOPS_FALLBACK=error forbids running it on the CPU");
   work();  // first, since kernels leave it to the CPU to explain what is wrong with a bad call
   std::unique_lock lock(counts_mutex);
   if (++counts()[name] > 1) return;
   lock.unlock();
-  TORCH_WARN(
-      "gpuops: ", name, " has no Vulkan kernel for this call (", dtypes,
-      "), so it runs on the CPU, which is slow. torch.vulkan.fallbacks() counts such calls.");
+  TORCH_WARN(lack,
+             ", so it runs on the CPU, which is slow. torch.vulkan.fallbacks() counts such calls.");
 }
 
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 
+#include "bridge/graph.h"
 #include "device/device.h"
 
 namespace gpuops::device {
@@ -13,10 +14,14 @@ namespace {
 
 class Generator final : public c10::GeneratorImpl {
  public:
-  explicit Generator(c10::Device device)
-      : GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+  explicit Generator(c10::Device device, uint64_t seed = c10::default_rng_seed_val)
+      : GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
+        state_{.seed = seed, .offset = 0} {}
 
-  void set_current_seed(uint64_t seed) override { state_ = {.seed = seed, .offset = 0}; }
+  void set_current_seed(uint64_t seed) override {
+    bridge::refuse_during_capture("Seeding a generator");
+    state_ = {.seed = seed, .offset = 0};
+  }
   uint64_t current_seed() const override { return state_.seed; }
   void set_offset(uint64_t offset) override { state_.offset = offset; }
   uint64_t get_offset() const override { return state_.offset; }
@@ -44,7 +49,7 @@ class Generator final : public c10::GeneratorImpl {
     return copy;
   }
 
-  Philox state_{.seed = c10::default_rng_seed_val, .offset = 0};
+  Philox state_;
 };
 
 }  // namespace
@@ -59,8 +64,9 @@ const at::Generator& default_generator(c10::Device device) {
   const std::scoped_lock lock(mutex);
   at::Generator& generator = (*generators)[resolved(device).index()];
   if (!generator.defined()) {
-    generator = new_generator(device);
-    generator.seed();
+    // Not by `seed`, which a capture refuses.
+    generator =
+        at::make_generator<Generator>(resolved(device), c10::detail::getNonDeterministicRandom());
   }
   return generator;
 }
@@ -70,6 +76,7 @@ Philox reserve_philox(const std::optional<at::Generator>& generator, c10::Device
   TORCH_CHECK(chosen.device().type() == kType, "Expected a 'vulkan' device type for generator but ",
               "found '", chosen.device().type(), "'; make one with torch.Generator('vulkan')");
   const std::scoped_lock lock(chosen.mutex());
+  if (bridge::Graph* graph = bridge::Graph::capturing()) graph->note_draw(chosen);
   const Philox philox{.seed = chosen.current_seed(), .offset = chosen.get_offset()};
   chosen.set_offset(philox.offset + 1);
   return philox;

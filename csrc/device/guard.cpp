@@ -3,6 +3,7 @@
 
 #include "bridge/context.h"
 #include "bridge/devices.h"
+#include "bridge/graph.h"
 #include "bridge/interrupt.h"
 #include "device/device.h"
 
@@ -18,6 +19,7 @@ struct Event {
 };
 
 void synchronize(c10::Device device) {
+  bridge::refuse_during_capture("Waiting for the device");
   bridge::Context& context = bridge::context_for(resolved(device));
   const auto lock = bridge::lock_device(context.mutex);
   context.stream.check();
@@ -70,6 +72,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   void record(void** handle, const c10::Stream& stream, c10::DeviceIndex /*index*/,
               c10::EventFlag flag) const override {
+    bridge::refuse_during_capture("Recording an event");
     bridge::Context& context = bridge::context_for(stream.device());
     if (*handle == nullptr) *handle = new Event;
     Event& event = *static_cast<Event*>(*handle) = {.context = &context};

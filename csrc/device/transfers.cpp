@@ -1,9 +1,15 @@
 #include "device/transfers.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
 #include <cstring>
 
 #include "bridge/context.h"
 #include "bridge/devices.h"
+#include "bridge/graph.h"
 #include "bridge/interrupt.h"
 #include "bridge/resident_ranges.h"
 #include "device/device.h"
@@ -85,9 +91,33 @@ void copy_pinned(Context& context, const Span& to, const Span& from, uint64_t by
   context.wait_idle();
 }
 
+// Does not wait, so the result has its values only once a later event has passed.
+at::Tensor start_download(const at::Tensor& tensor) {
+  bridge::refuse_during_capture("Reading a value on the host");
+  TORCH_CHECK(tensor.device().type() == kType && tensor.is_contiguous() && tensor.numel() > 0,
+              "_start_download: expected a contiguous vulkan tensor that is not empty");
+  const c10::DeviceGuard guard(tensor.device());
+  at::Tensor pinned = at::detail::empty_generic(tensor.sizes(), pinned_allocator(),
+                                                c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                                tensor.scalar_type(), std::nullopt);
+  const auto range = pinned_ranges().find(pinned.const_data_ptr());
+  TORCH_INTERNAL_ASSERT(range);
+  Context& context = *range->context;
+  const auto lock = bridge::lock_device(context.mutex);
+  record_copy(context, range->span,
+              find_on_device(context, tensor.const_data_ptr(), tensor.nbytes()), tensor.nbytes());
+  context.stream.hold(std::make_shared<c10::Storage>(pinned.storage()), 0);
+  return pinned;
+}
+
 }  // namespace
 
+TORCH_LIBRARY_FRAGMENT(gpuops, m) {
+  m.def("_start_download(Tensor tensor) -> Tensor", &start_download);
+}
+
 void upload(c10::Device device, void* to, const void* from, size_t bytes, bool may_wait) {
+  bridge::refuse_during_capture("A copy from the host");
   Context& context = bridge::context_for(device);
   const auto lock = bridge::lock_device(context.mutex);
   const Span target = find_on_device(context, to, bytes);
@@ -103,12 +133,14 @@ void upload(c10::Device device, void* to, const void* from, size_t bytes, bool m
     copy_on_host(staged.mapped(), static_cast<const std::byte*>(from) + done, count);
     staged.buffer->flush(staged.offset, count);
     record_copy(context, target + done, staged, count);
-    context.stream.hold(std::move(block), round_up(count, vulkan::Pool::kAlignment));
-    count >= kLargeBytes ? context.stream.flush() : context.stream.submit({});
+    context.stream.hold(std::make_shared<vulkan::Block>(std::move(block)),
+                        round_up(count, vulkan::Pool::kAlignment));
+    count >= kLargeBytes ? context.stream.flush() : context.stream.pause();
   }
 }
 
 void download(c10::Device device, void* to, const void* from, size_t bytes) {
+  bridge::refuse_during_capture("Reading a value on the host");
   Context& context = bridge::context_for(device);
   const auto lock = bridge::lock_device(context.mutex);
   const Span source = find_on_device(context, from, bytes);
@@ -126,7 +158,8 @@ void download(c10::Device device, void* to, const void* from, size_t bytes) {
     try {
       context.wait_idle();
     } catch (...) {
-      context.stream.hold(std::move(block), 0);  // the copy may still be to come
+      // The copy may still be to come.
+      context.stream.hold(std::make_shared<vulkan::Block>(std::move(block)), 0);
       throw;
     }
     context.raise_fault();

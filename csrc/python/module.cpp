@@ -5,6 +5,7 @@
 
 #include "bridge/cuda/interop.h"
 #include "bridge/devices.h"
+#include "bridge/graph.h"
 #include "device/device.h"
 #include "python/lifetime.h"
 #include "vulkan/counters.h"
@@ -90,6 +91,14 @@ PYBIND11_MODULE(_C, module) {
   module.def("torch_devices", &bridge::torch_devices, without_gil);
   module.def("in_forked_child", &bridge::in_forked_child);
   module.def("fallbacks", &device::fallbacks);
+  py::class_<bridge::Graph>(module, "Graph")
+      .def(py::init([](c10::DeviceIndex index) {
+        const py::gil_scoped_release opening_the_device;
+        return std::make_unique<bridge::Graph>(c10::Device(device::kType, index));
+      }))
+      .def("end_capture", &bridge::Graph::end_capture)
+      .def("replay", &bridge::Graph::replay, without_gil);
+  module.def("is_capturing", [] { return bridge::Graph::capturing() != nullptr; });
   module.def("shaders", [] {
     py::list names;
     for (const auto& shader : vulkan::embedded_spirv()) names.append(shader.first);

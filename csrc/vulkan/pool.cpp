@@ -44,13 +44,13 @@ std::array<std::span<std::byte>, 2> Block::guards() const {
   return {whole.first(margin_), whole.subspan(margin_ + owned_bytes_)};
 }
 
-Block Pool::allocate(uint64_t bytes) {
+Block Pool::allocate(uint64_t bytes, uint64_t arena) {
   const uint64_t margin = tuned("guard_blocks", 0) != 0 ? kAlignment : 0;
   const uint64_t size = round_up(std::max<uint64_t>(bytes, 1), kAlignment) + 2 * margin;
   // The validation layer knows only where buffers end, so for it each block is a buffer.
   const bool alone = validation() == Validation::Addresses;
   const bool small = size <= kSmallBlock && !alone;
-  std::optional<Span> span = alone ? std::nullopt : carve(size, small);
+  std::optional<Span> span = alone ? std::nullopt : carve(size, {arena, small});
   if (!span) {
     // Idle segments have just proved too small. Dropping them keeps the cache near the peak use.
     if (!small && trimmer_ == Trimmer::Pool) trim();
@@ -59,7 +59,8 @@ Block Pool::allocate(uint64_t bytes) {
     span = Span{.buffer = source_(capacity)};
     for (Gauge* gauge : {&reserved, &counters.reserved}) gauge->add(capacity);
     const std::scoped_lock lock(mutex_);
-    Segment& segment = segments_[span->address()] = {.buffer = span->buffer, .small = small};
+    Segment& segment =
+        segments_[span->address()] = {.buffer = span->buffer, .kind = {arena, small}};
     add_gap(segment, size, capacity - size);
   }
   for (Gauge* gauge : {&allocated, &counters.allocated}) gauge->add(size);
@@ -71,18 +72,18 @@ Block Pool::allocate(uint64_t bytes) {
 void Pool::add_gap(Segment& segment, uint64_t offset, uint64_t size) {
   if (size == 0) return;
   segment.gaps.emplace(offset, size);
-  gaps_.insert({segment.small, size, segment.buffer->address(), offset});
+  gaps_.insert({segment.kind, size, segment.buffer->address(), offset});
 }
 
 void Pool::remove_gap(Segment& segment, uint64_t offset, uint64_t size) {
   segment.gaps.erase(offset);
-  gaps_.erase({segment.small, size, segment.buffer->address(), offset});
+  gaps_.erase({segment.kind, size, segment.buffer->address(), offset});
 }
 
-std::optional<Span> Pool::carve(uint64_t size, bool small) {
+std::optional<Span> Pool::carve(uint64_t size, Kind kind) {
   const std::scoped_lock lock(mutex_);
-  const auto found = gaps_.lower_bound({small, size, 0, 0});
-  if (found == gaps_.end() || found->small != small) return std::nullopt;
+  const auto found = gaps_.lower_bound({kind, size, 0, 0});
+  if (found == gaps_.end() || found->kind != kind) return std::nullopt;
   const Gap gap = *found;
   Segment& segment = segments_.at(gap.segment);
   remove_gap(segment, gap.offset, gap.size);
@@ -108,6 +109,17 @@ void Pool::release(const Span& span, uint64_t size) {
   add_gap(segment, start, end - start);
 }
 
+void Pool::dissolve(uint64_t arena) {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [address, segment] : segments_) {
+    if (segment.kind.arena != arena) continue;
+    const auto gaps = segment.gaps;
+    for (const auto [offset, size] : gaps) remove_gap(segment, offset, size);
+    segment.kind.arena = 0;
+    for (const auto [offset, size] : gaps) add_gap(segment, offset, size);
+  }
+}
+
 void Pool::trim() {
   std::vector<std::shared_ptr<const Buffer>> idle;  // destroyed outside the lock, as that may block
   const std::scoped_lock lock(mutex_);
@@ -115,7 +127,8 @@ void Pool::trim() {
     const auto entry = next++;
     Segment& segment = entry->second;
     const uint64_t capacity = segment.buffer->size();
-    if (segment.gaps.empty() || segment.gaps.begin()->second != capacity) continue;
+    if (segment.kind.arena != 0 || segment.gaps.empty()) continue;
+    if (segment.gaps.begin()->second != capacity) continue;
     for (Gauge* gauge : {&reserved, &counters.reserved}) gauge->remove(capacity);
     remove_gap(segment, 0, capacity);
     idle.push_back(std::move(segment.buffer));

@@ -54,8 +54,10 @@ class Pool {
   explicit Pool(Source source, Trimmer trimmer = Trimmer::Pool)
       : source_(std::move(source)), trimmer_(trimmer) {}
 
-  // With the tuning `guard_blocks`, mapped blocks lie between guard bytes.
-  Block allocate(uint64_t bytes);
+  // With the tuning `guard_blocks`, mapped blocks lie between guard bytes. An `arena` other than 0
+  // has buffers of its own, which serve no other and are not trimmed until it is dissolved.
+  Block allocate(uint64_t bytes, uint64_t arena = 0);
+  void dissolve(uint64_t arena);
   // Drops the buffers that hold no block.
   void trim();
   // Where a range of device addresses lies, if one of the pool's buffers holds it.
@@ -67,15 +69,23 @@ class Pool {
  private:
   friend class Block;
 
+  // Blocks of different kinds share no buffer.
+  struct Kind {
+    uint64_t arena;
+    bool small;
+
+    auto operator<=>(const Kind&) const = default;
+  };
+
   struct Segment {
     std::shared_ptr<const Buffer> buffer;
-    bool small;
+    Kind kind;
     std::map<uint64_t, uint64_t> gaps;  // offset to size
   };
 
   // Ordered so that the first one that fits is the tightest.
   struct Gap {
-    bool small;
+    Kind kind;
     uint64_t size;
     uint64_t segment;
     uint64_t offset;
@@ -83,7 +93,7 @@ class Pool {
     auto operator<=>(const Gap&) const = default;
   };
 
-  std::optional<Span> carve(uint64_t size, bool small);
+  std::optional<Span> carve(uint64_t size, Kind kind);
   void release(const Span& span, uint64_t size);
   void add_gap(Segment& segment, uint64_t offset, uint64_t size);
   void remove_gap(Segment& segment, uint64_t offset, uint64_t size);

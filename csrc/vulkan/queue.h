@@ -42,7 +42,8 @@ class Queue {
   void use(const std::shared_ptr<const Buffer>& buffer);
 
   // Uploads, fills and writes may overlap each other, and so may downloads. Any other command
-  // waits for all earlier ones, except a dispatch that is `independent` of the one before it.
+  // waits for all earlier ones, except a dispatch that is `independent` of those since the
+  // last barrier.
   void upload(const Span& from, const Span& to, uint64_t bytes);
   void fill(const Span& to, uint64_t bytes, uint32_t word);
   // A few words, which the command itself carries.
@@ -51,9 +52,9 @@ class Queue {
   void dispatch(const Specialization& kernel, std::span<const std::byte> push, uint64_t groups,
                 bool independent);
   void stamp(const std::shared_ptr<const Timestamp>& timestamp);
-  // Makes the next command wait for all earlier ones, whatever it is.
+  // Keeps the next transfer from overlapping the earlier ones.
   void separate() {
-    if (phase_ != Phase::Start) phase_ = Phase::Separated;
+    if (phase_ == Phase::Upload || phase_ == Phase::Download) phase_ = Phase::Separated;
   }
 
   bool is_recording() const { return recording_ != nullptr; }

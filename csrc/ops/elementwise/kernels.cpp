@@ -26,6 +26,14 @@ bool takes_vectors(const Map& map, int64_t items) {
   });
 }
 
+int64_t last_offset(const Map& map, const Operand& operand) {
+  int64_t offset = 0;
+  for (size_t d = 0; d < std::min(operand.strides.size(), map.sizes.size()); ++d) {
+    offset += (map.sizes[d] - 1) * operand.strides[d];
+  }
+  return offset;
+}
+
 void dispatch(bridge::Launch& launch, const Map& map) {
   int64_t widest = 2;
   for (const Operand& operand : map.operands) widest = std::max(widest, bytes_of(operand.type));
@@ -39,9 +47,12 @@ void dispatch(bridge::Launch& launch, const Map& map) {
                                 .threads = u32(count - vectors * (items - 1))};
   for (size_t d = 0; d + 1 < map.sizes.size(); ++d) parameters.sizes[d] = u32(map.sizes[d]);
   for (size_t i = 0; i < shader::OPERANDS; ++i) {
-    parameters.addresses[i] = map.operands[i].address;
-    std::ranges::transform(map.operands[i].strides, &parameters.strides[i * shader::MAX_DIMS], u32);
-    launch.count_traffic(count * bytes_of(map.operands[i].type));
+    const Operand& operand = map.operands[i];
+    parameters.addresses[i] = operand.address;
+    std::ranges::transform(operand.strides, &parameters.strides[i * shader::MAX_DIMS], u32);
+    if (const int64_t bytes = bytes_of(operand.type)) {
+      launch.declare(operand.address, last_offset(map, operand) + bytes, i == 0, count * bytes);
+    }
   }
   const uint32_t threads = workgroup_size(launch.device(), tuned("elementwise.threads", 256));
   const auto& shader = map.real ? shader::map_reals : shader::map_integers;
@@ -71,14 +82,13 @@ Map narrowed(Map map, size_t dim, int64_t start, int64_t length) {
 // The dimension to halve, if offsets or the count would not fit 31 bits.
 std::optional<size_t> oversized_dimension(const Map& map) {
   for (const Operand& operand : map.operands) {
-    int64_t extent = 0;
+    if (last_offset(map, operand) < kMostOffset) continue;
     size_t longest = 0;
     const auto reach = [&](size_t d) { return (map.sizes[d] - 1) * operand.strides[d]; };
     for (size_t d = 0; d < operand.strides.size(); ++d) {
-      extent += reach(d);
       if (reach(d) > reach(longest)) longest = d;
     }
-    if (extent >= kMostOffset) return longest;
+    return longest;
   }
   return std::nullopt;
 }
@@ -106,7 +116,7 @@ void launch_map(c10::Device device, Map map) {
     map.sizes = {1};
     for (Operand& operand : map.operands) operand.strides = {0};
   }
-  bridge::Launch launch(device);
+  bridge::Launch launch(device, bridge::Overlap::WhenDisjoint);
   const bool divides = map.op == shader::DIV_TRUNC || map.op == shader::DIV_FLOOR ||
                        map.op == shader::REMAINDER || map.op == shader::FMOD;
   if (divides && !map.real) map.extra = launch.fault_slot("ZeroDivisionError: integer division");

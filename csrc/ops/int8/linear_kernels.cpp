@@ -139,7 +139,7 @@ void launch_linear(const Linear& linear, const Tensor& result) {
   const double flops =
       2.0 * static_cast<double>(std::min(result.size(0), kPackRows) * features * linear.columns);
   for (int64_t first = 0; first < features;) {
-    bridge::Launch launch(result.device());
+    bridge::Launch launch(result.device(), bridge::Overlap::WhenDisjoint);
     const int64_t count =
         std::min({most, launch.step_for(features, flops, kPackRows), features - first});
     Multiplier(launch, ready).run(result, {first, count});

@@ -270,7 +270,7 @@ void Product::transpose() {
 void launch_product(c10::Device device, Product product) {
   if (product.result.numel() == 0) return;
   simplify(product);
-  bridge::Launch launch(device);
+  bridge::Launch launch(device, bridge::Overlap::WhenDisjoint);
   Recorder(launch, product).record();
   launch.finish();
 }

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuops import _C
 from gpuops.device._after_import import after_import
 
 
@@ -110,7 +111,7 @@ def skip_the_warm_up(modeling: Any) -> None:
 
 
 def change_trainers_choice(module: Any, choose: Callable[[Any, Any], torch.device]) -> None:
-    """`choose` takes the TrainingArguments, and the function that has chosen their device so far."""
+    """`choose` takes the TrainingArguments, and the function that chose their device so far."""
     arguments = module.TrainingArguments
     before = vars(arguments)["_setup_devices"].func
     arguments._setup_devices = functools.cached_property(lambda self: choose(self, before))
@@ -127,6 +128,12 @@ def follow_the_trainer(module: Any) -> None:
         return device
 
     change_trainers_choice(module, choose)
+
+
+def report_captures(import_utils: Any) -> None:
+    """transformers leaves out its reads on the host during a capture, if it knows of one."""
+    on_cuda = import_utils.is_cuda_stream_capturing
+    import_utils.is_cuda_stream_capturing = lambda: _C.is_capturing() or on_cuda()
 
 
 def refuse_inductor(compile_fx: Any) -> None:
@@ -153,6 +160,7 @@ ADAPTERS: dict[str, Callable[[Any], None]] = {
     "safetensors": open_on_the_host,
     "safetensors.torch": open_on_the_host,
     "transformers.modeling_utils": skip_the_warm_up,
+    "transformers.utils.import_utils": report_captures,
     "transformers.training_args": follow_the_trainer,
 }
 

@@ -10,6 +10,9 @@ from torch import Tensor
 import gpuops
 from gpuops import _C
 from gpuops._native import ops
+from gpuops.device._graph import Graph as Graph
+from gpuops.device._graph import graph as graph
+from gpuops.device._graph import is_current_stream_capturing as is_current_stream_capturing
 
 Device = torch.device | str | int | None
 
