@@ -25,6 +25,13 @@ bool saves_privately(const Tensor& input);
 // Whether nothing but `tensor` can see its memory.
 bool is_sole_owner(const Tensor& tensor);
 
+// For a backward op, which refuses tensors that require grad even under create_graph.
+template <class Compute>
+auto without_grad(const Compute& compute) {
+  const c10::NoGradGuard no_grad;
+  return compute();
+}
+
 // Called in backward. Under create_graph, makes differentiating `gradient` raise.
 Tensor without_second_derivative(const Tensor& gradient, const Tensor& upstream);
 

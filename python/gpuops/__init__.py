@@ -19,6 +19,7 @@ from gpuops._runtime import (
 from gpuops.ops.attention import cached_attention
 from gpuops.ops.int8 import PackedInt8, dequantize_int8, int8_linear, quantize_pack_int8
 from gpuops.ops.kv_cache import kv_cache_update
+from gpuops.ops.layers import gated_activation, rms_norm, rope
 from gpuops.ops.loss import (
     CrossEntropyStats,
     fused_cross_entropy,
@@ -48,6 +49,7 @@ __all__ = [
     "empty_cache",
     "fused_cross_entropy",
     "fused_cross_entropy_",
+    "gated_activation",
     "int8_linear",
     "is_resident",
     "kv_cache_update",
@@ -58,6 +60,8 @@ __all__ = [
     "reset_peak_stats",
     "resident",
     "resident_allocations",
+    "rms_norm",
+    "rope",
     "set_device",
     "stats",
     "synchronize",

@@ -225,6 +225,28 @@ def test_attention_over_an_int8_cache(place, tracer):
         assert_attention(result, attention_reference(host(query), k, v, length))
 
 
+class Layers(torch.nn.Module):
+    def forward(self, x, weight, angles):
+        heads = torch.ops.gpuops.rms_norm(x, weight, weight_offset=1.0).transpose(1, 2)
+        q, k = torch.ops.gpuops.rope(heads, heads * 2, angles.cos(), angles.sin())
+        return torch.ops.gpuops.gated_activation(q, k, "gelu_tanh")
+
+
+@any_tracer
+def test_fused_layers(device, tracer):
+    def inputs(batch, length):
+        shapes = (batch, length, 6, 16), (16,), (batch, length, 8)
+        x, weight, angles = (torch.randn(shape, device=device) for shape in shapes)
+        return x.requires_grad_(), weight.requires_grad_(), angles
+
+    module = tracer(Layers(), inputs(3, 5))
+    for batch, length in [(3, 5), (2, 7)]:
+        given = inputs(batch, length)
+        results = module(*given), Layers()(*given)
+        gradients = [torch.autograd.grad(result.square().sum(), given[:2]) for result in results]
+        torch.testing.assert_close(*zip(results, gradients, strict=True))
+
+
 def test_compiled_decoding_neither_recompiles_nor_copies_the_cache(place):
     step = torch.compile(gpuops.cached_attention, fullgraph=True, dynamic=True)
     caches = [place(torch.zeros(3, 4096, 2, 8)) for _ in "kv"]
@@ -298,6 +320,7 @@ def opcheck_cases(device):
     leaf, weight = logits.clone().requires_grad_(), torch.rand(20, device=device)
     square = torch.randn(20, 20, device=device, requires_grad=True)
     codes, scales = cache.to(torch.int8), cache[..., 0].clone()
+    heads = value.transpose(1, 2).detach().requires_grad_()
     fresh = {"key": -value, "value": value + 1}
     packed, bias = gpuops.quantize_pack_int8(square), weight.clone().requires_grad_()
     return {
@@ -322,6 +345,9 @@ def opcheck_cases(device):
         "dequantize": (ops.dequantize_int8.default, tuple(gpuops.quantize_pack_int8(logits)), {}),
         "int8 linear": (ops.int8_linear.default, (leaf, *packed, bias), {}),
         "packed linear": (ops.int8_linear.packed, (*packed, *packed, bias), {}),
+        "rms norm": (ops.rms_norm.default, (leaf, bias), {"weight_offset": 1.0}),
+        "gated": (ops.gated_activation.default, (leaf, logits, "gelu_tanh"), {}),
+        "rope": (ops.rope.default, (heads, heads[:, :1], logits[..., :4], -logits[..., :4]), {}),
         "resident": (ops.resident.default, (leaf,), {}),
     }
 

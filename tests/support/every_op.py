@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from attention_reference import assert_attention, attention_reference
 from int8_reference import assert_linear, check_computed_scales, check_packed, codes_of
+from layer_reference import assert_rounded, layer_reference, layer_results
 from linear_reference import assert_gradients, head, linear_reference
 from loss_reference import assert_gradient, assert_loss, problem, reference
 from placement import host, same_bits
@@ -161,6 +162,28 @@ def int8_linear(rows=9, width=50):
     return Case(inputs, call, lambda result: assert_linear(result, packed_x, weight, bias))
 
 
+def layer(name, inputs):
+    expected = layer_reference(name, inputs.values())
+
+    def call(**given):
+        return layer_results(name, [given[key] for key in inputs])
+
+    return Case(inputs, call, lambda *results: assert_rounded(results, expected))
+
+
+def rms_norm(rows=9, width=50):
+    return layer("rms_norm", {"x": torch.randn(rows, width), "weight": torch.randn(width)})
+
+
+def gated_activation(rows=9, width=50):
+    return layer("gated_activation", {name: torch.randn(rows, width) for name in ("gate", "up")})
+
+
+def rope(rows=9, width=50):
+    heads = {name: torch.randn(1, 2, rows, width) for name in "qk"}
+    return layer("rope", heads | {name: torch.randn(1, rows, width) for name in ("cos", "sin")})
+
+
 def round_trip(rows=9, width=50):
     values = torch.randn(rows, width)
 
@@ -183,6 +206,9 @@ OPS = {
     "quantize_pack_int8": quantize,
     "dequantize_int8": dequantize,
     "int8_linear": int8_linear,
+    "rms_norm": rms_norm,
+    "gated_activation": gated_activation,
+    "rope": rope,
     "resident": round_trip,
 }
 

@@ -1,6 +1,17 @@
 """Cases that together reach every kernel variant, for `python -m gpuops` and the vendors' test."""
 
-from gpuops._selfcheck import aten, attention, indexing, int8, kv_cache, loss, matmul, optim, sdpa
+from gpuops._selfcheck import (
+    aten,
+    attention,
+    indexing,
+    int8,
+    kv_cache,
+    layers,
+    loss,
+    matmul,
+    optim,
+    sdpa,
+)
 
 FAMILIES = (
     loss,
@@ -12,5 +23,6 @@ FAMILIES = (
     sdpa,
     optim,
     indexing,
+    layers,
 )
 CASES = {case.name: case for family in FAMILIES for case in family.CASES}

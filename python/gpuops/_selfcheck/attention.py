@@ -21,6 +21,7 @@ def attention(
     cache: str,
     group: int = 4,
     softcap: float | None = None,
+    holes: bool = False,
 ) -> Reference:
     tokens, keys = STEPS[step]
     query = torch.randn(BATCH, tokens, HEADS * group, dim).to(dtype)
@@ -36,6 +37,7 @@ def attention(
 
     k_cache, v_cache = placed(codes if cache == "int8" else floats.to(dtype))
     k_scales, v_scales = placed(scales) if cache == "int8" else (None, None)
+    shown = (torch.rand(BATCH, keys) < 0.7) | (torch.arange(keys) == 0) | (not holes)
     result = gpuops.cached_attention(
         query.to(device),
         k_cache,
@@ -44,6 +46,7 @@ def attention(
         softcap=softcap,
         k_scales=k_scales,
         v_scales=v_scales,
+        key_mask=shown.to(device) if holes else None,
     )
 
     def reference() -> list[Comparison]:
@@ -52,7 +55,7 @@ def attention(
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         future = torch.ones(tokens, keys, dtype=torch.bool).triu(keys - tokens + 1)
-        weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+        weights = scores.masked_fill(future | ~shown[:, None, None], -torch.inf).softmax(-1)
         exact, terms = ((weights @ values).transpose(1, 2) for values in (v, v.abs()))
         # Matrix kernels round the weights to the query's type.
         return [Comparison("the result", result, exact, (1e-5 + torch.finfo(dtype).eps) * terms)]
@@ -66,6 +69,7 @@ CASES = [
     *of(step=USUAL, cache=CACHES),
     *of(dtype=torch.float16, dim=20, step="prompt", cache="float", group=1, softcap=5.0),
     *of(dtype=torch.bfloat16, dim=128, step="long", cache="float"),
+    *of(dtype=torch.bfloat16, dim=128, step=["split", "prompt"], cache="float", holes=True),
     *of(dim=256, step=USUAL, cache=CACHES, model_size=True),
     *of(dtype=torch.bfloat16, step=USUAL, cache=CACHES, group=[1, 8], model_size=True),
     *of(dtype=torch.bfloat16, dim=256, step=USUAL, cache="float", softcap=50.0, model_size=True),

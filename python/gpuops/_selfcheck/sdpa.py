@@ -10,7 +10,12 @@ from gpuops._selfcheck.comparison import Comparison
 
 HEADS, GROUP = 2, 4
 # Sequences, queries and keys.
-STEPS = {"prompt": (1, 150, 150), "decode": (1, 1, 300), "split": (1, 1, 5000), "batch": (32, 1, 40)}
+STEPS = {
+    "prompt": (1, 150, 150),
+    "decode": (1, 1, 300),
+    "split": (1, 1, 5000),
+    "batch": (32, 1, 40),
+}
 
 
 def attention(

@@ -1,0 +1,32 @@
+"""The small layers of a transformer, each as one kernel."""
+
+from torch import Tensor
+
+from gpuops._native import ops
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0) -> Tensor:
+    """`x / sqrt(mean(x ** 2) + eps) * (weight_offset + weight)` over the last dimension.
+
+    The result has the dtype of `x`. Gemma's norms have a `weight_offset` of 1.
+    """
+    return ops.rms_norm.default(x, weight, eps, weight_offset=weight_offset)
+
+
+def rope(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, unsqueeze_dim: int = 1
+) -> tuple[Tensor, Tensor]:
+    """Rotates queries and keys, as transformers' `apply_rotary_pos_emb` does.
+
+    Args:
+        q, k: Usually `[batch, heads, seq, dim]`. Each result has its input's shape and dtype.
+        cos, sin: Usually `[batch, seq, dim]`. If they are narrower than a head, the rest of it is
+            left as it is. They get no gradient.
+        unsqueeze_dim: Where `cos` and `sin` lack the dimension of the heads.
+    """
+    return ops.rope.default(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
+
+
+def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
+    """`activation(gate) * up`, for "silu" or "gelu_tanh". The two have one shape and dtype."""
+    return ops.gated_activation.default(gate, up, activation)

@@ -1,0 +1,61 @@
+// result = activation(gate) * up, or the gradients of that. A thread takes one vector.
+#include "../common/interface.h"
+
+BEGIN_FAMILY(gated);
+
+BEGIN_CONSTANTS;
+CONSTANT(3, bool, GELU, false);  // its approximation by tanh; otherwise SiLU
+CONSTANT(4, bool, BACKWARD, false);
+CONSTANT(5, bool, WHOLE_VECTORS, true);
+END_CONSTANTS;
+
+struct Parameters {
+  Rows gate;
+  Rows up;
+  Rows upstream;
+  Address results[2];  // contiguous; in backward, the gradients of `gate` and `up`
+  uint rows;
+  uint width;
+};
+SHADER(gated_activation, Parameters);
+
+END_FAMILY;
+
+#ifndef __cplusplus
+#include "../common/floats.glsl"
+#include "../common/rows.glsl"
+// After floats.glsl
+#include "../common/row_items.glsl"
+
+PUSH_CONSTANTS(Parameters);
+
+// Both activations are x sigmoid(x (LINEAR + CUBIC x^2)).
+#define LINEAR (GELU ? 1.5957691216 : 1.0)
+#define CUBIC (1.5957691216 * 0.044715)
+
+void main() {
+  uint vectors = ceil_div(p.width, VECTOR_ITEMS);
+  uint thread = group_index() * THREADS + gl_LocalInvocationIndex;
+  uint row = thread / vectors;
+  if (row >= p.rows) return;
+  uint vector = thread - row * vectors;
+  Items gate = load_items(TYPE, row_address(p.gate, row), vector, p.width, WHOLE_VECTORS);
+  Items up = load_items(TYPE, row_address(p.up, row), vector, p.width, WHOLE_VECTORS);
+  Items upstream =
+      BACKWARD ? load_items(TYPE, row_address(p.upstream, row), vector, p.width, WHOLE_VECTORS)
+               : up;
+
+  FOR_QUADS(q) {
+    vec4 x = gate[q];
+    // The sigmoid is exactly 0 or 1 long before the square could overflow.
+    vec4 cubic = GELU ? CUBIC * min(x * x, 1e4) : vec4(0);
+    vec4 open = 1 / (1 + exp2(-LOG2_E * x * (LINEAR + cubic)));
+    vec4 slope = open + x * open * (1 - open) * (LINEAR + 3 * cubic);
+    gate[q] = BACKWARD ? upstream[q] * up[q] * slope : x * open * up[q];
+    up[q] = upstream[q] * (x * open);
+  }
+  uint64_t start = uint64_t(row) * p.width * ITEM_BYTES;
+  store_items(p.results[0] + start, vector, p.width, WHOLE_VECTORS, gate);
+  if (BACKWARD) store_items(p.results[1] + start, vector, p.width, WHOLE_VECTORS, up);
+}
+#endif
