@@ -85,6 +85,7 @@ void score(uint first, uint end) {
     [[unroll]] for (uint step = 1; step < LANES; step *= 2)
       scores[i] += subgroupShuffleXor(scores[i], step);
     scores[i] = first + i / ROWS * WAYS < end ? capped(scores[i]) : -FLOAT_INFINITY;
+    if (MASKED && !is_shown(first + i / ROWS * WAYS)) scores[i] = -FLOAT_INFINITY;
   }
 }
 

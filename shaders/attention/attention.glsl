@@ -27,6 +27,10 @@ struct Band {
   bool faulty;
 };
 
+// The mask of the band's first keys. Later ones are not hidden.
+Address key_mask;
+uint masked_keys;
+
 int64_t index_of(Indices indices, uint sequence) {
   if (indices.address == 0) return indices.otherwise;
   // See load_optional.
@@ -47,6 +51,10 @@ Band band_of(uint sequence) {
   Band band = Band(0, NOTHING, p.problem.window, false);
   int64_t start = index_of(starts, p.first_sequence + sequence);
   int64_t first = index_of(firsts, p.first_sequence + sequence);
+  if (MASKED) {
+    key_mask = p.problem.mask.address + (p.first_sequence + sequence) * p.problem.mask.sequence;
+    masked_keys = 0;
+  }
   if (start == -1) return band;
   bool bad_start = start < 0 || start > last_start;
   band.faulty = bad_start || first < 0;
@@ -62,7 +70,17 @@ Band band_of(uint sequence) {
               : FEW_REGISTERS           ? modulo(uint64_t(first), capacity)
                                         : uint(uint64_t(first) % capacity);
   band.own = int(max(start - first, NOTHING));
+  if (MASKED && first < p.problem.mask_length) {
+    key_mask += first;
+    masked_keys = uint(min(p.problem.mask_length - first, int64_t(capacity)));
+  }
   return band;
+}
+
+bool is_shown(uint key) {
+  if (!MASKED) return true;
+  uint shown = uint(Byte(key_mask + (key < masked_keys ? key : 0)).value);
+  return key >= masked_keys || shown != 0;
 }
 
 // A token sees the keys from x up to, but without, y.

@@ -198,7 +198,8 @@ void attend(uvec2 keys) {
       FETCH(v_held, v, V_VECTORS, V_DIM, first);
     }
     score();
-    weigh(first + lane < keys.y, scales.x, scales.y);
+    bool shown = is_shown(first + lane);
+    weigh(first + lane < keys.y && shown, scales.x, scales.y);
     scales = fetch_scales(first + stride + lane);
     STAGE(v_held, V_VECTORS);
     if (BOTH_IN_FLIGHT) {

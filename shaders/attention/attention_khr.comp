@@ -66,6 +66,7 @@ void weigh(uint token, uint key) {
     vec4 raw = floats[token * FLOAT_LINE + q] * score_scale();
     [[unroll]] for (uint i = 0; i < 4; ++i) {
       scores[q][i] = key + 4 * q + i - seen.x < seen.y - seen.x ? capped(raw[i]) : -FLOAT_INFINITY;
+      if (MASKED && !is_shown(key + 4 * q + i)) scores[q][i] = -FLOAT_INFINITY;
     }
     top = max(top, max_of(scores[q]));
   }

@@ -9,6 +9,7 @@ CONSTANT(4, uint, K_DIM, 128);
 CONSTANT(5, uint, V_DIM, 128);
 CONSTANT(6, bool, WHOLE_VECTORS, true);  // every head of the query and the caches
 CONSTANT(7, bool, CAPPED, false);
+CONSTANT(22, bool, MASKED, false);  // not in attention_nv2.comp
 // attention.comp and attention_decode_khr.comp
 CONSTANT(8, uint, ROWS, 4);  // query heads that share each read of a key
 CONSTANT(9, bool, SPLIT, false);
@@ -58,6 +59,8 @@ READ_ONLY IN_MEMORY(8, Problem) {
   int64_t last_start;
   uint capacity;
   int window;
+  Heads mask;  // a byte for each position, which is 0 if that is hidden
+  int64_t mask_length;
 };
 
 struct Parameters {

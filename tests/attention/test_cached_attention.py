@@ -84,6 +84,32 @@ def test_windows_and_soft_caps(kernel, dtype, options):
     assert_attention(result, expected, kernel != "attention")
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize("length", [1, 40])
+def test_a_key_mask_hides_positions_up_to_its_end(place, kernel, length):
+    query, k, v = problem(3, length, 200, dtype=torch.half)
+    starts, firsts, mask = (
+        torch.tensor([150, 60, 0]),
+        torch.tensor([5, 0, 0]),
+        torch.rand(3, 90) < 0.5,
+    )
+    mask[2, :3] = False  # so these tokens see nothing
+    options = {"first_pos": firsts, "key_mask": mask}
+    placed = {name: place(tensor) for name, tensor in options.items()}
+    result = cached_attention(*map(place, (query, k, v, starts)), **placed)
+    assert_attention(
+        result, attention_reference(query, k, v, starts, **options), kernel != "attention"
+    )
+
+
+def test_a_key_mask_counts_a_rings_positions_and_not_its_slots(kernel):
+    query, k, v = problem(2, 3, 100, dtype=torch.half)
+    options = {"window": 20, "key_mask": (torch.rand(100, 2) < 0.6).t()}
+    rings = [t[:, 76:].roll(76 % 24, 1) for t in (k, v)]
+    result = cached_attention(query, *rings, 97, ring=True, **options)
+    assert_attention(result, attention_reference(query, k, v, 97, **options), kernel != "attention")
+
+
 @pytest.mark.parametrize("special", [torch.nan, torch.inf])
 def test_a_later_token_cannot_spoil_an_earlier_one(kernel, special):
     query, k, v = problem(2, 40, 40, dtype=torch.half)

@@ -8,7 +8,9 @@ def per_sequence(positions, batch):
     return torch.as_tensor(positions).cpu().expand(batch).tolist()
 
 
-def attention_reference(query, k, v, starts, *, scale=None, window=None, softcap=None, first_pos=0):
+def attention_reference(
+    query, k, v, starts, *, scale=None, window=None, softcap=None, first_pos=0, key_mask=None
+):
     """Returns the result, and the same weighted sum of the values' magnitudes."""
     batch, length, q_heads, dim = query.shape
     both = torch.zeros(2, batch, length, q_heads, v.shape[-1], dtype=torch.double)
@@ -16,7 +18,9 @@ def attention_reference(query, k, v, starts, *, scale=None, window=None, softcap
     for b, start in enumerate(per_sequence(starts, batch)):
         for i in range(length if start != -1 else 0):
             end = start + i + 1
-            seen = slice(max(firsts[b], end - (window or end)), end)
+            seen = range(max(firsts[b], end - (window or end)), end)
+            hidden = set() if key_mask is None else set((~key_mask[b]).nonzero()[:, 0].tolist())
+            seen = [j for j in seen if j not in hidden] if hidden else slice(seen.start, end)
             heads = query[b, i].double().view(k.shape[2], -1, dim)
             scores = heads @ k[b, seen].double().permute(1, 2, 0) * (scale or dim**-0.5)
             if softcap:

@@ -50,6 +50,7 @@ shader::Problem bind_problem(Launch& launch, const Problem& problem, bridge::Chu
     heads.address -= slots.first * heads.token;
     return heads;
   };
+  const bool masked = problem.key_mask.defined() && problem.key_mask.numel() > 0;
   return {.starts = bind_indices(launch, problem.positions.tensor, problem.positions.start),
           .firsts = bind_indices(launch, problem.first_pos, 0),
           .k = bind_cache(problem.caches[0]),
@@ -60,7 +61,9 @@ shader::Problem bind_problem(Launch& launch, const Problem& problem, bridge::Chu
           .first_fault = launch.fault_slot(kFirstFault),
           .last_start = problem.last_start(),
           .capacity = u32(problem.capacity()),
-          .window = static_cast<int32_t>(problem.window)};
+          .window = static_cast<int32_t>(problem.window),
+          .mask = masked ? bind(launch, bridge::read(problem.key_mask)) : Heads{},
+          .mask_length = masked ? problem.key_mask.size(1) : 0};
 }
 
 Shape shape_of(const Problem& problem, const shader::Problem& bound, int64_t keys) {
@@ -78,7 +81,8 @@ Shape shape_of(const Problem& problem, const shader::Problem& bound, int64_t key
           .whole_vectors = has_whole_vectors(bound.k, k.size(3), k.element_size()) &&
                            has_whole_vectors(bound.v, v.size(3), v.element_size()),
           .short_strides = (bound.k.token | bound.v.token | bound.k_scales.token |
-                            bound.v_scales.token) <= UINT32_MAX};
+                            bound.v_scales.token) <= UINT32_MAX,
+          .masked = bound.mask_length > 0};
 }
 
 void record_few_tokens(Launch& launch, const Shape& shape, Parameters p) {

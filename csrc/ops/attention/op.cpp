@@ -67,6 +67,12 @@ void check_shapes(const Checker& check, const Problem& problem,
                   query.sym_size(2));
   check_per_sequence(check, "input_pos", problem.positions.tensor, query);
   check_per_sequence(check, "first_pos", problem.first_pos, query);
+  if (const Tensor& mask = problem.key_mask; mask.defined()) {
+    check.dtype("key_mask", mask, at::kBool);
+    TORCH_CHECK(mask.dim() == 2, kOp, ": expected key_mask to have shape [batch, positions], got ",
+                mask.sym_sizes());
+    check.shape("key_mask", mask, {query.sym_size(0), mask.sym_size(1)});
+  }
 }
 
 void check_options(std::optional<double> scale, std::optional<int64_t> window, bool ring,
@@ -138,7 +144,8 @@ void run(const Checker& check, const Problem& problem, const std::array<Tensor, 
                             {"key", fresh[0]},
                             {"value", fresh[1]},
                             {"input_pos", problem.positions.tensor},
-                            {"first_pos", problem.first_pos}});
+                            {"first_pos", problem.first_pos},
+                            {"key_mask", problem.key_mask}});
     update.emplace(problem.caches, fresh, scales, problem.positions);
     if (!has_addressable_caches(problem)) {
       update->run();
@@ -157,13 +164,14 @@ Tensor attend(const Tensor& query, const Tensor& k_cache, const Tensor& v_cache,
               const OptionalTensor& key, const OptionalTensor& value, std::optional<double> scale,
               std::optional<int64_t> window, bool ring, std::optional<double> softcap,
               const OptionalTensor& first_pos, const OptionalTensor& k_scales,
-              const OptionalTensor& v_scales) {
+              const OptionalTensor& v_scales, const OptionalTensor& key_mask) {
   const Checker check(kOp, "query", query);
   Problem problem{.query = query,
                   .caches = {k_cache, v_cache},
                   .scales = {or_undefined(k_scales), or_undefined(v_scales)},
                   .positions = kv_cache::positions_from<kMeta>(input_pos, ring),
                   .first_pos = or_undefined(first_pos),
+                  .key_mask = or_undefined(key_mask),
                   .softcap = softcap.value_or(0)};
   const std::array fresh{or_undefined(key), or_undefined(value)};
   check_shapes(check, problem, fresh);
@@ -189,7 +197,7 @@ void define(torch::Library& m, const char* name, const char* position_type) {
       name, "(Tensor query, Tensor(a!) k_cache, Tensor(b!) v_cache, ", position_type,
       " input_pos, *, Tensor? key=None, Tensor? value=None, float? scale=None, int? window=None, "
       "bool ring=False, float? softcap=None, Tensor? first_pos=None, Tensor(c!)? k_scales=None, "
-      "Tensor(d!)? v_scales=None) -> Tensor"));
+      "Tensor(d!)? v_scales=None, Tensor? key_mask=None) -> Tensor"));
   implement<&attend<false, Position>, &attend<true, Position>>(m, name);
   m.impl(name, c10::DispatchKey::ADInplaceOrView, bump_versions());
 }

@@ -14,6 +14,7 @@ struct Problem {
   std::array<Tensor, 2> scales;  // undefined unless the caches are int8
   kv_cache::Positions positions;
   Tensor first_pos;
+  Tensor key_mask;
   int64_t window;  // at most the capacity
   double scale;
   double softcap;  // 0 for none

@@ -22,6 +22,7 @@ struct Shape {
   bool capped;
   bool whole_vectors = true;  // in every head of the caches
   bool short_strides = true;  // those between a cache's tokens fit 32 bits
+  bool masked = false;
 
   int64_t padded_dim() const { return round_up(std::max(k_dim, v_dim), 32); }
   shader::Constants constants(uint32_t threads) const {
@@ -31,7 +32,8 @@ struct Shape {
             .K_DIM = k_dim,
             .V_DIM = v_dim,
             .WHOLE_VECTORS = whole_vectors,
-            .CAPPED = capped};
+            .CAPPED = capped,
+            .MASKED = masked};
   }
 };
 
@@ -67,7 +69,7 @@ inline std::optional<PromptPlan> plan_prompt(const DeviceInfo& device, const Sha
   const auto matrices = find_matrices(device, shape, shape.type);
   if (!matrices || shape.tokens < tuned("attention.least_tokens", 32)) return std::nullopt;
   Kernel multiply = shader::attention_nv2(shape.constants(128), variant_for(shape.type));
-  if (device.features.cooperative_matrix2 && allowed_extensions(device) >= 2) {
+  if (device.features.cooperative_matrix2 && allowed_extensions(device) >= 2 && !shape.masked) {
     // The compiler overlaps loads and products only within an unrolled stretch. Four steps gain
     // another 3%, but take twice as long to compile.
     multiply.full_subgroups = true;

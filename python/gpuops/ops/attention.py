@@ -21,6 +21,7 @@ def cached_attention(
     first_pos: int | Tensor | None = None,
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
+    key_mask: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of `query` `[batch, seq, q_heads, dim]` over the caches. Inference only.
 
@@ -37,6 +38,8 @@ def cached_attention(
         softcap: Scores become `softcap * tanh(score / softcap)`.
         first_pos: The first position that a sequence sees, for left padding.
         k_scales, v_scales: Those of int8 caches; see `kv_cache_update`.
+        key_mask: Bool `[batch, positions]`, false at the positions that no token sees. Positions
+            past its end are seen.
     """
     if first_pos is not None and not isinstance(first_pos, Tensor):
         first_pos = torch.full((), first_pos, device=query.device)
@@ -55,4 +58,5 @@ def cached_attention(
         first_pos=first_pos,
         k_scales=k_scales,
         v_scales=v_scales,
+        key_mask=key_mask,
     )

@@ -22,10 +22,11 @@ def append(
     scale: float | None,
     softcap: float | None,
     first_pos: Tensor | None,
+    key_mask: Tensor | None = None,
 ) -> Tensor:
     """The attention of `query`, or an empty tensor without one."""
     counters: list[int] = cursor.tolist()
-    batch, oldest, length = counters
+    batch, _, length = counters
     check_tokens(query, key, value)
     slots, tokens = caches[0].size(1), key.size(1)
     check_room(batch, length, slots if window == 0 else -1, key.size(0), tokens)
@@ -38,23 +39,33 @@ def append(
         write(caches[:2], [key, value], length, window > 0, scales)
         result = torch.empty(0, device=key.device)
     elif tokens <= piece:
-        result = attend_at(caches, length, window, query, key, value, scale, softcap, first_pos)
+        result = attend_at(
+            caches, length, window, query, key, value, scale, softcap, first_pos, key_mask
+        )
     else:
         results: list[Tensor] = []
         for start in range(0, tokens, piece):
             end = min(start + piece, tokens)
             q, k, v = query[:, start:end], key[:, start:end], value[:, start:end]
             position = length + start
-            results.append(attend_at(caches, position, window, q, k, v, scale, softcap, first_pos))
+            results.append(
+                attend_at(caches, position, window, q, k, v, scale, softcap, first_pos, key_mask)
+            )
             # If a later piece is interrupted, the cursor still says what the ring holds.
-            move(cursor, key.size(0), max(oldest, length + end - slots), length + end)
+            advance(cursor, slots, key.size(0), end - start)
         return joined(results, tokens)
 
+    advance(cursor, slots, key.size(0), tokens)
+    return result
+
+
+def advance(cursor: Tensor, slots: int, batch: int, tokens: int) -> None:
+    counters: list[int] = cursor.tolist()
+    _, oldest, length = counters
     if length > 0 and length + tokens - slots <= oldest:
         cursor[2] = length + tokens
     else:
-        move(cursor, key.size(0), max(oldest, length + tokens - slots), length + tokens)
-    return result
+        move(cursor, batch, max(oldest, length + tokens - slots), length + tokens)
 
 
 def write(
@@ -122,6 +133,7 @@ def attend_at(
     scale: float | None,
     softcap: float | None,
     first_pos: Tensor | None,
+    key_mask: Tensor | None,
 ) -> Tensor:
     if not torch.jit.is_scripting():
         # Each keyword is slow enough to show in decoding, so those not needed are left out.
@@ -132,6 +144,8 @@ def attend_at(
             options.update(k_scales=caches[2], v_scales=caches[3])
         if softcap is not None or first_pos is not None:
             options.update(softcap=softcap, first_pos=first_pos)
+        if key_mask is not None:
+            options.update(key_mask=key_mask)
         return call_attention(query, caches, position, options)
     else:
         return torch.ops.gpuops.cached_attention(
@@ -148,14 +162,16 @@ def attend_at(
             first_pos=first_pos,
             k_scales=caches[2] if len(caches) == 4 else None,
             v_scales=caches[3] if len(caches) == 4 else None,
+            key_mask=key_mask,
         )
 
 
 def call_attention(
-    query: Tensor, caches: list[Tensor], position: int, options: dict[str, Any]
+    query: Tensor, caches: list[Tensor], position: int | Tensor, options: dict[str, Any]
 ) -> Tensor:
     """A function of its own, because TorchScript cannot parse `**` even in a branch it skips."""
-    op = torch.ops.gpuops.cached_attention.default
+    overloads = torch.ops.gpuops.cached_attention
+    op = overloads.tensor if isinstance(position, Tensor) else overloads.default
     return op(query, caches[0], caches[1], position, **options)
 
 

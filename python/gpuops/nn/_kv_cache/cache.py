@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from gpuops.nn._kv_cache.append import append, move, traced_append
+from gpuops.nn._kv_cache.append import append, attend_at, converted, move, traced_append
 from gpuops.nn._kv_cache.center import centered, refuse_softcap, traced_centered
 from gpuops.nn._kv_cache.format import FIELDS, FLOATS, as_vectors, restore, stored_form
 from gpuops.nn._kv_cache.gather import checked_sources, gather
@@ -115,8 +115,9 @@ class KVCache(torch.nn.Module):
         scale: float | None = None,
         softcap: float | None = None,
         first_pos: Tensor | int | None = None,
+        key_mask: Tensor | None = None,
     ) -> Tensor:
-        return self.attend(q, k, v, scale, softcap, first_pos)
+        return self.attend(q, k, v, scale, softcap, first_pos, key_mask)
 
     @torch.jit.export
     def attend(
@@ -127,6 +128,7 @@ class KVCache(torch.nn.Module):
         scale: float | None = None,
         softcap: float | None = None,
         first_pos: Tensor | int | None = None,
+        key_mask: Tensor | None = None,
     ) -> Tensor:
         """Appends `k` and `v`, and returns the causal attention of `q`, as `cached_attention`."""
         first: Tensor | None = None
@@ -134,12 +136,12 @@ class KVCache(torch.nn.Module):
             first = first_pos
         elif first_pos is not None:
             first = torch.full([], first_pos, device=q.device)
-        return self._append(q, k, v, scale, softcap, first)
+        return self._append(q, k, v, scale, softcap, first, key_mask)
 
     @torch.jit.export
     def update(self, k: Tensor, v: Tensor) -> None:
         """Appends `k` and `v`, each `[batch, seq, heads, dim]`."""
-        self._append(None, k, v, None, None, None)
+        self._append(None, k, v, None, None, None, None)
 
     @torch.jit.export
     def reset(self) -> None:
@@ -188,6 +190,7 @@ class KVCache(torch.nn.Module):
         scale: float | None,
         softcap: float | None,
         first_pos: Tensor | None,
+        key_mask: Tensor | None,
     ) -> Tensor:
         window = self.window
         size = 0 if window is None else window
@@ -197,13 +200,23 @@ class KVCache(torch.nn.Module):
             if offsets is not None:
                 refuse_softcap(softcap)
                 k = center(offsets, cursor, k, first_pos)
-            return run(self._storage(), cursor, size, q, k, v, scale, softcap, first_pos)
+            return run(self._storage(), cursor, size, q, k, v, scale, softcap, first_pos, key_mask)
         else:
             offsets = self.key_offsets
             if offsets is not None:
                 refuse_softcap(softcap)
                 k = centered(offsets, self.cursor, k, first_pos)
-            return append(self._storage(), self.cursor, size, q, k, v, scale, softcap, first_pos)
+            return append(
+                self._storage(), self.cursor, size, q, k, v, scale, softcap, first_pos, key_mask
+            )
+
+    def _attend_at(self, position: Any, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
+        """`attend` for a graph: the position is a tensor, and the caller advances the cursor."""
+        if self.key_offsets is not None:
+            k = centered(self.key_offsets, self.cursor, k, None)
+        if self.k_scales is None:
+            k, v = converted(k, self.k_cache.dtype), converted(v, self.k_cache.dtype)
+        return attend_at(self._storage(), position, self.window or 0, q, k, v, *settings)
 
     def _storage(self) -> list[Tensor]:
         if not torch.jit.is_scripting():

@@ -4,12 +4,19 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from gpuops import _C
+
 
 def makes_graph() -> bool:
     """Whether calls are being recorded, so that the cursor must be read inside an opaque op."""
     if torch.compiler.is_compiling():
         return True
     refuse_jit_trace()
+    if _C.is_capturing():
+        raise RuntimeError(
+            "KVCache: a torch.vulkan.Graph would hold the position as a constant; call "
+            "gpuops.cached_attention with a tensor for input_pos"
+        )
     return get_proxy_mode() is not None
 
 
