@@ -2,7 +2,8 @@
 
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import transformers
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
+import gpuops.hf
 from benchmarks.device.timing import Result, Timer
 
 
@@ -36,6 +38,7 @@ class Workload:
     batch: int
     tokens: int
     lora_rank: int = 0
+    variant: str = ""  # a key of VARIANTS
 
 
 LLAMA_1B = llama(2048, 8192, 16, 32, 8, 128256)
@@ -53,7 +56,21 @@ def shrunk(workload: Workload) -> Workload:
         n_embd=64, n_layer=2, n_head=2, vocab_size=257, bos_token_id=0, eos_token_id=0
     )
     config = small_gpt2 if workload.config.model_type == "gpt2" else llama(64, 128, 2, 4, 2, 256)
-    return Workload(config, workload.dtype, min(workload.batch, 2), 32, workload.lora_rank)
+    return replace(workload, config=config, batch=min(workload.batch, 2), tokens=32)
+
+
+def with_liger(model: Any) -> None:
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama(model=model)
+
+
+VARIANTS: dict[str, Callable[[Any], object]] = {
+    "": lambda model: None,
+    "optimized": gpuops.hf.optimize,
+    "optimized int8": lambda model: gpuops.hf.optimize(gpuops.hf.quantize(model, skip=())),
+    "Liger": with_liger,
+}
 
 
 def build(workload: Workload, device: str) -> Any:
@@ -64,7 +81,7 @@ def build(workload: Workload, device: str) -> Any:
         import peft
 
         adapters = peft.LoraConfig(r=workload.lora_rank, target_modules="all-linear")
-        model = peft.get_peft_model(model, adapters)
+        model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
     # Each device's generator draws its own numbers, so a block from the CPU is repeated instead.
     block = (torch.randn(1_000_003, generator=torch.manual_seed(0)) * 0.02).to(device)
     with torch.no_grad():
@@ -74,6 +91,7 @@ def build(workload: Workload, device: str) -> Any:
             else:
                 values = block.roll(997 * index).repeat(parameter.numel() // len(block) + 1)
                 parameter.copy_(values[: parameter.numel()].view_as(parameter))
+    VARIANTS[workload.variant](model.get_base_model() if workload.lora_rank else model)
     return model
 
 
@@ -110,20 +128,28 @@ def train(workload: Workload, timer: Timer) -> Result:
     return Result(seconds, checked, 0.01, timer.module.max_memory_allocated(), timer.kernels(step))
 
 
-def decode(workload: Workload, timer: Timer, count: int) -> Result:
-    """Seconds for a token of greedy `generate`, without the prompt's. Some logits are checked."""
+def generate(workload: Workload, timer: Timer, count: int) -> Result:
+    """Seconds for each of `count` greedy tokens after the first. With 0, for the prompt and that.
+
+    The logits after three forced tokens are checked.
+    """
     model = build(workload, timer.device).eval()
     prompt = random_tokens(workload, timer.device)
 
-    def generate(new: int) -> None:
-        model.generate(prompt, min_new_tokens=new, max_new_tokens=new, pad_token_id=0)
+    def run(new: int, **options: Any) -> Any:
+        output = model.generate(prompt, max_new_tokens=new, pad_token_id=0, **options)
+        assert options or output.size(1) == prompt.size(1) + new, "the text ended early"
+        return output
 
     def seconds_for(new: int) -> float:
-        return min(timer.seconds(lambda: generate(new)) for _ in range(3))
+        run(new)
+        return statistics.median(timer.seconds(lambda: run(new)) for _ in range(5))
 
-    with torch.no_grad():
-        cache = model(prompt[:, :-1]).past_key_values
-        logits = model(prompt[:, -1:], past_key_values=cache).logits[0, 0, :256]
-        kernels = timer.kernels(lambda: model(prompt[:, -1:], past_key_values=cache))
+    options = {"return_dict_in_generate": True, "output_logits": True}
+    logits = run(4, sequence_bias=[[[7], 1e4]], **options).logits[-1][0, :256].tolist()
+    if count == 0:
+        return Result(seconds_for(1), logits, 0.1, kernels=timer.kernels(lambda: run(1)))
     seconds = (seconds_for(count + 1) - seconds_for(1)) / count
-    return Result(seconds, logits.float().tolist(), 0.1, kernels=kernels)
+    short, long = (timer.kernels(partial(run, new)) for new in (2, 3))
+    kernels = {k: (n - short[k][0], us - short[k][1]) for k, (n, us) in long.items()}
+    return Result(seconds, logits, 0.1, kernels={k: v for k, v in kernels.items() if v[0]})

@@ -2,12 +2,16 @@
 
 import statistics
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import gpuops
 from benchmarks.device.timing import Result, Timer
+from gpuops._selfcheck.layers import PLAIN
 
 aten = torch.ops.aten
 WIDTH = 4096
@@ -28,6 +32,29 @@ LARGE: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Tensor], int]] = {
     "softmax": (lambda x, y, row: x.softmax(-1), 2),
     "softmax backward": (lambda x, y, row: aten._softmax_backward_data(x, y, -1, x.dtype), 3),
 }
+# The matrices' worth of bytes that each moves. On CUDA it is several of torch's ops.
+FUSED = {
+    "rms_norm": 2,
+    "rms_norm backward": 3,
+    "gated_activation": 3,
+    "gated_activation backward": 5,
+    "rope": 4,
+    "rope backward": 4,
+}
+
+
+def fused(title: str, x: Tensor, y: Tensor, row: Tensor) -> Callable[[], Tensor]:
+    name = title.removesuffix(" backward")
+    op: Any = PLAIN[name] if x.is_cuda else getattr(gpuops, name)
+    inputs, angles = [x, row if name == "rms_norm" else y], []
+    if name == "rope":
+        inputs = [matrix.view(-1, 128, WIDTH // 128, 128).transpose(1, 2) for matrix in inputs]
+        angles = [x[None, :128, :128].cos(), x[None, :128, :128].sin()]
+    if name == title:
+        return lambda: op(*inputs, *angles)[0]
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    results, upstream = op(*leaves, *angles), inputs[::-1] if angles else y
+    return lambda: torch.autograd.grad(results, leaves, upstream, retain_graph=True)[0]
 
 
 def sample(result: Tensor) -> list[float]:
@@ -36,16 +63,18 @@ def sample(result: Tensor) -> list[float]:
 
 def large(name: str, dtype: torch.dtype, matrix_bytes: int, timer: Timer) -> Result:
     """The median of five runs of twenty calls, on matrices of `matrix_bytes` each."""
-    op, matrices = LARGE[name]
     block = (torch.randn(129, WIDTH, generator=torch.manual_seed(0)) + 0.1).to(timer.device, dtype)
     copies = matrix_bytes // block[1:].nbytes
     x, y, row = block[1:].repeat(copies, 1), block[:-1].repeat(copies, 1), block[0]
 
+    op = fused(name, x, y, row) if name in FUSED else partial(LARGE[name][0], x, y, row)
+    matrices = FUSED[name] if name in FUSED else LARGE[name][1]
+
     def twenty() -> None:
         for _ in range(20):
-            op(x, y, row)
+            op()
 
-    checked = sample(op(x, y, row))
+    checked = sample(op())
     seconds = statistics.median(timer.seconds(twenty) for _ in range(5)) / 20
     return Result(seconds, checked, 0.01, traffic_bytes=matrices * x.nbytes)
 

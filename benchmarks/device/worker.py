@@ -1,12 +1,15 @@
 """Measures the cases that match a pattern on one device, and prints each result as JSON."""
 
+import gc
 import importlib
 import json
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -14,18 +17,26 @@ from benchmarks.device import models, operators
 from benchmarks.device.timing import MARK, Result, Timer
 
 
-def cases(small: bool) -> dict[str, Callable[[Timer], Result]]:
-    def sized(workload: models.Workload) -> models.Workload:
-        return models.shrunk(workload) if small else workload
+def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
+    """A title ends with its variant in brackets, if it has one."""
+    found: dict[str, Callable[[Timer], Result]] = {}
 
-    found: dict[str, Callable[[Timer], Result]] = {
-        f"train {name}": partial(models.train, sized(workload))
-        for name, workload in models.TRAINING.items()
-    }
-    found["decode 1B"] = partial(models.decode, sized(models.DECODING), count=4 if small else 48)
+    def add(title: str, measure: Any, workload: models.Workload, variants: list[str]) -> None:
+        for variant in variants:
+            varied = replace(models.shrunk(workload) if small else workload, variant=variant)
+            found[f"{title} ({variant})" if variant else title] = partial(measure, varied)
+
+    ours = ["optimized", "optimized int8"] if device == "vulkan" else []
+    for name, workload in models.TRAINING.items():
+        add(f"train {name}", models.train, workload, ["", *ours[:1]])
+    for title, count in ("decode 1B", 4 if small else 64), ("prompt 1B", 0):
+        add(title, partial(models.generate, count=count), models.DECODING, ["", *ours])
+    # Liger changes transformers' own functions, so it comes after the stock models.
+    for name in ["small Llama", "1B LoRA"] if not ours and find_spec("liger_kernel") else []:
+        add(f"train {name}", models.train, models.TRAINING[name], ["Liger"])
     found["issue a small op"] = operators.small
     for dtype in (torch.float32, torch.bfloat16):
-        for name in operators.LARGE:
+        for name in (*operators.LARGE, *operators.FUSED):
             title = f"large {name}, {str(dtype).removeprefix('torch.')}"
             found[title] = partial(operators.large, name, dtype, 2**21 if small else 2**29)
     return found
@@ -35,9 +46,10 @@ def main(device: str, pattern: str, size: str) -> None:
     if device == "vulkan":
         importlib.import_module("gpuops.device")
     timer = Timer(device)
-    for title, measure in cases(size == "small").items():
+    for title, measure in cases(device, size == "small").items():
         if re.search(pattern, title):
             print(f"\n{MARK}{json.dumps([title, asdict(measure(timer))])}", flush=True)
+            gc.collect()
             timer.module.empty_cache()
 
 
