@@ -41,8 +41,8 @@ uint moved_line(uint i) {
 }
 
 uvec4 fetch_quad(Lines lines, uint first_row, uint i, uint column, uint operand) {
-  return load_items(lines, first_row + moved_line(i),
-                    column + gl_LocalInvocationIndex % LANES * 4, 4, dim_of(operand));
+  return load_items(lines, first_row + moved_line(i), column + gl_LocalInvocationIndex % LANES * 4,
+                    4, dim_of(operand));
 }
 
 void fetch_right(uint operand, uint other_first, uint column) {
@@ -99,7 +99,8 @@ void score(uint other_first) {
   multiply_rows(SCORES, 0, other_first);
   [[unroll]] for (uint i = 0; i < 4 * ROWS; ++i)
     sums[SCORES + i / 4][i % 4] = scaled(sums[SCORES + i / 4][i % 4], p.scale);
-  [[dont_flatten]] if (!is_clear(own_first + uvec2(0, TILE - 1), other_first + uvec2(0, STEP - 1))) {
+  [[dont_flatten]] if (!is_clear(own_first + uvec2(0, TILE - 1),
+                                 other_first + uvec2(0, STEP - 1))) {
     [[unroll]] for (uint i = 0; i < 4 * ROWS; ++i) {
       sums[SCORES + i / 4][i % 4] = masked(sums[SCORES + i / 4][i % 4], own_first + row_of(i / 4),
                                            other_first + lane + i % 4 * LANES);

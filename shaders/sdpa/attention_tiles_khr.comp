@@ -28,7 +28,7 @@ const uint WIDTH = SLICE / SHAPE_N;
 const uint SUM_LINE = 32 / 4 + 1;
 const uint STAGED = (2 * STEP > TILE ? 2 * STEP : TILE) * LINE;
 
-shared uvec4 staged[STAGED > TILE * SUM_LINE ? STAGED : TILE * SUM_LINE];
+shared uvec4 staged[STAGED > TILE* SUM_LINE ? STAGED : TILE * SUM_LINE];
 shared float counting[SHAPE_M > SHAPE_N ? SHAPE_M : SHAPE_N];
 
 uint first_row;  // the subgroup's, within the tile
@@ -65,8 +65,15 @@ uint column_of(uint m, int e) {
 
 #ifdef CONVERTS_MATRICES
 MatrixA as_operand(Sums weights) {
-  if ((EXPERIMENT & 2) != 0) { FOR_ELEMENTS(e) weights[e] = uintBitsToFloat(floatBitsToUint(weights[e]) + 0x8000u & 0xFFFF0000u); }
-  if ((EXPERIMENT & 1) != 0) { MatrixA a; FOR_ELEMENTS(e) a[e] = Element(weights[e]); return a; }
+  if ((EXPERIMENT & 2) != 0) {
+    FOR_ELEMENTS(e)
+    weights[e] = uintBitsToFloat(floatBitsToUint(weights[e]) + 0x8000u & 0xFFFF0000u);
+  }
+  if ((EXPERIMENT & 1) != 0) {
+    MatrixA a;
+    FOR_ELEMENTS(e) a[e] = Element(weights[e]);
+    return a;
+  }
   return MatrixA(weights);
 }
 #else
@@ -136,32 +143,32 @@ void stage(uint operand) {
 }
 
 // The products of own rows and those of the block that starts at `block` in the step.
-#define MULTIPLY_ROWS(products, operand)                                                      \
-  FOR(m, SPAN * ACROSS) products[m] = Sums(0);                                                \
-  FOR(k, (dim_of(operand) + SHAPE_K - 1) / SHAPE_K) FOR(j, ACROSS) {                          \
-    MatrixB b;                                                                                \
-    coopMatLoad(b, staged, (operand * STEP + block + j * SHAPE_N) * LINE + k * SHAPE_K / 8,   \
-                LINE, BY_COLUMNS);                                                            \
-    FOR(i, SPAN) {                                                                            \
-      products[i * ACROSS + j] =                                                              \
-          coopMatMulAdd(own[(operand * SPAN + i) * DEPTH + k], b, products[i * ACROSS + j]);  \
-    }                                                                                         \
+#define MULTIPLY_ROWS(products, operand)                                                          \
+  FOR(m, SPAN* ACROSS) products[m] = Sums(0);                                                     \
+  FOR(k, (dim_of(operand) + SHAPE_K - 1) / SHAPE_K) FOR(j, ACROSS) {                              \
+    MatrixB b;                                                                                    \
+    coopMatLoad(b, staged, (operand * STEP + block + j * SHAPE_N) * LINE + k * SHAPE_K / 8, LINE, \
+                BY_COLUMNS);                                                                      \
+    FOR(i, SPAN) {                                                                                \
+      products[i * ACROSS + j] =                                                                  \
+          coopMatMulAdd(own[(operand * SPAN + i) * DEPTH + k], b, products[i * ACROSS + j]);      \
+    }                                                                                             \
   }
 
 // Adds the weights times the block's rows of an operand to its result.
-#define ACCUMULATE(weights, operand)                                                          \
-  FOR(k, ACROSS) {                                                                            \
-    MatrixA a[SPAN];                                                                          \
-    FOR(i, SPAN) a[i] = as_operand(weights[i * ACROSS + k]);                                  \
-    FOR(j, WIDTH) {                                                                           \
-      MatrixB b;                                                                              \
-      uint line = operand * STEP + block + k * SHAPE_K;                                       \
-      coopMatLoad(b, staged, line * LINE + (first_column + j * SHAPE_N) / 8, LINE, BY_ROWS);  \
-      FOR(i, SPAN) {                                                                          \
-        uint place = (operand * SPAN + i) * WIDTH + j;                                        \
-        results[place] = coopMatMulAdd(a[i], b, results[place]);                              \
-      }                                                                                       \
-    }                                                                                         \
+#define ACCUMULATE(weights, operand)                                                         \
+  FOR(k, ACROSS) {                                                                           \
+    MatrixA a[SPAN];                                                                         \
+    FOR(i, SPAN) a[i] = as_operand(weights[i * ACROSS + k]);                                 \
+    FOR(j, WIDTH) {                                                                          \
+      MatrixB b;                                                                             \
+      uint line = operand * STEP + block + k * SHAPE_K;                                      \
+      coopMatLoad(b, staged, line * LINE + (first_column + j * SHAPE_N) / 8, LINE, BY_ROWS); \
+      FOR(i, SPAN) {                                                                         \
+        uint place = (operand * SPAN + i) * WIDTH + j;                                       \
+        results[place] = coopMatMulAdd(a[i], b, results[place]);                             \
+      }                                                                                      \
+    }                                                                                        \
   }
 
 void raise_references() {

@@ -75,7 +75,7 @@ struct Parameters {
   uint band;   // heads whose workgroups run together
   uint own_rows;
   uint other_rows;
-  uint lookahead;  // a query sees keys up to this far past its own position
+  uint lookahead;   // a query sees keys up to this far past its own position
   uint drop_below;  // of 65,536
   float scale;
   float kept_scale;

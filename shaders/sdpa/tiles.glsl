@@ -1,16 +1,16 @@
 // What the tiled kernels of scaled_dot_product_attention share.
 //
-// A workgroup owns TILE rows of one head, and takes the other side's rows past them, STEP at a time.
-// With weights P = softmax(scale Q K' + mask) and dS = P (dO V' - rowsum(dO O)):
+// A workgroup owns TILE rows of one head, and takes the other side's rows past them, STEP at a
+// time. With weights P = softmax(scale Q K' + mask) and dS = P (dO V' - rowsum(dO O)):
 //
 //   PASS             own     other   results[0]     results[1]
 //   FORWARD          Q       K, V                   O = P V
 //   QUERY_GRADIENT   Q, dO   K, V    scale dS K
 //   KEY_GRADIENTS    K, V    Q, dO   scale dS' Q    P' dO
 //
-// Both backward passes work out P anew, so no two workgroups add to one result. Where the results do
-// not fit the registers, several workgroups take a SLICE of their columns each. A row past the end
-// repeats the last one, and gets no weight.
+// Both backward passes work out P anew, so no two workgroups add to one result. Where the results
+// do not fit the registers, several workgroups take a SLICE of their columns each. A row past the
+// end repeats the last one, and gets no weight.
 #include "parameters.h"
 #include "../common/floats.glsl"
 #include "../common/philox.glsl"

@@ -283,7 +283,9 @@ def test_expanded_tensors_are_read_in_place():
     tensors = [query, key, value, torch.ones(1, 1, 1, 1)]
 
     def expanded(tensor):
-        return tensor.to("vulkan").expand(2, 4, *(tensor.shape[2:] if tensor.numel() > 1 else (40, 32)))
+        return tensor.to("vulkan").expand(
+            2, 4, *(tensor.shape[2:] if tensor.numel() > 1 else (40, 32))
+        )
 
     assert_close(fused(tensors, expanded), exact([expanded(t).cpu() for t in tensors]))
 

@@ -5,16 +5,61 @@ import torch
 from opinfo import DTYPES, check
 
 # These depend only on the size of an element.
-MOVING = """
-    cat stack flip roll tril triu gather index_select __getitem__ take take_along_dim masked_select
-    masked_scatter index_copy index_fill repeat repeat_interleave constant_pad_nd unfold
-""".split()
-COMPUTING = """
-    scatter scatter_add scatter_reduce.sum scatter_reduce.prod scatter_reduce.mean
-    scatter_reduce.amax scatter_reduce.amin index_add index_reduce.mean index_reduce.amax index_put
-    put nn.functional.embedding sort msort topk kthvalue median nanmedian unique unique_consecutive
-    isin searchsorted bucketize histc bincount cumsum cumprod cummax cummin logcumsumexp nonzero
-""".split()
+MOVING = [
+    "cat",
+    "stack",
+    "flip",
+    "roll",
+    "tril",
+    "triu",
+    "gather",
+    "index_select",
+    "__getitem__",
+    "take",
+    "take_along_dim",
+    "masked_select",
+    "masked_scatter",
+    "index_copy",
+    "index_fill",
+    "repeat",
+    "repeat_interleave",
+    "constant_pad_nd",
+    "unfold",
+]
+COMPUTING = [
+    "scatter",
+    "scatter_add",
+    "scatter_reduce.sum",
+    "scatter_reduce.prod",
+    "scatter_reduce.mean",
+    "scatter_reduce.amax",
+    "scatter_reduce.amin",
+    "index_add",
+    "index_reduce.mean",
+    "index_reduce.amax",
+    "index_put",
+    "put",
+    "nn.functional.embedding",
+    "sort",
+    "msort",
+    "topk",
+    "kthvalue",
+    "median",
+    "nanmedian",
+    "unique",
+    "unique_consecutive",
+    "isin",
+    "searchsorted",
+    "bucketize",
+    "histc",
+    "bincount",
+    "cumsum",
+    "cumprod",
+    "cummax",
+    "cummin",
+    "logcumsumexp",
+    "nonzero",
+]
 
 
 @pytest.mark.parametrize("name", MOVING + COMPUTING)

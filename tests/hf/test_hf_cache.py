@@ -7,57 +7,22 @@ import peft
 import pytest
 import torch
 import transformers
-from hf_models import CACHE, FAMILIES, FLOAT32, VOCABULARY, exact_copy, tiny_model
+from hf_models import CACHE, FAMILIES, FLOAT32, VOCABULARY, decoder, exact_copy, prompt, tiny_model
 from module_copies import ResidentReads
 from placement import Counted
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers.masking_utils import eager_mask
-from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward
 
 import gpuops
 from gpuops.hf import make_cache, patch_loss, quantize
 
 pytestmark = pytest.mark.filterwarnings("error:.*is deprecated:FutureWarning")
 
-MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
-SETTINGS = {
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "mistral": {"sliding_window": 4},
-    "qwen2": MIXED | {"use_sliding_window": True},
-    "gemma2": MIXED | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
-    "gemma3_text": MIXED,
-}
-
 
 @pytest.fixture(autouse=True)
 def without_grad():
     with torch.no_grad():
         yield
-
-
-def capped_attention(module, query, key, value, mask, **options):
-    """Gemma 2's eager softmax is float32, where float64's mask would be -inf and padding NaN."""
-    return eager_attention_forward(module, query, key, value, mask.clamp(min=-1e30), **options)
-
-
-transformers.AttentionInterface.register("capped", capped_attention)
-transformers.AttentionMaskInterface.register("capped", eager_mask)
-
-
-def model_and_reference(family="llama", device="cpu", **settings):
-    model = tiny_model(family, num_hidden_layers=2, **(SETTINGS.get(family, {}) | settings))
-    model.generation_config.eos_token_id = None
-    reference = exact_copy(model.eval().to(device))
-    if family == "gemma2":  # transformers' sdpa ignores the soft cap
-        reference.set_attn_implementation("capped")
-    return model, reference
-
-
-def prompt(device="cpu", padding=(0, 3), length=7):
-    mask = (torch.arange(length) >= torch.tensor(padding)[:, None]).long()
-    input_ids = torch.randint(3, VOCABULARY, mask.shape) * mask
-    return {"input_ids": input_ids.to(device), "attention_mask": mask.to(device)}
 
 
 def assert_generates_alike(model, reference, cache, inputs, **options):
@@ -80,7 +45,7 @@ def unpadded(input_ids):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_with_left_padding_then_reuse(device, family):
-    model, reference = model_and_reference(family, device)
+    model, reference = decoder(family, device)
     cache = make_cache(model, 3, 16)
     assert isinstance(cache, transformers.Cache)
     assert_generates_alike(model, reference, cache, prompt(device))
@@ -90,18 +55,29 @@ def test_greedy_with_left_padding_then_reuse(device, family):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
 def test_beam_search(device, family):
-    model, reference = model_and_reference(family, device)
+    model, reference = decoder(family, device)
     assert_generates_alike(model, reference, make_cache(model, 6, 16), prompt(device), num_beams=3)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
+def test_a_cached_system_prompt_precedes_uneven_questions(device, family):
+    model, reference = decoder(family, device)
+    cache, system = make_cache(model, 2, 24), prompt(device, [0], 5)
+    model(**system, **{CACHE: cache})
+    cache.batch_repeat_interleave(2)
+    questions = prompt(device, [0, 2], 4)
+    inputs = {n: torch.cat([system[n].expand(2, -1), questions[n]], 1) for n in questions}
+    assert_generates_alike(model, reference, cache, inputs)
+
+
 def test_a_model_whose_layers_all_slide_outruns_max_seq(device):
-    model, reference = model_and_reference("mistral", device)
+    model, reference = decoder("mistral", device)
     inputs = prompt(device, [0, 17], 19)
     assert_generates_alike(model, reference, make_cache(model, 4, 4), inputs, num_beams=2)
 
 
 def test_a_window_beyond_max_seq_needs_no_ring():
-    model, reference = model_and_reference("mistral", sliding_window=4096)
+    model, reference = decoder("mistral", sliding_window=4096)
     cache = make_cache(model, 2, 12)
     assert_generates_alike(model, reference, cache, prompt())
     assert cache.layers[0].store.k_cache.size(1) == 12
@@ -109,7 +85,7 @@ def test_a_window_beyond_max_seq_needs_no_ring():
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_a_conversation_continues_and_branches(device, family):
-    model, reference = model_and_reference(family, device)
+    model, reference = decoder(family, device)
     cache = make_cache(model, 2, 32)
     history = assert_generates_alike(model, reference, cache, prompt(device, [0]))
     for branch in (copy.deepcopy(cache), cache):
@@ -129,10 +105,10 @@ def test_a_conversation_continues_and_branches(device, family):
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 @pytest.mark.parametrize("method", ["lookup", "assistant", "chunks"])
 def test_speculation_and_chunked_prefill(device, family, method):
-    model, reference = model_and_reference(family, device)
+    model, reference = decoder(family, device)
     options = {
         "lookup": {"prompt_lookup_num_tokens": 3},
-        "assistant": {"assistant_model": model_and_reference("llama", device)[0]},
+        "assistant": {"assistant_model": decoder("llama", device)[0]},
         "chunks": {"prefill_chunk_size": 5},
     }[method]
     inputs = unpadded(torch.arange(3, VOCABULARY, device=device)[None])
@@ -149,7 +125,7 @@ def logits_in_two_calls(model, cache, input_ids):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.int8, 0.02), (torch.float16, 0.002)])
 def test_a_smaller_cache_stays_close(device, dtype, tolerance):
-    model, reference = model_and_reference(device=device)
+    model, reference = decoder(device=device)
     cache, input_ids = make_cache(model, 2, 8, dtype=dtype), prompt(device)["input_ids"]
     logits, expected = logits_in_two_calls(model, cache, input_ids), reference(input_ids)
     assert cache.layers[0].store.k_cache.dtype == dtype
@@ -168,7 +144,7 @@ def divergence(logits, expected):
 @pytest.mark.parametrize("pieces", [[20, 3, 1], [1] * 24], ids=["prompt", "token by token"])
 def test_a_large_key_bias_costs_an_int8_cache_little(device, pieces):
     rope = {"rope_type": "default", "rope_theta": 1e6}
-    model, _ = model_and_reference("qwen2", device, head_dim=64, rope_parameters=rope)
+    model, _ = decoder("qwen2", device, head_dim=64, rope_parameters=rope)
     for layer in model.model.layers:
         layer.self_attn.k_proj.bias[[30, 31, 62, 63]] = 300
     cache, inputs = make_cache(model, 2, 24, dtype=torch.int8), prompt(device, length=24)
@@ -183,7 +159,7 @@ def test_a_large_key_bias_costs_an_int8_cache_little(device, pieces):
 
 
 def test_an_int8_cache_keeps_a_soft_cap(device):
-    model, reference = model_and_reference("gemma2", device)
+    model, reference = decoder("gemma2", device)
     cache, input_ids = make_cache(model, 2, 8, dtype=torch.int8), prompt(device)["input_ids"]
     logits, expected = logits_in_two_calls(model, cache, input_ids), reference(input_ids).logits
     assert (logits - expected).norm() < 0.02 * expected.norm()
@@ -191,7 +167,7 @@ def test_an_int8_cache_keeps_a_soft_cap(device):
 
 def test_the_cache_may_be_passed_as_past_key_values():
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
-    (model, reference), inputs = model_and_reference(), prompt()
+    (model, reference), inputs = decoder(), prompt()
     cache = make_cache(model, 2, 16)
     output = model.generate(**inputs, past_key_values=cache, max_new_tokens=4)
     assert torch.equal(output, reference.generate(**inputs, max_new_tokens=4))
@@ -200,7 +176,7 @@ def test_the_cache_may_be_passed_as_past_key_values():
 
 @pytest.mark.parametrize("cache_first", [False, True])
 def test_with_quantize_and_patch_loss(device, cache_first):
-    model, reference = model_and_reference(device=device)
+    model, reference = decoder(device=device)
     cache = make_cache(model, 2, 8) if cache_first else None
     patch_loss(quantize(model))
     cache = cache if cache_first else make_cache(model, 2, 8)
@@ -213,7 +189,7 @@ def test_with_quantize_and_patch_loss(device, cache_first):
 
 def test_with_lora():
     settings = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
-    model = peft.get_peft_model(model_and_reference()[0], settings).eval()
+    model = peft.get_peft_model(decoder()[0], settings).eval()
     assert_generates_alike(model, exact_copy(model), make_cache(model, 2, 16), prompt())
 
 
@@ -228,7 +204,7 @@ class LargestResult(TorchDispatchMode):
 
 
 def test_no_square_mask_no_cpu_reads_and_one_submission_a_layer():
-    model, _ = model_and_reference("gemma2")
+    model, _ = decoder("gemma2")
     cache, inputs = make_cache(model, 4, 256), prompt(length=200)
     with LargestResult() as largest:
         model(**inputs, **{CACHE: cache}, logits_to_keep=1)
@@ -249,7 +225,7 @@ def test_no_square_mask_no_cpu_reads_and_one_submission_a_layer():
 )
 def test_other_calls_and_models_are_unchanged(tmp_path, family, implementation):
     settings = {"reorder_and_upcast_attn": True} if family == "gpt2" else {}
-    model, _ = model_and_reference(family, **settings)
+    model, _ = decoder(family, **settings)
     model.bfloat16().set_attn_implementation(implementation)
     sibling, inputs = type(model)(model.config), prompt()
     options = {"output_attentions": implementation == "eager"}
@@ -276,8 +252,6 @@ def mask_of(*rows):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (mask_of([1, 1, 1, 1, 1], [1, 0, 1, 1, 1]), "left padding only"),
-        (mask_of([1, 1, 1, 1, 1], [1, 1, 1, 1, 0]), "right padding"),
         (mask_of([1, 1], [1, 1]), r"cover the cached and the new tokens, \[2, 5\]"),
         ({"attention_mask": torch.zeros(2, 1, 2, 5)}, "4-D mask"),
         ({"output_attentions": True}, "output_attentions"),
@@ -288,7 +262,7 @@ def mask_of(*rows):
     ],
 )
 def test_a_refused_call_leaves_the_cache_usable(changes, message):
-    model, reference = model_and_reference("gemma2")
+    model, reference = decoder("gemma2")
     cache, input_ids = make_cache(model, 2, 8), prompt(length=5)["input_ids"]
     model(input_ids[:, :3], **{CACHE: cache})
     with pytest.raises((ValueError, IndexError, RuntimeError), match=message):
@@ -298,7 +272,7 @@ def test_a_refused_call_leaves_the_cache_usable(changes, message):
 
 
 def test_an_interrupted_step_is_undone():
-    model, reference = model_and_reference()
+    model, reference = decoder()
     cache, input_ids = make_cache(model, 2, 8), prompt()["input_ids"]
     model(input_ids[:, :3], **{CACHE: cache})
 
@@ -315,7 +289,7 @@ def test_an_interrupted_step_is_undone():
 
 
 def test_a_cache_is_refused_by_any_other_attention():
-    model, other = model_and_reference(attention_dropout=0.5)
+    model, other = decoder(attention_dropout=0.5)
     cache, inputs = make_cache(model, 2, 8), prompt()
     with pytest.raises(RuntimeError, match="a model that make_cache was called on"):
         other(**inputs, **{CACHE: cache})
@@ -324,7 +298,7 @@ def test_a_cache_is_refused_by_any_other_attention():
     with pytest.raises(ValueError, match=r"model\.eval\(\)"):
         model.train()(**inputs, **{CACHE: cache})
     for stranger, message in [
-        (model_and_reference("mistral")[0], "sliding window of None, as the cache has, got 4"),
+        (decoder("mistral")[0], "sliding window of None, as the cache has, got 4"),
         (tiny_model(), "a model of 2 layers"),
     ]:
         make_cache(stranger, 1, 1)

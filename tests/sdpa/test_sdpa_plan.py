@@ -11,7 +11,12 @@ CALL = {"sequences": 4, "queries": 1024, "keys": 1024, "dim": 64, "stage": FORWA
     ("name", "type", "changes", "kernel"),
     [
         ("hopper", BFLOAT16, {}, "attention_tiles_khr_nv2_bfloat16"),
-        ("hopper", FLOAT16, {"dim": 256, "stage": KEY_GRADIENTS}, "attention_tiles_khr_nv2_float16"),
+        (
+            "hopper",
+            FLOAT16,
+            {"dim": 256, "stage": KEY_GRADIENTS},
+            "attention_tiles_khr_nv2_float16",
+        ),
         ("hopper", FLOAT32, {}, "attention_tiles"),
         ("rdna3", FLOAT16, {}, "attention_tiles_khr_float16"),
         ("rdna3", FLOAT16, {"dim": 256, "stage": QUERY_GRADIENT}, "attention_tiles"),

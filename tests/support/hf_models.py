@@ -6,6 +6,8 @@ import inspect
 import torch
 import transformers
 from torch.testing import assert_close
+from transformers.masking_utils import eager_mask
+from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward
 
 from gpuops.hf import patch_loss
 
@@ -62,3 +64,37 @@ def assert_patch_changes_nothing(model, inputs):
     reference = exact_copy(model)
     assert patch_loss(model) is model
     assert_same_training_step(model, reference, inputs)
+
+
+MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+SETTINGS = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "mistral": {"sliding_window": 4},
+    "qwen2": MIXED | {"use_sliding_window": True},
+    "gemma2": MIXED | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
+    "gemma3_text": MIXED,
+}
+
+
+def capped_attention(module, query, key, value, mask, **options):
+    """Gemma 2's eager softmax is float32, where float64's mask would be -inf and padding NaN."""
+    return eager_attention_forward(module, query, key, value, mask.clamp(min=-1e30), **options)
+
+
+transformers.AttentionInterface.register("capped", capped_attention)
+transformers.AttentionMaskInterface.register("capped", eager_mask)
+
+
+def decoder(family="llama", device="cpu", **settings):
+    model = tiny_model(family, num_hidden_layers=2, **(SETTINGS.get(family, {}) | settings))
+    model.generation_config.eos_token_id = None
+    reference = exact_copy(model.eval().to(device))
+    if family == "gemma2":  # transformers' sdpa ignores the soft cap
+        reference.set_attn_implementation("capped")
+    return model, reference
+
+
+def prompt(device="cpu", padding=(0, 3), length=7):
+    mask = (torch.arange(length) >= torch.tensor(padding)[:, None]).long()
+    input_ids = torch.randint(3, VOCABULARY, mask.shape) * mask
+    return {"input_ids": input_ids.to(device), "attention_mask": mask.to(device)}

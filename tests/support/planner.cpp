@@ -183,8 +183,9 @@ int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape): t
     given[pair.substr(0, pair.find('='))] = std::stoll(pair.substr(pair.find('=') + 1));
   }
   const std::map<std::string, void (*)(const DeviceInfo&)> families{
-      {"attention", plan_attention}, {"int8_linear", plan_int8_linear}, {"loss", plan_loss},
-      {"matmul", plan_matmul},       {"memory", plan_memory},           {"quantize", plan_quantize},
-      {"sdpa", plan_sdpa}, {"traits", show_traits}};
+      {"attention", plan_attention}, {"int8_linear", plan_int8_linear},
+      {"loss", plan_loss},           {"matmul", plan_matmul},
+      {"memory", plan_memory},       {"quantize", plan_quantize},
+      {"sdpa", plan_sdpa},           {"traits", show_traits}};
   families.at(arguments[1])(described_device());
 }

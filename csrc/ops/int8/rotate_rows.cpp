@@ -1,4 +1,7 @@
-// Int8Linear's rotation of a few CPU rows. See python/gpuops/nn/_int8/rotation.py.
+// Int8Linear's rotation of `vulkan` tensors and of a few CPU rows.
+// See python/gpuops/nn/_int8/rotation.py.
+#include "shaders/int8/rotate_rows.comp"
+
 #include <ATen/ops/empty.h>
 
 #include <bit>
@@ -6,6 +9,7 @@
 
 #include "bridge/storage.h"
 #include "ops/autograd.h"
+#include "ops/checks.h"
 #include "ops/registration.h"
 
 namespace gpuops::ops {
@@ -29,15 +33,42 @@ void mix_fours(float* to, const float* from, int64_t count, int64_t gap, float s
   }
 }
 
+Tensor rotate_on_device(const Tensor& x, int64_t block_size) {
+  const bool ready = x.is_contiguous() && reinterpret_cast<uintptr_t>(x.const_data_ptr()) % 16 == 0;
+  const Tensor source = ready ? x : x.clone(at::MemoryFormat::Contiguous);
+  Tensor result = at::empty(x.sizes(), x.options());
+  const bridge::View from = bridge::read(source).coalesced();
+  const bridge::View to = bridge::write(result).coalesced();
+  bridge::Launch launch(x.device(), bridge::Overlap::WhenDisjoint);
+  const uint32_t threads = workgroup_size(launch.device(), 128);
+  const auto rotate_chunk = [&](bridge::Chunk chunk) {
+    launch.dispatch(shaders::rotation::rotate_rows(
+                        {.THREADS = threads, .TYPE = float_type(x), .BLOCK = block_size}),
+                    {.x = launch.dense(from.narrow(0, chunk.first, chunk.count)),
+                     .result = launch.dense(to.narrow(0, chunk.first, chunk.count)),
+                     .quads = u32(chunk.count / 4)},
+                    ceil_div(chunk.count / 4, threads));
+  };
+  launch.for_chunks(x.numel(), {from, to}, rotate_chunk,
+                    {.multiple = block_size, .max_rows = kGiB});
+  launch.finish();
+  return result;
+}
+
 template <bool kMeta>
 Tensor rotate_rows(const Tensor& x, int64_t block_size) {
   if (kMeta) return at::empty_symint(x.sym_sizes(), x.options());
   const auto size = static_cast<uint64_t>(block_size);
-  TORCH_CHECK(x.is_cpu() && x.dim() > 0 && block_size >= 4 && std::has_single_bit(size) &&
-                  std::countr_zero(size) % 2 == 0 && x.size(-1) % block_size == 0,
-              kOp, ": expected CPU rows of whole blocks of a power of four, got shape ", x.sizes(),
-              " on ", x.device(), " and blocks of ", block_size);
+  TORCH_CHECK(!x.is_cuda() && x.dim() > 0 && block_size >= 4 && block_size <= 256 &&
+                  std::has_single_bit(size) && std::countr_zero(size) % 2 == 0 &&
+                  x.size(-1) % block_size == 0,
+              kOp, ": expected CPU or vulkan rows of whole blocks of 4, 16, 64 or 256, got shape ",
+              x.sizes(), " on ", x.device(), " and blocks of ", block_size);
   TORCH_CHECK(bridge::lies_within_storage(x), kOp, ": expected x to lie within its storage");
+  if (!x.is_cpu()) {
+    Checker("Int8Linear", "x", x).floating("x", x);
+    return rotate_on_device(x, block_size);
+  }
   const Tensor floats = x.to(at::kFloat).contiguous();
   const Tensor result = at::empty(x.sizes(), floats.options());
   auto* rotated = result.mutable_data_ptr<float>();

@@ -165,18 +165,17 @@ bool record_one_query(Launch& launch, const Problem& problem, const Shape& shape
   const auto& [k, v] = operands.other;
   const shader::Mask& mask = operands.mask;
   const uint64_t item = item_bytes(shape.mask_type);
-  one_query::Parameters p{
-      .q = q.address,
-      .k = k.address,
-      .v = v.address,
-      .mask = mask.address,
-      .q_strides = {narrow(q.sequence), narrow(q.head)},
-      .k_strides = {narrow(k.sequence), narrow(k.head), narrow(k.row)},
-      .v_strides = {narrow(v.sequence), narrow(v.head), narrow(v.row)},
-      .mask_strides = {narrow(mask.sequence, item), narrow(mask.head, item),
-                       narrow(mask.other, item)},
-      .keys = problem.causal ? 1 : u32(shape.keys),
-      .scale = static_cast<float>(problem.scale)};
+  one_query::Parameters p{.q = q.address,
+                          .k = k.address,
+                          .v = v.address,
+                          .mask = mask.address,
+                          .q_strides = {narrow(q.sequence), narrow(q.head)},
+                          .k_strides = {narrow(k.sequence), narrow(k.head), narrow(k.row)},
+                          .v_strides = {narrow(v.sequence), narrow(v.head), narrow(v.row)},
+                          .mask_strides = {narrow(mask.sequence, item), narrow(mask.head, item),
+                                           narrow(mask.other, item)},
+                          .keys = problem.causal ? 1 : u32(shape.keys),
+                          .scale = static_cast<float>(problem.scale)};
   if (!fits || mask.other * shape.keys > UINT32_MAX) return false;
 
   const auto [kernel, groups, splits] = plan_one_query(launch.device(), shape);

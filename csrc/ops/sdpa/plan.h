@@ -67,7 +67,8 @@ inline std::optional<Kernel> plan_matrices(const DeviceInfo& device, const Shape
   const bool two_results = constants.PASS == shader::KEY_GRADIENTS;
   const bool crowded = dim > (converts ? 128 : 64);
   slice_head(kernel, dim, 32, tuned("sdpa.slice", two_results && crowded ? 64 : 128));
-  if (int64_t{64} * (2 * kernel.DIM + 16) + 12 * kKiB > device.max_shared_bytes) return std::nullopt;
+  if (int64_t{64} * (2 * kernel.DIM + 16) + 12 * kKiB > device.max_shared_bytes)
+    return std::nullopt;
   return kernel;
 }
 
@@ -84,9 +85,9 @@ inline Kernel plan_portable(const DeviceInfo& device, const Shape& shape,
   // More rows spare shared memory, as far as their results fit the registers.
   const int64_t room = tuning.few_registers ? 32 : 128;
   const int64_t row_words = results * dim / kernel.STEP * 4;
-  const int64_t rows = tuned("sdpa.rows", tuning.few_registers                            ? 2
+  const int64_t rows = tuned("sdpa.rows", tuning.few_registers                           ? 2
                                           : roomy && kernel.STEP == 64 && row_words <= 8 ? 8
-                                                                                          : 4);
+                                                                                         : 4);
   kernel.THREADS = kernel.TILE / rows * kernel.STEP / 4;
   kernel.UNROLLED_QUADS = tuned("sdpa.unroll", roomy ? 4 : 1);
   slice_head(kernel, dim, kernel.STEP,
@@ -125,8 +126,8 @@ inline TilePlan plan_tiles(const DeviceInfo& device, const Shape& shape, uint32_
   const int64_t columns =
       (pass == shader::FORWARD ? 1 : 2) * kernel.DIM + (owns_keys ? 2 : 1) * kernel.SLICE;
   // About what a head adds to the rows that running workgroups read.
-  const int64_t head_bytes = steps * kernel.STEP * 2 * kernel.DIM * item_bytes(shape.type) /
-                             (owns_keys ? 1 : shape.group);
+  const int64_t head_bytes =
+      steps * kernel.STEP * 2 * kernel.DIM * item_bytes(shape.type) / (owns_keys ? 1 : shape.group);
   const int64_t bands = ceil_div(heads * (head_bytes + 1), tuned("sdpa.band_bytes", 24 * kMiB));
   return {.kernel = kernel,
           .own_rows = own_rows,
@@ -157,8 +158,9 @@ inline OneQueryPlan plan_one_query(const DeviceInfo& device, const Shape& shape)
   const int64_t lanes = std::bit_ceil(u32(ceil_div(shape.dim() * item_bytes(shape.type), 16)));
   const int64_t all_rows = shape.sequences * shape.query_heads();
   // Query heads share their reads only where enough workgroups remain to fill a GPU.
-  int64_t rows = std::min(
-      lanes, tuned("sdpa.shared_heads", all_rows < 256 ? 1 : tuning.few_registers ? 2 : 4));
+  int64_t rows = std::min(lanes, tuned("sdpa.shared_heads", all_rows < 256         ? 1
+                                                            : tuning.few_registers ? 2
+                                                                                   : 4));
   while (shape.group % rows != 0) --rows;
   // A thread's share of the shared memory is at most this.
   const int64_t thread_bytes = 16 * std::max<int64_t>(rows, 2) + (24 + 16 * rows) / lanes + 1;

@@ -10,7 +10,8 @@ if find_spec("transformers") is None:
 
 from gpuops.hf._loss import patch_loss
 from gpuops.hf._make_cache import make_cache
+from gpuops.hf._optimize import optimize
 from gpuops.hf._quantize import quantize
 from gpuops.hf._use_vulkan import use_vulkan
 
-__all__ = ["make_cache", "patch_loss", "quantize", "use_vulkan"]
+__all__ = ["make_cache", "optimize", "patch_loss", "quantize", "use_vulkan"]

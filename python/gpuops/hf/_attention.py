@@ -16,16 +16,14 @@ from transformers.masking_utils import (
 )
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
-from gpuops.hf._cache import WRONG_CALLER, KeyCount, Unwritten
+from gpuops.hf._cache import WRONG_CALLER, KeyCount, Padding, Unwritten
 
 # By the earlier implementation. Flash attention is absent: it picks its kernel by this name.
 IMPLEMENTATIONS = {"sdpa": "gpuops_sdpa", "eager": "gpuops_eager"}
 
 
 class CausalMask(NamedTuple):
-    """All that `cached_attention` needs of a mask."""
-
-    first_pos: Tensor | None
+    padding: Padding
     window: int | None
 
 
@@ -46,15 +44,16 @@ def make_mask(earlier: str, **arguments: Any) -> Any:
             f"make_cache: expected a model of {len(cache.layers)} layers, as the cache has, "
             f"got {config.num_hidden_layers}"
         )
-    first_pos = left_padding(arguments["attention_mask"], batch, int(key_count))
+    padding = cache.captured_padding
+    if padding is None:
+        padding = cache.padding = padding_of(arguments["attention_mask"], batch, int(key_count))
     cache.begin_step(batch, key_count)
-    return CausalMask(first_pos, window)
+    return CausalMask(padding, window)
 
 
-def left_padding(mask: Tensor | None, batch: int, key_count: int) -> Tensor | None:
-    """The padded positions of each sequence, or None if there are none."""
+def padding_of(mask: Tensor | None, batch: int, key_count: int) -> Padding:
     if mask is None:
-        return None
+        return Padding()
     if mask.dim() != 2 or mask.size(0) != batch or mask.size(1) < key_count:
         raise ValueError(
             f"make_cache: expected attention_mask to cover the cached and the new tokens, "
@@ -62,13 +61,10 @@ def left_padding(mask: Tensor | None, batch: int, key_count: int) -> Tensor | No
         )
     mask = mask[:, :key_count]
     if mask.all():
-        return None
-    if (mask[:, :-1] > mask[:, 1:]).any():
-        raise ValueError(
-            "make_cache: expected attention_mask to hold left padding only, got right padding or "
-            "a hole; tokenize with padding_side='left'"
-        )
-    return key_count - mask.sum(1)
+        return Padding()
+    first_pos = (mask.cumsum(1) == 0).sum(1)
+    has_holes = (mask[:, :-1] > mask[:, 1:]).any()
+    return Padding(first_pos, mask.clone() if has_holes else None)
 
 
 def attend(
@@ -98,15 +94,12 @@ def attend(
             f"make_cache: expected a sliding window of {layer.sliding_window}, as the cache has, "
             f"got {attention_mask.window}"
         )
-    output = layer.store.attend(
-        query.transpose(1, 2),
-        key.key.transpose(1, 2),
-        key.value.transpose(1, 2),
-        options.get("scaling"),
-        options.get("softcap"),
-        attention_mask.first_pos,
-    )
-    return output, None
+    q, k, v = query.transpose(1, 2), key.key.transpose(1, 2), key.value.transpose(1, 2)
+    first_pos, key_mask, position = attention_mask.padding
+    settings = options.get("scaling"), options.get("softcap"), first_pos, key_mask
+    if position is None:
+        return layer.store.attend(q, k, v, *settings), None
+    return layer.store._attend_at(position, q, k, v, *settings), None
 
 
 def attend_as_before(earlier: str, module: Any, *tensors: Any, **options: Any) -> Any:

@@ -1,13 +1,14 @@
 """A transformers cache over `KVCache`, which leaves its writes to the attention function."""
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from gpuops.nn import KVCache
-from gpuops.nn._kv_cache.append import check_room
+from gpuops.nn._kv_cache.append import advance, check_room
+from gpuops.nn._kv_cache.cache import RING_SLACK
 from gpuops.nn._kv_cache.format import keys_of, values_of
 from gpuops.nn._residency import readable
 
@@ -17,6 +18,30 @@ WRONG_CALLER = (
     "attention_mask or none: a custom 4-D mask is not supported. To fill it yourself, call "
     "cache.layers[i].store.update(k, v)"
 )
+
+
+class Padding(NamedTuple):
+    """All that `cached_attention` needs of a mask."""
+
+    first_pos: Tensor | None = None
+    key_mask: Tensor | None = None  # only if there are holes
+    position: Tensor | None = None  # only in a step that is being captured
+
+
+def capacity_for(length: int) -> int:
+    """Up to a quarter more, so that lengths that are near each other get the same."""
+    step = max(256, 2 ** length.bit_length() // 8)
+    return -(-length // step) * step
+
+
+def store_for(
+    max_batch: int, max_seq: int, heads: int, dim: int, window: int | None, **options: Any
+) -> KVCache:
+    """A ring, if the window is ever full."""
+    if window is None or window > max_seq:
+        return KVCache(max_batch, max_seq, heads, dim, **options)
+    slots = min(max_seq, window + RING_SLACK)
+    return KVCache(max_batch, slots, heads, dim, window=window, **options)
 
 
 class KeyCount(int):
@@ -87,6 +112,18 @@ class ResidentLayer(CacheLayerMixin):
     def reset(self) -> None:
         self.store.reset()
 
+    def resize(self, max_batch: int, max_seq: int) -> None:
+        keys = self.store.k_cache
+        if self.store.window is not None:
+            if max_batch == len(keys):
+                return
+            max_seq = keys.size(1)
+        heads, dim = keys.shape[2:]
+        options = {"dtype": keys.dtype, "device": keys.device}
+        store = store_for(max_batch, max_seq, heads, dim, self.sliding_window, **options)
+        store.load_state_dict(self.store.state_dict())
+        self.store = store
+
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.store.reorder(beam_idx)
 
@@ -95,16 +132,38 @@ class ResidentCache(Cache):
     """What `make_cache` returns. The last layer is written last, so its length is the cache's."""
 
     layers: list[ResidentLayer]  # type: ignore[assignment]
+    grows = False  # as the one that `generate` makes for itself does
+    position_limit: int | None = None  # the model's
+    padding = Padding()  # of the last step that was not replayed
+    captured_padding: Padding | None = None
 
     def __init__(self, layers: list[ResidentLayer]) -> None:
         super().__init__(layers=list(layers))
-        self.max_batch = layers[0].store.k_cache.size(0)
-        # That of the layers that are not rings, or -1 if all are.
-        self.max_seq = max(layer.get_max_length() for layer in layers)
+        self._note_sizes()
         self._next_layer = -1
+
+    def _note_sizes(self) -> None:
+        self.max_batch = self.layers[0].store.k_cache.size(0)
+        # That of the layers that are not rings, or -1 if all are.
+        self.max_seq = max(layer.get_max_length() for layer in self.layers)
+
+    def make_room(self, batch: int, length: int) -> None:
+        is_short = 0 <= self.max_seq < length
+        if self.grows and (is_short or batch > self.max_batch):
+            self._undo_unfinished_step()
+            max_seq = capacity_for(max(length, self.max_seq * 3 // 2)) if is_short else self.max_seq
+            for layer in self.layers:
+                layer.resize(max(batch, self.max_batch), max_seq)
+            self._note_sizes()
+
+    def count_replayed_token(self, batch: int) -> None:
+        for layer in self.layers:
+            buffers: Any = layer.store._buffers
+            advance(buffers["cursor"], buffers["k_cache"].size(1), batch, 1)
 
     def begin_step(self, batch: int, key_count: int) -> None:
         """Raises before any layer is written if one of them would."""
+        self.make_room(batch, key_count)
         if batch > self.max_batch:
             raise ValueError(
                 f"make_cache: expected a batch of at most max_batch, {self.max_batch}, got "
@@ -155,7 +214,8 @@ class ResidentCache(Cache):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._undo_unfinished_step()
-        index = readable(beam_idx).cpu()  # one wait for a CUDA index, not one a layer
+        index = readable(beam_idx).cpu()  # one wait for a GPU's index, not one a layer
+        self.make_room(len(index), 0)
         for layer in self.layers:
             layer.reorder_cache(index)
 

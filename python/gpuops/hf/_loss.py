@@ -14,6 +14,7 @@ from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, Cau
 
 import gpuops
 from gpuops.hf._loss_bypass import marked, warn_if_labels_withheld, watch_backbone
+from gpuops.hf._subclass import has_hooks
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -293,12 +294,7 @@ def head_must_run(head: Any) -> bool:
         reason = "has a wrapped forward"
     elif type(head.weight) not in (torch.nn.Parameter, Tensor):
         reason = f"has a {type(head.weight).__name__} for a weight"
-    elif (
-        head._forward_pre_hooks
-        or head._forward_hooks
-        or head._backward_pre_hooks
-        or head._backward_hooks
-    ):
+    elif has_hooks(head):
         reason = "has hooks"
     else:
         return False

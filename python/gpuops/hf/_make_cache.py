@@ -7,10 +7,9 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
 from gpuops.hf._attention import IMPLEMENTATIONS
-from gpuops.hf._cache import ResidentCache, ResidentLayer
+from gpuops.hf._cache import ResidentCache, ResidentLayer, store_for
 from gpuops.hf._config import unshare_config
-from gpuops.nn import KVCache
-from gpuops.nn._kv_cache.cache import RING_SLACK, check_size
+from gpuops.nn._kv_cache.cache import check_size
 
 # Each backbone, and its attention class, which hands what the cache returns straight to the
 # attention function, with a causal mask and no bias.
@@ -113,15 +112,14 @@ def layer_for(attention: Any, max_batch: int, max_seq: int, dtype: torch.dtype) 
     # Mistral's layers all slide, and do not say so themselves.
     holder = config if stock_class_name(attention) == "MistralAttention" else attention
     window = getattr(holder, "sliding_window", None)
-    is_ring = window is not None and window <= max_seq
     is_capped = getattr(attention, "attn_logit_softcapping", None) is not None
-    store = KVCache(
+    store = store_for(
         max_batch,
-        min(max_seq, window + RING_SLACK) if window is not None and is_ring else max_seq,
+        max_seq,
         heads,
         attention.head_dim,
+        window,
         dtype=dtype,
-        window=window if is_ring else None,
         center_keys=dtype == torch.int8 and not is_capped,
         device=next(iter([*attention.parameters(), *attention.buffers()])).device,
     )

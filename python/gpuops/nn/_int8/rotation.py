@@ -66,12 +66,12 @@ def rotated_exactly(weight: Tensor, block_size: int) -> Tensor:
 
 
 def rotated_input(x: Tensor, hadamard: Tensor) -> Tensor:
-    """`rotated`, but on one thread for the few rows of a decoding step.
+    """`rotated`, but by a kernel on the device, and on one thread for a few CPU rows.
 
-    A matrix product would wake torch's other threads, whose spinning then slows the whole step.
+    A matrix product would wake torch's other threads, whose spinning slows a decoding step.
     """
     # 32768 is where torch's own elementwise ops start threads.
-    if x.is_cpu and not torch.compiler.is_compiling() and x.numel() <= 32768:
+    if not torch.compiler.is_compiling() and (x.numel() <= 32768 if x.is_cpu else not x.is_cuda):
         if torch.jit.is_scripting():
             return torch.ops.gpuops._rotate_rows(x, hadamard.size(0))
         else:

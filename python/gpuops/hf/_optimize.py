@@ -1,0 +1,47 @@
+"""The one line that applies everything that makes a model quicker."""
+
+from typing import Any, TypeVar
+
+import torch
+
+from gpuops.hf._generate import forget_recordings, sample
+from gpuops.hf._layers import fuse_layers
+from gpuops.hf._loss import patch_loss, patched_class, without_peft
+from gpuops.hf._subclass import stock_class, subclass
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def optimize(model: Model, **loss_options: Any) -> Model:
+    """Applies `patch_loss` and the fused layers, speeds up `generate`, and returns the same model.
+
+    The fused layers and the quicker `generate` take effect while the model is on the `vulkan`
+    device. It may come before or after `quantize`, PEFT and `.to("vulkan")`.
+
+    Args:
+        model: Any model that `patch_loss` takes.
+        loss_options: Those of `patch_loss`.
+    """
+    language_model = without_peft(patch_loss(model, **loss_options))
+    fuse_layers(language_model)
+    language_model.__class__ = subclass(stock_class(language_model), generating)
+    return model
+
+
+def generating(patched: Any) -> dict[str, Any]:
+    def sample_quickly(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return sample(self, patched._sample, *args, **kwargs)
+
+    def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        forget_recordings(self)  # so that moving the model frees all its memory
+        return patched._apply(self, *args, **kwargs)
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return blank_optimized_model, (patched._gpuops_unpatched_class,), self.__getstate__()
+
+    return {"_sample": sample_quickly, "_apply": apply, "__reduce_ex__": reduce}
+
+
+def blank_optimized_model(unpatched: type) -> Any:
+    """Pickles name this function."""
+    return object.__new__(subclass(patched_class(unpatched), generating))

@@ -1,0 +1,58 @@
+"""Changes one module's methods, and no other instance's, by giving it a class of its own."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch.nn import Module
+
+# Makes the new methods for a class. Pickles name it.
+Members = Callable[[Any], dict[str, Any]]
+
+
+@functools.cache
+def subclass(stock: type, members_for: Members) -> type:
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return blank_module, (stock, members_for), self.__getstate__()
+
+    # transformers and PEFT know a class by its name and its module.
+    common = {"__module__": stock.__module__, "__reduce_ex__": reduce, "_gpuops_stock": stock}
+    return type(stock.__name__, (stock,), common | members_for(stock))
+
+
+def blank_module(stock: type, members_for: Members) -> Any:
+    """Pickles name this function, since they cannot name a class that is made at run time."""
+    return object.__new__(subclass(stock, members_for))
+
+
+def stock_class(module: Module) -> type:
+    return vars(type(module)).get("_gpuops_stock", type(module))
+
+
+def home_of(function: Any) -> str:
+    """The module whose code a function is. `__module__` would be that of a function it wraps."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+def has_hooks(module: Module) -> bool:
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
+
+
+def rebound(function: Any, **names: Any) -> Any:
+    """A copy of `function`, decorators included, in which some global names mean other things."""
+    inner = getattr(function, "__wrapped__", None)
+    namespace, closure = function.__globals__, function.__closure__
+    if inner is None:
+        namespace = namespace | names
+    else:
+        old, new = types.CellType(inner), types.CellType(rebound(inner, **names))
+        closure = tuple(new if cell == old else cell for cell in closure or ())
+    copy = types.FunctionType(function.__code__, namespace, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(copy, function)

@@ -1,0 +1,275 @@
+"""`generate` after hf.optimize, against the plain model on the CPU."""
+
+import copy
+import gc
+import pickle
+import threading
+
+import peft
+import pytest
+import torch
+import transformers
+from hf_models import CACHE, FAMILIES, FLOAT32, VOCABULARY, decoder, prompt
+from placement import Counted
+from torch.testing import assert_close
+
+from gpuops.hf import _generate, _replay, make_cache, optimize, quantize
+
+pytestmark = pytest.mark.filterwarnings("error:optimize:UserWarning")
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    made, capture = [], _replay.Recording.capture
+    monkeypatch.setattr(_replay.Recording, "capture", lambda *a: made.append(capture(*a)))
+    return made
+
+
+def pair(family="llama", change=lambda model: model, **settings):
+    model, reference = decoder(family, **settings)
+    torch.manual_seed(1)
+    model = change(model)
+    if family == "gemma2":
+        return optimize(model).to("vulkan"), reference
+    return optimize(copy.deepcopy(model)).to("vulkan"), model
+
+
+def on_device(inputs):
+    return {name: tensor.to("vulkan") for name, tensor in inputs.items()}
+
+
+class Logits(transformers.LogitsProcessor):
+    def __init__(self, at_third_token=lambda: None):
+        self.seen, self.at_third_token = [], at_third_token
+
+    def __call__(self, input_ids, scores):
+        self.seen.append(scores.cpu())
+        if len(self.seen) == 3:
+            self.at_third_token()
+        return scores
+
+
+def assert_generates_alike(model, reference, inputs, change=lambda _: None, own=(), **options):
+    """`change` is made to each model in the middle. Only the device's gets the `own` options."""
+    results = []
+    for each, given in (model, on_device(inputs) | dict(own)), (reference, inputs):
+        logits = Logits(lambda each=each: change(each))
+        tokens = each.generate(
+            **given, logits_processor=[logits], **{"max_new_tokens": 7} | options
+        )
+        results.append((tokens.cpu(), logits.seen))
+    assert_close(*results, **FLOAT32)
+    return results[1][0]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_capture_serves_every_length_and_padding(family, captures):
+    model, reference = pair(family)
+    assert_generates_alike(model, reference, prompt())
+    assert_generates_alike(model, reference, prompt(padding=(0, 0), length=12), max_new_tokens=9)
+    assert len(captures) == 1
+
+
+def test_a_replayed_step_runs_no_python_of_the_model_and_few_kernels(monkeypatch):
+    model, inputs = pair()[0], on_device(prompt())
+    calls, layer = [], type(model.model.layers[0])
+    monkeypatch.setattr(
+        layer, "__call__", lambda *a, **k: calls.append(0) or layer.forward(*a, **k)
+    )
+    dispatches = []
+    for tokens in 3, 3, 13:
+        calls.clear()
+        with Counted() as counted:
+            model.generate(**inputs, max_new_tokens=tokens)
+        dispatches.append(counted["dispatches"])
+    assert len(calls) == 2 and counted["pipelines"] == 0
+    assert dispatches[2] - dispatches[1] <= 10 * (2 * 19 + 45)
+
+
+class Collector:
+    def __init__(self):
+        self.tokens, self.ended = [], False
+
+    def put(self, tokens):
+        self.tokens.append(tokens.view(2, -1))
+
+    def end(self):
+        self.ended = True
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("last", [0, 3, 6])
+def test_the_end_of_a_text_is_found_late_but_leaves_no_trace(family, last):
+    (model, reference), inputs = pair(family), prompt()
+    ends = reference.generate(**inputs, max_new_tokens=7)[:, 7 + last].tolist()
+    options = {"eos_token_id": ends, "return_dict_in_generate": True, "output_scores": True}
+    streamer, expected = Collector(), reference.generate(**inputs, max_new_tokens=7, **options)
+    output = model.generate(**on_device(inputs), max_new_tokens=7, streamer=streamer, **options)
+    assert_close(output.scores, expected.scores, check_device=False, **FLOAT32)
+    assert torch.equal(output.sequences.cpu(), expected.sequences)
+    assert torch.equal(torch.cat(streamer.tokens, 1), expected.sequences) and streamer.ended
+    assert output[CACHE].get_seq_length() == expected[CACHE].get_seq_length()
+
+
+def test_no_step_is_taken_past_the_models_last_position():
+    (model, reference), inputs = pair("gpt2", n_positions=9), prompt(padding=[0])
+    options = {"sequence_bias": [[[5], 100.0]], "min_new_tokens": 2, "eos_token_id": 5}
+    expected = reference.generate(**inputs, max_new_tokens=50, **options)
+    assert expected.size(1) == 10
+    output = model.generate(**on_device(inputs), max_new_tokens=50, **options)
+    assert torch.equal(output.cpu(), expected)
+
+
+def test_sampling_stays_on_the_device_and_draws_as_it_would_without_replay():
+    model, inputs = pair()[0], on_device(prompt())
+    options = {"do_sample": True, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.2}
+    outputs = []
+    for seed, plain in (0, False), (0, True), (1, False):
+        torch.manual_seed(seed)
+        outputs.append(model.generate(**inputs, max_new_tokens=9, disable_compile=plain, **options))
+    assert torch.equal(outputs[0], outputs[1]) and not torch.equal(outputs[0], outputs[2])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_batched_conversation_goes_on_in_the_cache_that_was_returned(family):
+    (model, reference), inputs = pair(family), prompt()
+    output = model.generate(**on_device(inputs), max_new_tokens=4, return_dict_in_generate=True)
+    model.generate(**on_device(prompt()), max_new_tokens=4)  # must use another cache
+    reply, mask = prompt(padding=(2, 0), length=5), inputs["attention_mask"]
+    longer = {
+        "input_ids": torch.cat([output.sequences.cpu(), reply["input_ids"]], 1),
+        "attention_mask": torch.cat([mask, mask.new_ones(2, 4), reply["attention_mask"]], 1),
+    }
+    for cache in copy.deepcopy(output[CACHE]), pickle.loads(pickle.dumps(output[CACHE])):
+        assert_generates_alike(model, reference, longer, own={CACHE: cache})
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("llama", {}), ("mistral", {"sliding_window": 258})]
+)
+def test_the_cache_grows_in_the_middle_of_a_text(family, settings, monkeypatch, captures):
+    monkeypatch.setattr(_generate, "FIRST_ROOM", 1)
+    assert_generates_alike(*pair(family, **settings), prompt(length=253), max_new_tokens=10)
+    assert len(captures) == 2
+
+
+def test_int8_layers_and_an_int8_cache_replay_to_the_bits_of_their_eager_steps(captures):
+    model = pair(change=lambda model: quantize(model, skip=()))[0]
+    inputs, logits = on_device(prompt()), []
+    for plain in False, True:
+        options = {CACHE: make_cache(model, 2, 16, dtype=torch.int8), "disable_compile": plain}
+        options |= {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
+        logits.append(model.generate(**inputs, **options).logits)
+    assert_close(*logits, rtol=0, atol=0)
+    assert len(captures) == 1
+
+
+def with_adapters(model):
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
+    model.add_adapter("second", config)
+    return model.eval()
+
+
+def first_mlp(model):
+    return model.get_base_model().model.layers[0].mlp
+
+
+def replace_data(model):
+    weight = first_mlp(model).up_proj.weight
+    weight.data = weight.data * 2
+
+
+def replace_parameter(model):
+    layer = first_mlp(model).up_proj.base_layer
+    layer.weight = torch.nn.Parameter(-layer.weight)
+
+
+CHANGES = {
+    "values": lambda model: first_mlp(model).up_proj.weight.data.mul_(2),
+    "data": replace_data,
+    "parameter": replace_parameter,
+    "module": lambda model: setattr(first_mlp(model), "act_fn", torch.nn.Tanh()),
+    "attribute": lambda model: setattr(model.get_base_model().model.norm, "variance_epsilon", 2.0),
+    "adapter": lambda model: model.set_adapter("second"),
+    "no adapter": lambda model: model.disable_adapter_layers(),
+    "scale": lambda model: first_mlp(model).up_proj.set_scale("default", 0.1),
+    "merge": lambda model: model.merge_adapter(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_takes_effect_between_calls_and_within_one(change):
+    models = pair(change=with_adapters)
+    assert_generates_alike(*models, prompt(), max_new_tokens=3)
+    for model in models:
+        change(model)
+    assert_generates_alike(*models, prompt(), max_new_tokens=3)
+    assert_generates_alike(*pair(change=with_adapters), prompt(), change)
+
+
+def test_a_new_hook_takes_effect_and_replay_returns_once_it_is_gone(captures):
+    models, hooks = pair(), []
+
+    def hook(model):
+        hooks.append(model.model.norm.register_forward_hook(lambda *call: -call[-1]))
+
+    with pytest.warns(UserWarning, match="not replayed.*LlamaRMSNorm has a forward hook"):
+        assert_generates_alike(*models, prompt(), hook)
+    for handle in hooks:
+        handle.remove()
+    assert_generates_alike(*models, prompt())
+    assert len(captures) == 2
+
+
+def test_a_step_that_reads_the_host_is_not_replayed():
+    rotation = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    models = pair(rope_parameters=rotation, max_position_embeddings=9)
+    with pytest.warns(UserWarning, match="not replayed.*Reading a value on the host"):
+        assert_generates_alike(*models, prompt())
+
+
+def test_autocast_and_inference_mode_do_not_leak_into_later_calls():
+    models = pair()
+    with torch.autocast("vulkan", torch.bfloat16):
+        models[0].generate(**on_device(prompt()), max_new_tokens=3)
+    with torch.inference_mode():
+        assert_generates_alike(*models, prompt())
+    assert_generates_alike(*models, prompt())
+
+
+def test_beams_assistants_and_embedded_prompts():
+    model, reference = pair()
+    assert_generates_alike(model, reference, prompt(), num_beams=3)
+    assert_generates_alike(model, reference, prompt(), prefill_chunk_size=3)
+    embedded = {"inputs_embeds": torch.randn(2, 5, 16)}
+    assert_generates_alike(model, reference, embedded)
+    inputs = prompt(padding=[0])
+    assisted = model.generate(
+        **on_device(inputs), max_new_tokens=7, assistant_model=pair("qwen2")[0]
+    )
+    assert torch.equal(assisted.cpu(), reference.generate(**inputs, max_new_tokens=7))
+
+
+def test_threads_generate_with_one_model_at_once():
+    (model, reference), prompts = pair(), [prompt() for _ in range(3)]
+    model.generate(**on_device(prompts[0]), max_new_tokens=2)
+    outputs = {}
+
+    def generate(index):
+        outputs[index] = model.generate(**on_device(prompts[index]), max_new_tokens=9).cpu()
+
+    threads = [threading.Thread(target=generate, args=[index]) for index in range(3)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert_close(outputs, {i: reference.generate(**prompts[i], max_new_tokens=9) for i in range(3)})
+
+
+@pytest.mark.parametrize("leave", ["move", "delete"])
+def test_the_cache_and_the_graph_go_with_the_model(leave):
+    gc.collect()
+    before, model = torch.vulkan.memory_allocated(), pair()[0]
+    model.generate(torch.randint(3, VOCABULARY, (1, 4), device="vulkan"), max_new_tokens=3)
+    model = model.cpu() if leave == "move" else None
+    gc.collect()
+    assert torch.vulkan.memory_allocated() == before
