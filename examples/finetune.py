@@ -1,6 +1,7 @@
-"""Fine-tunes a language model with and without gpuops.hf.patch_loss, and plots both runs."""
+"""Fine-tunes a language model with and without gpuops.hf.optimize, and plots both runs."""
 
 import argparse
+import importlib
 import multiprocessing
 import re
 import resource
@@ -32,7 +33,7 @@ class Run:
     name: str
     losses: list[float]
     step_seconds: list[float]
-    torch_bytes: int  # torch's peak on CUDA, and the whole process's on the CPU
+    torch_bytes: int  # torch's peak on a GPU, and the whole process's on the CPU
     vulkan_bytes: int
     kernels_on: str | None
 
@@ -66,7 +67,7 @@ def load_tokens(arguments: argparse.Namespace) -> list[int]:
     longest = getattr(config, "max_position_embeddings", arguments.context)
     if not 2 <= arguments.context <= longest:
         raise ValueError(f"--context must be from 2 to {longest} for this model")
-    with torch.device("meta"):  # learn of a refusal now, not after the unpatched run
+    with torch.device("meta"):  # learn of a refusal now, not after the stock run
         gpuops.hf.patch_loss(AutoModelForCausalLM.from_config(config))
     if arguments.random_weights:
         tokens = number_words(text, config.vocab_size)
@@ -83,20 +84,22 @@ def sample_batch(tokens: Tensor, batch: int, context: int) -> Tensor:
 
 
 def peak_torch_bytes(device: str) -> int:
-    if device == "cuda":
-        return torch.cuda.max_memory_allocated()
+    if device != "cpu":
+        return torch.get_device_module(device).max_memory_allocated()
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def train(arguments: argparse.Namespace, token_list: list[int], patched: bool) -> Run:
+    if arguments.device == "vulkan":
+        importlib.import_module("gpuops.device")
     torch.manual_seed(0)  # both runs draw the same weights, batches and dropout
     device, dtype = arguments.device, getattr(torch, arguments.dtype)
     model = load_model(arguments).to(device).train()
     if patched:
-        gpuops.hf.patch_loss(model)  # the only difference between the runs
+        gpuops.hf.optimize(model)  # the only difference between the runs
 
-    name = "patch_loss" if patched else "unpatched"
+    name = "optimized" if patched else "stock"
     tokens = torch.tensor(token_list)
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.learning_rate, fused=True)
     scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
@@ -110,10 +113,11 @@ def train(arguments: argparse.Namespace, token_list: list[int], patched: bool) -
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        losses.append(loss.item())  # on CUDA, this also waits for the step
+        losses.append(loss.item())  # on a GPU, this also waits for the step
         step_seconds.append(time.perf_counter() - start)
 
-    vulkan_bytes = gpuops.stats()["peak_bytes_allocated"] if patched else 0
+    # On the device they are part of torch's.
+    vulkan_bytes = gpuops.stats()["peak_bytes_allocated"] if patched and device != "vulkan" else 0
     kernels_on = gpuops.current_device().name if patched else None
     return Run(name, losses, step_seconds, peak_torch_bytes(device), vulkan_bytes, kernels_on)
 
@@ -158,7 +162,7 @@ def plot(runs: list[Run], title: str, device: str, path: Path) -> None:
     tops = memory.bar(names, by_vulkan, bottom=by_torch, color="lightblue", label="Vulkan buffers")
     totals = [a + b for a, b in zip(by_torch, by_vulkan, strict=True)]
     memory.bar_label(tops, [f"{total:.2f}" for total in totals])
-    kind = "CUDA" if device == "cuda" else "process"
+    kind = "process" if device == "cpu" else "GPU"
     memory.set(title=f"Peak {kind} memory", ylabel="GiB", ylim=(0, 1.3 * max(totals)))
     memory.legend(loc="upper center")
     figure.savefig(path, dpi=120)
@@ -177,7 +181,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--random-weights", action="store_true", help="take only the model's shape; no tokenizer")
     add("--text", type=Path, help="a text file (default: Python's own reference)")
     add("--encoding", help="the file's encoding (default: UTF-8)")
-    add("--device", choices=["cpu", "cuda"], default="cpu", help="torch's device")
+    add("--device", choices=["vulkan", "cpu", "cuda"], default="vulkan", help="torch's device")
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="autocast")
     add("--steps", type=positive, default=30)
     add("--batch", type=positive, default=4, help="sequences in a step")
@@ -191,7 +195,7 @@ def main(command_line: list[str] | None = None) -> None:
     parser = make_parser()
     arguments = parser.parse_args(command_line)
     if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no CUDA device; --device cpu still runs the loss on your GPU")
+        parser.error("torch sees no CUDA device; --device vulkan runs on any GPU")
     if not arguments.output.parent.is_dir():
         parser.error(f"there is no folder {arguments.output.parent} for the plot")
     try:

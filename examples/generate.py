@@ -1,10 +1,12 @@
-"""Streams text from a pretrained model, through a resident cache and optionally int8 layers."""
+"""Streams a pretrained model's replies, after gpuops.hf.optimize and optionally in int8."""
 
 import argparse
+import importlib
 import inspect
 import resource
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,38 +31,77 @@ class TimedStreamer(TextStreamer):
         super().put(value)
 
 
-def encode(tokenizer: Any, arguments: argparse.Namespace) -> Any:
-    if tokenizer.chat_template is None or arguments.raw:
-        return tokenizer(arguments.prompt, return_tensors="pt")
+def encode(tokenizer: Any, messages: list[dict[str, str]], raw: bool) -> Tensor:
+    if tokenizer.chat_template is None or raw:
+        text = "".join(message["content"] for message in messages)
+        return tokenizer(text, return_tensors="pt")["input_ids"]
     return tokenizer.apply_chat_template(
-        [{"role": "user", "content": arguments.prompt}],
-        add_generation_prompt=True,
-        return_dict=True,
-        return_tensors="pt",
-    )
+        messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    )["input_ids"]
 
 
-def load(arguments: argparse.Namespace) -> tuple[Any, Any, Tensor, Any]:
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    prompt = encode(tokenizer, arguments)["input_ids"].to(arguments.device)
+def load(arguments: argparse.Namespace) -> Any:
+    if arguments.device == "vulkan":
+        importlib.import_module("gpuops.device")
+    model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
+    gpuops.hf.optimize(model.to(arguments.device))
+    return gpuops.hf.quantize(model, skip=()) if arguments.int8 else model
+
+
+def reply(model: Any, prompt: Tensor, streamer: Any, arguments: argparse.Namespace) -> Any:
     if prompt.numel() == 0:
         raise ValueError("the prompt is empty")
-    model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
     positions = prompt.numel() + arguments.tokens
     longest = getattr(model.config, "max_position_embeddings", positions)
     if positions > longest:
         raise ValueError(f"the prompt and --tokens need {positions} positions, of {longest}")
-    model.to(arguments.device)
-    if arguments.int8:
-        gpuops.hf.quantize(model, skip=())
-    cache_dtype = torch.int8 if arguments.int8_cache else None
-    return tokenizer, model, prompt, gpuops.hf.make_cache(model, 1, positions, dtype=cache_dtype)
+    options: dict[str, Any] = {"do_sample": bool(arguments.temperature)}
+    if arguments.temperature:
+        options["temperature"] = arguments.temperature
+    # On the device, generate makes a cache of the model's dtype by itself.
+    if arguments.int8_cache or arguments.device != "vulkan":
+        dtype = torch.int8 if arguments.int8_cache else None
+        options[cache_name(model)] = gpuops.hf.make_cache(model, 1, positions, dtype=dtype)
+    prompt = prompt.to(arguments.device)
+    return model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=arguments.tokens,
+        streamer=streamer,
+        return_dict_in_generate=True,
+        **options,
+    )
 
 
-def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
+def cache_name(model: Any) -> str:
     """Newer releases of transformers have renamed past_key_values."""
     is_renamed = "cache" in inspect.signature(model.forward).parameters
-    return {"cache" if is_renamed else "past_key_values": cache}
+    return "cache" if is_renamed else "past_key_values"
+
+
+def questions(arguments: argparse.Namespace) -> Iterator[str]:
+    yield arguments.prompt
+    while arguments.chat:
+        print("\n> ", end="", flush=True)
+        if not (line := sys.stdin.readline().strip()):
+            return
+        yield line
+
+
+def converse(arguments: argparse.Namespace) -> None:
+    tokenizer, model = AutoTokenizer.from_pretrained(arguments.model), load(arguments)
+    kernels_on = gpuops.current_device().name
+    print(f"{arguments.model}; {arguments.device} tensors; kernels on {kernels_on}\n")
+    messages = []
+    for question in questions(arguments):
+        messages.append({"role": "user", "content": question})
+        prompt, streamer = encode(tokenizer, messages, arguments.raw), TimedStreamer(tokenizer)
+        output = reply(model, prompt, streamer, arguments)
+        answer = tokenizer.decode(output.sequences[0, prompt.numel() :], skip_special_tokens=True)
+        messages.append({"role": "assistant", "content": answer})
+    print()
+    report_speed(streamer.times, prompt.numel())
+    report_memory(model, output[cache_name(model)])
 
 
 def report_speed(times: list[float], prompt_tokens: int) -> None:
@@ -91,7 +132,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--tokens", type=int, default=100, help="the most tokens to generate (%(default)s)")
     add("--temperature", type=float, default=0.0, help="0, the default, is greedy")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
-    add("--device", choices=["cpu", "cuda"], default="cpu", help="torch's device")
+    add("--chat", action="store_true", help="go on with the lines that you type, until an empty one")
+    add("--device", choices=["vulkan", "cpu", "cuda"], default="vulkan", help="torch's device")
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     return parser
 
@@ -100,30 +142,13 @@ def main(command_line: list[str] | None = None) -> None:
     parser = make_parser()
     arguments = parser.parse_args(command_line)
     if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no CUDA device; --device cpu still runs the ops on your GPU")
+        parser.error("torch sees no CUDA device; --device vulkan runs on any GPU")
     if arguments.tokens < 1 or not arguments.temperature >= 0:
         parser.error("--tokens must be 1 or more, and --temperature 0 or more")
     try:
-        tokenizer, model, prompt, cache = load(arguments)
+        converse(arguments)
     except (OSError, ValueError, TypeError) as error:
         parser.error(str(error))
-
-    kernels_on = gpuops.current_device().name
-    print(f"{arguments.model}; {arguments.device} tensors; kernels on {kernels_on}\n")
-    streamer = TimedStreamer(tokenizer)
-    sampling = {"temperature": arguments.temperature} if arguments.temperature else {}
-    model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=arguments.tokens,
-        streamer=streamer,
-        do_sample=bool(sampling),
-        **sampling,
-        **cache_argument(model, cache),
-    )
-    print()
-    report_speed(streamer.times, prompt.numel())
-    report_memory(model, cache)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,8 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--placements") == "vulkan":
-        items[:] = [item for item in items if "place" in item.fixturenames]
+        placed = [item for item in items if "place" in item.fixturenames]
+        items[:] = [item for item in placed if not item.get_closest_marker("inductor")]
     if not (most := config.getoption("--cases")):
         return
     by_test = defaultdict(list)
@@ -74,6 +75,12 @@ def seeded_and_validated():
 @pytest.fixture(params=["cpu", "cuda"][: 1 + torch.cuda.is_available()])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def fallback(monkeypatch, recwarn):
+    """Lets ops on `vulkan` tensors run on the CPU in one test."""
+    monkeypatch.delenv("GPUOPS_FALLBACK", raising=False)
 
 
 @pytest.fixture(scope="session")

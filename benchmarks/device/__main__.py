@@ -8,8 +8,10 @@ import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from benchmarks.__main__ import describe_machine
+from benchmarks.device import llama_cpp, models
 from benchmarks.device.timing import MARK, Result
 from benchmarks.harness import HAS_CUDA, on_software
 
@@ -18,14 +20,13 @@ def measure(device: str, pattern: str, small: bool) -> dict[str, Result]:
     """In a process of its own, since torch has room for one accelerator."""
     command = [sys.executable, "-m", "benchmarks.device.worker", device, pattern]
     hidden = {"CUDA_VISIBLE_DEVICES": "", "GPUOPS_FALLBACK": "error"} if device == "vulkan" else {}
-    child = subprocess.run(
-        [*command, "small" if small else "full"],
-        env=os.environ | hidden,
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    )
-    lines = [line.removeprefix(MARK) for line in child.stdout.splitlines() if line.startswith(MARK)]
+    command.append("small" if small else "full")
+    output = subprocess.check_output(command, env=os.environ | hidden, text=True)
+    return results_in(output)
+
+
+def results_in(output: str) -> dict[str, Result]:
+    lines = [line.removeprefix(MARK) for line in output.splitlines() if line.startswith(MARK)]
     return {title: Result(**fields) for title, fields in map(json.loads, lines)}
 
 
@@ -51,6 +52,30 @@ def describe(ours: Result, peer: Result | None, copy_rate: float) -> str:
     return ", ".join(words) + ("" if not peer or agrees(ours, peer) else ", WRONG")
 
 
+def show(measured: dict[str, dict[str, Result]], with_kernels: bool) -> bool:
+    """Takes the results by who made them, and tells whether ours agree with CUDA's."""
+    ours, cuda = measured["vulkan"], measured["cuda"]
+    liger = {t.replace("(Liger)", "(optimized)"): r for t, r in cuda.items() if "(Liger)" in t}
+    # CUDA runs the stock model, whatever the variant.
+    eager = {title: cuda.get(title.split(" (")[0]) for title in ours}
+    # The quickest copy on either device.
+    copies = [r for own in (ours, cuda) for t, r in own.items() if t.startswith("large copy")]
+    copy_rate = max(((copy.traffic_bytes or 0) / copy.seconds for copy in copies), default=0)
+    for title, result in ours.items():
+        print(f"{title:<42}{describe(result, eager[title], copy_rate)}")
+        for name, peers in ("Liger", liger), ("llama.cpp", measured["llama.cpp"]):
+            if title in peers:
+                print(f"{'':<57}{', '.join(compare(result, peers[title], name))}")
+        by_time = sorted(result.kernels.items(), key=lambda item: -item[1][1])
+        for name, (count, microseconds) in by_time if with_kernels else []:
+            print(f"  {name:<40}{microseconds / 1e3:10.4f} ms in {count}")
+    return all(agrees(ours[title], peer) for title, peer in eager.items() if peer)
+
+
+def as_json(results: dict[str, Result]) -> dict[str, Any]:
+    return {title: asdict(r) | {"checked": r.checked[:10]} for title, r in results.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.device", description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the cases' titles")
@@ -59,39 +84,16 @@ def main() -> None:
     parser.add_argument("--llama-bench", type=Path, help="llama.cpp's program, to time as a peer")
     arguments = parser.parse_args()
 
-    results = measure("vulkan", arguments.only, on_software())
-    peers = measure("cuda", arguments.only, on_software()) if HAS_CUDA else {}
-    others = {
-        "Liger": {t.replace("(Liger)", "(optimized)"): r for t, r in peers.items() if "(" in t}
+    small, program = on_software(), arguments.llama_bench
+    workload = models.shrunk(models.DECODING) if small else models.DECODING
+    measured = {
+        "vulkan": measure("vulkan", arguments.only, small),
+        "cuda": measure("cuda", arguments.only, small) if HAS_CUDA else {},
+        "llama.cpp": llama_cpp.measure(program, workload.config, workload.tokens) if program else {},
     }
-    if arguments.llama_bench:
-        from benchmarks.device import llama_cpp, models
-
-        workload = models.shrunk(models.DECODING) if on_software() else models.DECODING
-        others["llama.cpp"] = llama_cpp.measure(
-            arguments.llama_bench, workload.config, workload.tokens
-        )
-    # CUDA runs the stock model, whatever the variant.
-    eager = {title: peers.get(title.split(" (")[0]) for title in results}
-    # The quickest copy on either device.
-    copies = [r for d in (results, peers) for t, r in d.items() if t.startswith("large copy")]
-    copy_rate = max(((copy.traffic_bytes or 0) / copy.seconds for copy in copies), default=0)
-    for title, result in results.items():
-        print(f"{title:<42}{describe(result, eager[title], copy_rate)}")
-        for name, peer in ((name, own[title]) for name, own in others.items() if title in own):
-            print(f"{'':<56}{', '.join(compare(result, peer, name))}")
-        by_time = sorted(result.kernels.items(), key=lambda item: -item[1][1])
-        for name, (count, microseconds) in by_time if arguments.kernels else []:
-            print(f"  {name:<40}{microseconds / 1e3:10.4f} ms in {count}")
-    report = describe_machine() | {
-        device: {
-            title: asdict(result) | {"checked": result.checked[:10]}
-            for title, result in own.items()
-        }
-        for device, own in ({"vulkan": results, "cuda": peers} | others).items()
-    }
+    report = describe_machine() | {name: as_json(results) for name, results in measured.items()}
     arguments.json.write_text(json.dumps(report, indent=1) + "\n")
-    sys.exit(0 if all(agrees(results[title], peer) for title, peer in eager.items() if peer) else 1)
+    sys.exit(0 if show(measured, arguments.kernels) else 1)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy
 
 from benchmarks.device.timing import Result
@@ -16,6 +15,8 @@ FORMATS = {"optimized": "F16", "optimized int8": "Q8_0"}
 
 
 def write_gguf(path: Path, config: Any, format_name: str) -> None:
+    import gguf  # only this peer needs it
+
     width, inner = config.hidden_size, config.intermediate_size
     shared = config.num_key_value_heads * config.head_dim
     file, kind = gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType[format_name]

@@ -48,6 +48,7 @@ def main(device: str, pattern: str, size: str) -> None:
     timer = Timer(device)
     for title, measure in cases(device, size == "small").items():
         if re.search(pattern, title):
+            print(f"{device}: {title}", file=sys.stderr)
             print(f"\n{MARK}{json.dumps([title, asdict(measure(timer))])}", flush=True)
             gc.collect()
             timer.module.empty_cache()

@@ -1,6 +1,7 @@
 """The ops under TorchScript, torch.compile, torch.export and opcheck."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from attention_reference import assert_attention, attention_reference
 from int8_reference import assert_linear, check_packed
 from linear_reference import assert_gradients, head, linear_reference
 from loss_reference import FORMS, assert_gradient, assert_loss, problem, reference
-from placement import host, same_bits
+from placement import PLACEMENTS, host, same_bits
 
 import gpuops
 
@@ -19,7 +20,9 @@ OPTIONS = {"label_smoothing": 0.1, "z_loss": 1e-3, "softcap": 8.0, "logit_scale"
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(monkeypatch):
+    if "vulkan" in PLACEMENTS:
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     torch.compiler.reset()
     # Cached graphs would not notice a rebuilt library, and probing the CPU takes half a minute.
     with torch._inductor.config.patch({"fx_graph_cache": False, "cpp.vec_isa_ok": False}):
@@ -247,6 +250,7 @@ def test_fused_layers(device, tracer):
         torch.testing.assert_close(*zip(results, gradients, strict=True))
 
 
+@pytest.mark.inductor
 def test_compiled_decoding_neither_recompiles_nor_copies_the_cache(place):
     step = torch.compile(gpuops.cached_attention, fullgraph=True, dynamic=True)
     caches = [place(torch.zeros(3, 4096, 2, 8)) for _ in "kv"]
@@ -274,6 +278,7 @@ def test_one_element_position_keeps_its_meaning_through_the_overload_packet():
     assert not cache.any()
 
 
+@pytest.mark.inductor
 def test_inductor_updates_a_view_in_place_without_recompiling(place):
     @torch.compile(fullgraph=True, dynamic=True)
     def step(caches, value, position):

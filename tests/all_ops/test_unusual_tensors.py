@@ -108,7 +108,7 @@ def test_negated_views_are_read_by_value_and_not_written(op, place, inference):
             assert same_bits(memory, before)
 
 
-def test_conjugate_views(place):
+def test_conjugate_views(place, fallback):
     value = torch.randn(1, 2, 1, 3, dtype=torch.complex64)
     caches = [place(torch.zeros_like(value)) for _ in range(2)]
     gpuops.kv_cache_update(caches, [place(value).conj(), place(value)], 0)
@@ -183,7 +183,7 @@ def test_unsupported_tensors_are_refused_by_name(op, place, kind):
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if op != "resident"])
-def test_float64_is_refused_by_name(op, place):
+def test_float64_is_refused_by_name(op, place, fallback):
     for name, tensor in case_of(op).placed(place).items():
         if name != "cache":  # which may have any type
             assert_refused(op, place, name, tensor.double(), "got float64")

@@ -2,14 +2,6 @@
 
 import os
 
-import pytest
-
 import gpuops.device  # noqa: F401
 
 os.environ["GPUOPS_FALLBACK"] = "error"
-
-
-@pytest.fixture
-def fallback(monkeypatch, recwarn):
-    """Lets ops run on the CPU in one test."""
-    monkeypatch.delenv("GPUOPS_FALLBACK")

@@ -184,7 +184,8 @@ def test_stats(form, place, options):
     argmax = (logits.double() * options.get("logit_scale", 1)).argmax(-1)
     assert torch.equal(host(stats.prediction), argmax.masked_fill(target == -100, -1))
     assert stats.prediction[0, 0] == 0 and stats.prediction[0, 2] == 17
-    assert not stats.lse.requires_grad and not gpuops.is_resident(stats.lse)
+    assert not stats.lse.requires_grad
+    assert gpuops.is_resident(stats.lse) == (place.device == "vulkan")
     loss.backward()
     assert_gradient(leaf.grad, expected)
 

@@ -4,6 +4,7 @@ A `python` block that opens with `name(...) ->` lists signatures, which are comp
 ones. Every other one is an example. A page's examples run in order, and share their variables.
 """
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -19,6 +20,7 @@ import torch.nn.functional as F
 import transformers
 from hf_models import VOCABULARY, tiny_model
 from paths import ROOT
+from placement import call_in_new_process
 from torch.testing import assert_close
 
 import gpuops
@@ -61,8 +63,7 @@ def source_text():
     return re.sub(r'"\s*\n\s*f?"', "", "\n".join(file.read_text() for file in files))
 
 
-@pytest.fixture
-def small_downloads(monkeypatch, tmp_path):
+def use_small_downloads(monkeypatch, folder):
     """Random models stand in for the hub's. Folders that an example saved load as usual."""
     load = transformers.AutoModelForCausalLM.from_pretrained
 
@@ -77,12 +78,12 @@ def small_downloads(monkeypatch, tmp_path):
         backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
         return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
 
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(folder)
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", model)
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", tokenizer)
 
 
-@pytest.fixture
+@contextlib.contextmanager
 def assumed(page):
     """What the page's examples take for granted."""
     names = {"torch": torch, "gpuops": gpuops}
@@ -97,17 +98,26 @@ def assumed(page):
         dist.destroy_process_group()
 
 
-@for_pages(examples)
-def test_examples_run(page, assumed, small_downloads):
-    before = gpuops.stats()["dispatches"]
-    for number, code in enumerate(examples(page), 1):
-        exec(compile(code, f"{page.name}, example {number}", "exec"), assumed)
+def run_examples(path, folder):
+    page, before = Path(path), gpuops.stats()["dispatches"]
+    with pytest.MonkeyPatch.context() as monkeypatch, assumed(page) as names:
+        use_small_downloads(monkeypatch, folder)
+        for number, code in enumerate(examples(page), 1):
+            exec(compile(code, f"{page.name}, example {number}", "exec"), names)
     assert gpuops.stats()["dispatches"] > before
 
 
-def test_the_first_example_stands_alone_and_is_right():
+@for_pages(examples)
+def test_examples_run(page, tmp_path):
+    if re.search(r"gpuops\.device|use_vulkan", "".join(examples(page))):
+        call_in_new_process(run_examples, str(page), str(tmp_path), GPUOPS_FALLBACK="error")
+    else:
+        run_examples(page, tmp_path)
+
+
+def test_the_example_of_the_three_ops_stands_alone_and_is_right():
     names = {}
-    exec(examples(ROOT / "README.md")[0], names)
+    exec(examples(ROOT / "README.md")[1], names)
     head, hidden, labels = (names[name] for name in ("head", "hidden", "labels"))
     loss = F.cross_entropy(head(hidden).flatten(0, 1), labels.flatten())
     assert_close(head.weight.grad, torch.autograd.grad(loss, head.weight)[0], rtol=1e-5, atol=1e-6)

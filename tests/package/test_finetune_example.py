@@ -20,12 +20,13 @@ def model_folder(tmp_path_factory):
     return str(folder)
 
 
+@pytest.mark.parametrize("device", ["vulkan", "cpu", "cuda"][: 2 + torch.cuda.is_available()])
 def test_both_runs_learn_alike_and_are_plotted(model_folder, tmp_path, capsys, device):
     plot = tmp_path / "plot.png"
     settings = f"--steps 12 --context 16 --learning-rate 0.01 --device {device}".split()
     finetune.main(["--model", model_folder, "--output", str(plot), *settings])
     printed = capsys.readouterr().out
-    rows = re.findall(r"^(?:unpatched|patch_loss)((?: +[\d.]+){5})$", printed, re.MULTILINE)
+    rows = re.findall(r"^(?:stock|optimized)((?: +[\d.]+){5})$", printed, re.MULTILINE)
     assert len(rows) == 2
     for row in rows:
         first_loss, last_loss, step_ms, _, _ = map(float, row.split())

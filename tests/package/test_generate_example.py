@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 
 import generate
 import pytest
@@ -34,6 +36,15 @@ def test_it_streams_the_models_text_and_reports(saved, capsys, device):
     assert re.search(r"Memory: weights [\d.]+ MiB, cache [\d.]+ MiB", printed)
 
 
+def test_it_chats_on_the_device(saved):
+    folder, expected = saved
+    command = [sys.executable, generate.__file__, PROMPT, "--model", folder, "--tokens=8", "--chat"]
+    result = subprocess.run(command, input="and then\n\n", capture_output=True, text=True)
+    assert result.returncode == 0 and "not replayed" not in result.stderr, result.stderr
+    assert "vulkan tensors" in result.stdout and f"\n\n{expected}\n\n> " in result.stdout
+    assert result.stdout.count("\n> ") >= 2 and "Output: 8 tokens" in result.stdout
+
+
 def test_the_int8_options(saved, capsys, monkeypatch, device):
     reported = []
     monkeypatch.setattr(generate, "report_memory", lambda *arguments: reported.extend(arguments))
@@ -54,5 +65,5 @@ def test_the_int8_options(saved, capsys, monkeypatch, device):
 )
 def test_mistakes_are_explained(saved, capsys, options, message):
     with pytest.raises(SystemExit, match="2"):
-        generate.main(["--model", saved[0], *options])
+        generate.main(["--model", saved[0], "--device", "cpu", *options])
     assert message in capsys.readouterr().err

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 import gpuops
+from gpuops import _C
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 EXPANDABLE = "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
@@ -51,14 +52,22 @@ def same_bits(a, b):
 
 
 class Counted:
-    """How much gpuops.stats() grew inside a `with` block."""
+    """How much gpuops.stats() grew inside a `with` block.
+
+    Under `--placements vulkan` each op is submitted by itself meanwhile, as on the other placements.
+    """
 
     def __enter__(self):
+        if "vulkan" in PLACEMENTS:
+            gpuops.synchronize()
+            _C.set_tuning("stream.commands", 1)
         self.before = gpuops.stats()
         return self
 
     def __exit__(self, *_):
         self.after = gpuops.stats()
+        if "vulkan" in PLACEMENTS:
+            _C.set_tuning("stream.commands", None)
 
     def __getitem__(self, name):
         return self.after[name] - self.before[name]

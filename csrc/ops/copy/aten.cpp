@@ -73,6 +73,12 @@ void copy_on_device(const Tensor& to, const Tensor& from) {
     elementwise::copy(to, from);
     return;
   }
+  if (to.dtype() == from.dtype() && device::has_kernels(to.scalar_type())) {
+    // Only one of them is a negated view. The kernel sees their memory and not their flags.
+    elementwise::apply(elementwise::shader::NEG, elementwise::kIntegers | elementwise::kReals, to,
+                       {from.expand(to.sizes())});
+    return;
+  }
   const std::string dtypes = dtype_name(from.scalar_type()) + " to " + dtype_name(to.scalar_type());
   device::fall_back_by("aten::copy_", dtypes, [&] {
     const Tensor host = at::empty_like(from, from.options().device(c10::kCPU));
