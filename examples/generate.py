@@ -132,7 +132,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--tokens", type=int, default=100, help="the most tokens to generate (%(default)s)")
     add("--temperature", type=float, default=0.0, help="0, the default, is greedy")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
-    add("--chat", action="store_true", help="go on with the lines that you type, until an empty one")
+    add(
+        "--chat", action="store_true", help="go on with the lines that you type, until an empty one"
+    )
     add("--device", choices=["vulkan", "cpu", "cuda"], default="vulkan", help="torch's device")
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     return parser

@@ -44,7 +44,7 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--placements") == "vulkan":
         placed = [item for item in items if "place" in item.fixturenames]
-        items[:] = [item for item in placed if not item.get_closest_marker("inductor")]
+        items[:] = [item for item in placed if not item.get_closest_marker("cpu_or_cuda")]
     if not (most := config.getoption("--cases")):
         return
     by_test = defaultdict(list)

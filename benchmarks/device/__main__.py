@@ -89,7 +89,9 @@ def main() -> None:
     measured = {
         "vulkan": measure("vulkan", arguments.only, small),
         "cuda": measure("cuda", arguments.only, small) if HAS_CUDA else {},
-        "llama.cpp": llama_cpp.measure(program, workload.config, workload.tokens) if program else {},
+        "llama.cpp": llama_cpp.measure(program, workload.config, workload.tokens)
+        if program
+        else {},
     }
     report = describe_machine() | {name: as_json(results) for name, results in measured.items()}
     arguments.json.write_text(json.dumps(report, indent=1) + "\n")

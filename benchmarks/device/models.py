@@ -147,9 +147,11 @@ def generate(workload: Workload, timer: Timer, count: int) -> Result:
 
     options = {"return_dict_in_generate": True, "output_logits": True}
     logits = run(4, sequence_bias=[[[7], 1e4]], **options).logits[-1][0, :256].tolist()
+    # The peer is the bfloat16 model, and a deep model of random weights magnifies any rounding.
+    tolerance = 0.2 if "int8" in workload.variant else 0.1
     if count == 0:
-        return Result(seconds_for(1), logits, 0.1, kernels=timer.kernels(lambda: run(1)))
+        return Result(seconds_for(1), logits, tolerance, kernels=timer.kernels(lambda: run(1)))
     seconds = (seconds_for(count + 1) - seconds_for(1)) / count
     short, long = (timer.kernels(partial(run, new)) for new in (2, 3))
     kernels = {k: (n - short[k][0], us - short[k][1]) for k, (n, us) in long.items()}
-    return Result(seconds, logits, 0.1, kernels={k: v for k, v in kernels.items() if v[0]})
+    return Result(seconds, logits, tolerance, kernels={k: v for k, v in kernels.items() if v[0]})

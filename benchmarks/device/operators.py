@@ -53,7 +53,7 @@ def fused(title: str, x: Tensor, y: Tensor, row: Tensor) -> Callable[[], Tensor]
     if name == title:
         return lambda: op(*inputs, *angles)[0]
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    results, upstream = op(*leaves, *angles), inputs[::-1] if angles else y
+    results, upstream = op(*leaves, *angles), inputs[::-1] if angles else y.clone()
     return lambda: torch.autograd.grad(results, leaves, upstream, retain_graph=True)[0]
 
 
@@ -62,7 +62,7 @@ def sample(result: Tensor) -> list[float]:
 
 
 def large(name: str, dtype: torch.dtype, matrix_bytes: int, timer: Timer) -> Result:
-    """The median of five runs of twenty calls, on matrices of `matrix_bytes` each."""
+    """The median of five runs of fifty calls, on matrices of `matrix_bytes` each."""
     block = (torch.randn(129, WIDTH, generator=torch.manual_seed(0)) + 0.1).to(timer.device, dtype)
     copies = matrix_bytes // block[1:].nbytes
     x, y, row = block[1:].repeat(copies, 1), block[:-1].repeat(copies, 1), block[0]
@@ -70,12 +70,12 @@ def large(name: str, dtype: torch.dtype, matrix_bytes: int, timer: Timer) -> Res
     op = fused(name, x, y, row) if name in FUSED else partial(LARGE[name][0], x, y, row)
     matrices = FUSED[name] if name in FUSED else LARGE[name][1]
 
-    def twenty() -> None:
-        for _ in range(20):
+    def fifty() -> None:
+        for _ in range(50):
             op()
 
     checked = sample(op())
-    seconds = statistics.median(timer.seconds(twenty) for _ in range(5)) / 20
+    seconds = statistics.median(timer.seconds(fifty) for _ in range(5)) / 50
     return Result(seconds, checked, 0.01, traffic_bytes=matrices * x.nbytes)
 
 

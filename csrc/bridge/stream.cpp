@@ -14,6 +14,8 @@ namespace {
 constexpr int64_t kCommandsPerSubmission = 64;
 // The next op may add a whole budget to this.
 constexpr double kMostLoad = 0.25;
+// An idle GPU starts on this much traffic at once, since that outlasts the cost of submitting.
+constexpr double kEagerBytes = 128 * kMiB;
 // How far the host may run ahead, which is also how long Ctrl-C or an exit may have to wait.
 constexpr uint64_t kMostInFlight = 64;
 
@@ -81,7 +83,10 @@ void Stream::pause(double load, int64_t traffic) {
   context_.queue.separate();
   const double flops = traffic_ * vulkan::kFlopsPerByte;
   load = std::max(load_, flops / context_.submission_flops(2 * flops / kMostLoad));
-  if (load >= kMostLoad || commands_ >= vulkan::tuned("stream.commands", kCommandsPerSubmission)) {
+  const bool starves =
+      context_.queue.retired() == context_.queue.submitted() && traffic_ >= kEagerBytes;
+  if (load >= kMostLoad || starves ||
+      commands_ >= vulkan::tuned("stream.commands", kCommandsPerSubmission)) {
     flush();
   }
 }

@@ -166,7 +166,8 @@ void screen_arguments(torch::Library& library, const char* name) {
   for (const DispatchKey key :
        {DispatchKey::SparseCPU, DispatchKey::SparseCUDA, DispatchKey::SparseCsrCPU,
         DispatchKey::SparseCsrCUDA, DispatchKey::NestedTensorCPU, DispatchKey::NestedTensorCUDA,
-        DispatchKey::QuantizedCPU, DispatchKey::QuantizedCUDA, DispatchKey::MkldnnCPU}) {
+        DispatchKey::NestedTensorPrivateUse1, DispatchKey::QuantizedCPU, DispatchKey::QuantizedCUDA,
+        DispatchKey::MkldnnCPU}) {
     library.impl(name, key, torch::CppFunction::makeFromBoxedFunction<&refuse_not_dense_boxed>());
   }
 }

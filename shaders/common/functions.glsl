@@ -42,9 +42,13 @@ float quick_quotient(float a, float b) {
 
 float quotient(float a, float b) {
   float rough = quick_quotient(a, b);
-  precise float better = rough + residual(a, rough, b) / b;
-  // The low half of a tiny number would be flushed to zero.
-  return is_finite(better) && min(min(abs(a), abs(b)), abs(rough)) > 1e-28 ? better : rough;
+  // The low half of a tiny number would be flushed to zero, so those are moved up by 2^48.
+  const float TINY = 5.4e-20, UP = 281474976710656.0;
+  float up = min(abs(a), abs(rough)) < TINY ? UP : 1;
+  float both_up = abs(b) < TINY ? UP : 1;
+  precise float rest = residual(a * up * both_up, rough * up, b * both_up);
+  precise float better = (rough * up + quick_quotient(rest, b * both_up)) * (up == 1 ? 1 : 1 / UP);
+  return is_finite(better) && rough != 0 ? better : rough;
 }
 
 float square_root(float x) {

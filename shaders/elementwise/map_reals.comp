@@ -44,7 +44,8 @@ float hypotenuse(float a, float b) {
 // Halving the argument keeps exp from overflowing before the result does.
 float hyperbolic(float x, float sign) {
   float root = exponential(abs(x) / 2);
-  return 0.5 * root * root + sign * 0.5 * quick_exp(-abs(x));
+  precise float grown = 0.5 * root * root;
+  return grown + sign * 0.5 * quick_exp(-abs(x));
 }
 
 float hyperbolic_sine(float x) {
@@ -132,7 +133,7 @@ float compute(float a, float b, float c, float d, float e) {
     case TANH: return hyperbolic_tangent(a);
     case ASINH: return with_sign_of(inverse_hyperbolic(abs(a)), a);
     case ACOSH: return inverse_hyperbolic(a);
-    case ATANH: return with_sign_of(0.5 * log_one_plus(2 * abs(a) / (1 - abs(a))), a);
+    case ATANH: return abs(a) > 1 ? FLOAT_NAN : with_sign_of(0.5 * log_one_plus(2 * abs(a) / (1 - abs(a))), a);
     case ERF: return error_function(a);
     case ERFC: return a < 0 ? 2 - complementary_erf(-a) : complementary_erf(a);
     case ERFINV: return inverse_erf(a);

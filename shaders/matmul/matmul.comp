@@ -53,14 +53,14 @@ Block own_block(uint fetch) {
 
 void fetch_block(uint fetch, uint k) {
   Block block = own_block(fetch);
-  if (!block.exists || k >= tile.depth) return;
+  if (!block.exists) return;
   Reader reader = reader_of(tile, block.in_b);
   uvec2 place = 4 * uvec2(block.side_quad, block.k_quad);
   if (!block.along_k) place = place.yx;
-  [[dont_flatten]] if (is_quick(reader, k, tile.depth)) {
+  [[dont_flatten]] if (reader.aligned) {
     Address address = address_of(reader, k, place);
     [[unroll]] for (uint i = 0; i < 4; ++i) {
-      if (is_beside(reader, place + uvec2(i, 0)))
+      if (is_inside(reader, k, tile.depth, place + uvec2(i, 0)))
         fetched[4 * fetch + i] =
             load_unit(at(address, reader.stride, i * ITEM_BYTES), 4 * ITEM_BYTES);
     }
@@ -70,7 +70,7 @@ void fetch_block(uint fetch, uint k) {
   }
 }
 
-void stage_block(uint fetch, uint stage) {
+void stage_block(uint fetch, uint stage, uint k) {
   Block block = own_block(fetch);
   if (!block.exists) return;
   mat4 lines;
@@ -79,13 +79,14 @@ void stage_block(uint fetch, uint stage) {
   if (block.along_k) lines = transpose(lines);
   uint first = stage + line_start(4 * block.k_quad) + (block.in_b ? A_QUADS : 0) + block.side_quad;
   [[unroll]] for (uint i = 0; i < 4; ++i)
-    staged[first + i * LINE] = lines[i];
+    staged[first + i * LINE] = k + 4 * block.k_quad + i < tile.depth ? lines[i] : vec4(0);
 }
 
 // A thread's first quad of rows and of columns. Four neighbours form a square, since NVIDIA reads
 // shared memory twice as quickly when they want only two vectors between them.
 uvec2 own_quads() {
   uint thread = gl_LocalInvocationIndex;
+  if ((EXPERIMENT & 1) != 0) return uvec2(thread / ACROSS, thread % ACROSS);
   uint square = thread / 4;
   return 2 * uvec2(square / (ACROSS / 2), square % (ACROSS / 2)) + uvec2(thread / 2, thread) % 2;
 }
@@ -115,7 +116,7 @@ uint own_column(uint j) {
 }
 
 void store_sums() {
-  [[dont_flatten]] if (is_plain(tile.target)) {
+  [[dont_flatten]] if ((EXPERIMENT & 2) != 0 || is_plain(tile.target)) {
     [[unroll]] for (uint j = 0; j < COLUMN_QUADS; ++j) {
       vec4 bias = scaled_addend(tile.target, 0, own_column(j));
       [[unroll]] for (uint i = 0; i < ROWS; ++i)
@@ -141,7 +142,7 @@ void main() {
   for (uint k = 0; k < tile.depth; k += TILE_K) {
     uint stage = k / TILE_K % STAGES * STAGE;
     [[unroll]] for (uint f = 0; f < FETCHES; ++f)
-      stage_block(f, stage);
+      stage_block(f, stage, k);
     barrier();
     [[unroll]] for (uint f = 0; f < FETCHES; ++f)
       fetch_block(f, k + TILE_K);

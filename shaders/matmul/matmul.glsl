@@ -99,7 +99,8 @@ Reader reader_of(Tile tile, bool of_b) {
   Address corner = of_b ? tile.b : tile.a;
   uint stride = of_b ? p.b_line : p.a_line;
   return Reader(corner, stride, of_b ? tile.target.columns : tile.target.rows,
-                of_b ? B_ALONG_K : A_ALONG_K, ((uint(corner) | stride * ITEM_BYTES) & 15u) == 0);
+                of_b ? B_ALONG_K : A_ALONG_K,
+                ALIGNED || ((uint(corner) | stride * ITEM_BYTES) & 15u) == 0);
 }
 
 // A place is a line and an element of it, counted from the start of the step at `k`.
@@ -108,21 +109,33 @@ Address address_of(Reader reader, uint k, uvec2 place) {
   return reader.corner + (wide_product(place.x, reader.stride) + place.y) * ITEM_BYTES;
 }
 
-// Whether the step at `k` can be read in whole vectors, wherever `is_beside` holds. What they hold
-// beyond the tile's sides reaches only sums that are not stored.
-bool is_quick(Reader reader, uint k, uint depth) {
-  return reader.aligned && k + TILE_K <= depth;
+// Whether the step at `k` has anything at a place. What a whole vector from there holds beyond the
+// tile's sides reaches only sums that are not stored, but what it holds beyond `depth` must go.
+bool is_inside(Reader reader, uint k, uint depth, uvec2 place) {
+  if (!reader.along_k) place = place.yx;
+  return place.x < reader.sides && k + place.y < depth;
 }
 
 bool is_beside(Reader reader, uvec2 place) {
   return (reader.along_k ? place.x : place.y) < reader.sides;
 }
 
-// A quad or a vector of `items` elements at any place, with zeros for those outside the tile.
-uvec4 load_checked(Reader reader, uint k, uint depth, uvec2 place, uint items) {
+// How many of the `items` elements from a place on are inside the tile.
+uint count_inside(Reader reader, uint k, uint depth, uvec2 place, uint items) {
   ivec2 left = ivec2(reader.sides, depth - k);
   left = (reader.along_k ? left : left.yx) - ivec2(place);
-  uint count = left.x > 0 ? uint(clamp(left.y, 0, int(items))) : 0;
+  return left.x > 0 ? uint(clamp(left.y, 0, int(items))) : 0;
+}
+
+// The first `count` of eight 16-bit elements, and then zeros.
+uvec4 first_halves(uvec4 bits, uint count) {
+  return bits & (uvec4(lessThan(uvec4(0, 2, 4, 6), uvec4(count))) * 0xFFFFu |
+                 uvec4(lessThan(uvec4(1, 3, 5, 7), uvec4(count))) * 0xFFFF0000u);
+}
+
+// A quad or a vector of `items` elements at any place, with zeros for those outside the tile.
+uvec4 load_checked(Reader reader, uint k, uint depth, uvec2 place, uint items) {
+  uint count = count_inside(reader, k, depth, place, items);
   Address address = address_of(reader, k, place);
   uvec4 bits = uvec4(0);
   if (TYPE == FLOAT32) {
@@ -131,7 +144,5 @@ uvec4 load_checked(Reader reader, uint k, uint depth, uvec2 place, uint items) {
     }
     return bits;
   }
-  bits = load_unaligned(count > 0 ? address : reader.corner, 2 * count);
-  return bits & (uvec4(lessThan(uvec4(0, 2, 4, 6), uvec4(count))) * 0xFFFFu |
-                 uvec4(lessThan(uvec4(1, 3, 5, 7), uvec4(count))) * 0xFFFF0000u);
+  return first_halves(load_unaligned(count > 0 ? address : reader.corner, 2 * count), count);
 }

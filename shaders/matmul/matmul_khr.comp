@@ -1,8 +1,8 @@
 // The matrix product of a 16-bit `Element`. See matmul.glsl and khr_tile.glsl.
 //
 // Operands are staged in the order that they have in global memory. The next step's are fetched
-// into registers while this step's are multiplied, unless they need shifting or trimming: the
-// products would wait for that, so those are read when their step comes.
+// into registers while this step's are multiplied, unless they need shifting: the products would
+// wait for that, so those are read when their step comes.
 #include "matmul.glsl"
 
 #define Sum float
@@ -27,9 +27,10 @@ Tile tile;
 
 void fetch(bool of_b, uint k) {
   Reader reader = reader_of(tile, of_b);
-  [[dont_flatten]] if (is_quick(reader, k, tile.depth)) {
+  if (WHOLE_TILES) k = min(k, tile.depth - TILE_K);
+  [[dont_flatten]] if (reader.aligned) {
     FOR_OWN_VECTORS(
-        of_b, if (is_beside(reader, place)) {
+        of_b, if (WHOLE_TILES || is_inside(reader, k, tile.depth, place)) {
           Address first = address_of(reader, k, own * uvec2(1, ITEMS));
           fetched[i] = Vector(at(first, reader.stride, 2 * down)).value;
         });
@@ -38,35 +39,54 @@ void fetch(bool of_b, uint k) {
 
 void stage(bool of_b, uint k) {
   Reader reader = reader_of(tile, of_b);
-  [[dont_flatten]] if (!is_quick(reader, k, tile.depth)) {
+  [[dont_flatten]] if (!reader.aligned) {
     FOR_OWN_VECTORS(of_b, fetched[i] = load_checked(reader, k, tile.depth, place, ITEMS));
+  }
+  [[dont_flatten]] if (!WHOLE_TILES && k + TILE_K > tile.depth) {
+    FOR_OWN_VECTORS(of_b, fetched[i] = first_halves(
+                              fetched[i], count_inside(reader, k, tile.depth, place, ITEMS)));
   }
   FOR_OWN_VECTORS(of_b, stage_vector(of_b, own + uvec2(down, 0), fetched[i]));
 }
 
-void store_sums() {
+void store_published(uint i, bool plain, vec4 bias) {
   const uint QUADS = TILE_N / 4;
-  bool plain = is_plain(tile.target);
-  vec4 bias = scaled_addend(tile.target, 0, own_column());
-  [[unroll]] for (uint i = 0; i < SPAN_M; ++i) {
-    barrier();
-    [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
-      publish(sums[i * SPAN_N + j], j);
-    barrier();
 #define ROW_AND_SUMS(line)                                                \
   (line / SHAPE_M * SPAN_M + i) * SHAPE_M + line % SHAPE_M, own_column(), \
       uintBitsToFloat(published(line, own_column() / 4))
-    uint own = gl_LocalInvocationIndex / QUADS;
-    [[dont_flatten]] if (plain) {
-      [[unroll]] for (uint first = 0; first < SUM_ROWS; first += THREADS / QUADS) {
-        uint line = first + own;
-        if (THREADS / QUADS <= SUM_ROWS || line < SUM_ROWS)
-          store_plain(tile.target, ROW_AND_SUMS(line), bias);
-      }
-    } else {
-      [[dont_unroll]] for (uint line = own; line < SUM_ROWS; line += THREADS / QUADS)
-        store_checked(tile.target, ROW_AND_SUMS(line));
+  uint own = gl_LocalInvocationIndex / QUADS;
+  [[dont_flatten]] if (plain) {
+    [[unroll]] for (uint first = 0; first < SUM_ROWS; first += THREADS / QUADS) {
+      uint line = first + own;
+      if (THREADS / QUADS <= SUM_ROWS || line < SUM_ROWS)
+        store_plain(tile.target, ROW_AND_SUMS(line), bias);
     }
+  } else {
+    [[dont_unroll]] for (uint line = own; line < SUM_ROWS; line += THREADS / QUADS)
+      store_checked(tile.target, ROW_AND_SUMS(line));
+  }
+}
+
+// NVIDIA's compiler does not unroll this loop. If its counter chose the sums, they would live in
+// memory, and the product would take ten times as long. So they move up instead.
+void store_sums() {
+  bool plain = (EXPERIMENT & 2) != 0 || is_plain(tile.target);
+  vec4 bias = scaled_addend(tile.target, 0, own_column());
+  [[dont_unroll]] for (uint i = 0; i < SPAN_M; ++i) {
+    barrier();
+    if ((EXPERIMENT & 1) == 0) {
+      [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
+        publish(sums[j], j);
+      [[unroll]] for (uint j = SPAN_N; j < SPAN_M * SPAN_N; ++j)
+        sums[j - SPAN_N] = sums[j];
+    } else {
+      [[unroll]] for (uint j = 0; j < SPAN_M * SPAN_N; ++j) {
+        [[dont_flatten]] if (j / SPAN_N == i)
+          publish(sums[j], j % SPAN_N);
+      }
+    }
+    barrier();
+    store_published(i, plain, bias);
   }
 }
 

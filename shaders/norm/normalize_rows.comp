@@ -1,6 +1,6 @@
 // Softmax, its logarithm, layer norm and RMS norm of contiguous rows, or the gradient of their
-// input. `lanes` threads share a row. They read it once for each statistic and once for the result,
-// all but the first time from the cache.
+// input. `lanes` threads share a row. Each holds BATCH vectors in registers. A row that is longer
+// than that is read again for each statistic and for the result.
 //
 // Threads take aligned vectors, of which a row's first and last may reach into its neighbours.
 #include "parameters.h"
@@ -16,6 +16,7 @@ const bool SOFT = OP == SOFTMAX || OP == LOG_SOFTMAX;
 shared vec2 exchange[2][THREADS];
 uint turn = 0;
 
+uint thread;
 uint lane;
 uint64_t first_item;  // of the row's first vector
 uint skew;
@@ -23,6 +24,8 @@ uint vectors;
 // For a softmax, the largest value and the sum of exponentials or its logarithm.
 float center;
 float scale;
+uvec4 held_values[BATCH];
+uvec4 held_gradients[BATCH];
 
 uvec4 load_vector(uint type, Address tensor, uint vector) {
   uint bytes = type == FLOAT32 ? 4 : 2;
@@ -33,9 +36,15 @@ uvec4 places(uint vector, uint quad) {
   return vector * ITEMS + 4 * quad - skew + uvec4(0, 1, 2, 3);
 }
 
+bool is_whole(uint vector) {
+  uint place = vector * ITEMS - skew;
+  return WHOLE_VECTORS || place < p.width && place + ITEMS <= p.width;
+}
+
 // x, with `outside` for the elements of other rows.
 vec4 own(vec4 x, uint vector, uint quad, float outside) {
-  if (WHOLE_VECTORS) return vector < vectors ? x : vec4(outside);
+  [[dont_flatten]] if (is_whole(vector))
+    return x;
   return mix(vec4(outside), x, lessThan(places(vector, quad), uvec4(p.width)));
 }
 
@@ -43,7 +52,7 @@ vec4 parameter(uint type, Address tensor, uint vector, uint quad, float absent) 
   if (type == ABSENT) return vec4(absent);
   uint bytes = type == FLOAT32 ? 16 : 8;
   if (WHOLE_VECTORS) {
-    uint index = min(vector, vectors - 1) * QUADS + quad;
+    uint index = vector * QUADS + quad;
     return get_quad(type, load_unit(at(tensor, index, bytes), bytes), 0);
   }
   uvec4 i = min(places(vector, quad), p.width - 1);
@@ -90,26 +99,40 @@ vec2 add_vector(vec2 sums, bool centering, uint vector, uvec4 values, uvec4 grad
   return sums;
 }
 
+void load_batch(uint first) {
+  [[unroll]] for (uint b = 0; b < BATCH; ++b) {
+    uint vector = min(first + b * p.lanes, max(vectors, 1) - 1);
+    held_values[b] = load_vector(INPUT, p.values, vector);
+    held_gradients[b] = BACKWARD ? load_vector(INPUT, p.gradient, vector) : uvec4(0);
+  }
+}
+
+// Runs `statement` on each of a thread's vectors of the row. The first batch is held before it, and
+// with `again`, after it too.
+#define FOR_OWN_VECTORS(again, statement)                                                 \
+  [[dont_unroll]] for (uint first = lane; first < vectors;) {                             \
+    [[unroll]] for (uint b = 0; b < BATCH; ++b) {                                         \
+      uint vector = first + b * p.lanes;                                                  \
+      if (vector < vectors) statement;                                                    \
+    }                                                                                     \
+    bool is_only = first == lane;                                                         \
+    first += BATCH * p.lanes;                                                             \
+    if (first < vectors || again && !is_only) load_batch(first < vectors ? first : lane); \
+  }
+
 // Every lane gets the same bits.
 vec2 over_row(bool centering) {
   vec2 sums = vec2(SOFT && !BACKWARD ? -FLOAT_MAX : 0, 0);
-  for (uint first = lane; first < vectors; first += BATCH * p.lanes) {
-    uvec4 values[BATCH];
-    uvec4 gradients[BATCH];
-    [[unroll]] for (uint b = 0; b < BATCH; ++b) {
-      uint vector = min(first + b * p.lanes, vectors - 1);
-      values[b] = load_vector(INPUT, p.values, vector);
-      gradients[b] = BACKWARD ? load_vector(INPUT, p.gradient, vector) : uvec4(0);
-    }
-    [[unroll]] for (uint b = 0; b < BATCH; ++b) {
-      sums = add_vector(sums, centering, first + b * p.lanes, values[b], gradients[b]);
-    }
+  FOR_OWN_VECTORS(true,
+                  sums = add_vector(sums, centering, vector, held_values[b], held_gradients[b]));
+  [[unroll]] for (uint gap = 1; gap < SHUFFLED; gap *= 2) {
+    if (gap < p.lanes) sums = merge(sums, subgroupShuffleXor(sums, gap));
   }
   // Two buffers in turn, so that a step needs one barrier.
-  for (uint gap = p.lanes / 2; gap > 0; gap /= 2, turn ^= 1) {
-    exchange[turn][gl_LocalInvocationIndex] = sums;
+  for (uint gap = SHUFFLED; gap < p.lanes; gap *= 2, turn ^= 1) {
+    exchange[turn][thread] = sums;
     barrier();
-    sums = merge(sums, exchange[turn][gl_LocalInvocationIndex ^ gap]);
+    sums = merge(sums, exchange[turn][thread ^ gap]);
   }
   return sums;
 }
@@ -124,38 +147,35 @@ vec4 result_of(vec4 x, vec4 g, vec2 sums, uint vector, uint quad) {
   return BIAS == ABSENT ? y * weight : y * weight + parameter(BIAS, p.bias, vector, quad, 0);
 }
 
-void write_row(vec2 sums) {
-  for (uint vector = lane; vector < vectors; vector += p.lanes) {
-    uvec4 values = load_vector(INPUT, p.values, vector);
-    uvec4 gradients = BACKWARD ? load_vector(INPUT, p.gradient, vector) : uvec4(0);
-    uvec4 bits = uvec4(0);
-    [[unroll]] for (uint q = 0; q < QUADS; ++q) {
-      set_quad(
-          bits, q,
-          result_of(get_quad(INPUT, values, q), get_quad(INPUT, gradients, q), sums, vector, q));
-    }
-    Address address = at(p.result + first_item * ITEM_BYTES, vector, ITEMS * ITEM_BYTES);
-    uint place = vector * ITEMS - skew;
-    if (WHOLE_VECTORS || place < p.width && place + ITEMS <= p.width) {
-      store_unit(address, ITEMS * ITEM_BYTES, bits);
-      continue;
-    }
-    [[unroll]] for (uint i = 0; i < ITEMS; ++i) {
-      uint item = TYPE == FLOAT32 ? bits[i % 4] : bits[i / 2] >> i % 2 * 16;
-      if (place + i < p.width) store_unit(address + i * ITEM_BYTES, ITEM_BYTES, uvec4(item));
-    }
+void write_vector(vec2 sums, uint vector, uvec4 values, uvec4 gradients) {
+  uvec4 bits = uvec4(0);
+  [[unroll]] for (uint q = 0; q < QUADS; ++q) {
+    set_quad(bits, q,
+             result_of(get_quad(INPUT, values, q), get_quad(INPUT, gradients, q), sums, vector, q));
+  }
+  Address address = at(p.result + first_item * ITEM_BYTES, vector, ITEMS * ITEM_BYTES);
+  [[dont_flatten]] if (is_whole(vector)) {
+    store_unit(address, ITEMS * ITEM_BYTES, bits);
+    return;
+  }
+  [[dont_unroll]] for (uint i = 0; i < ITEMS; ++i) {
+    if (vector * ITEMS - skew + i < p.width) store_unit(address + i * ITEM_BYTES, ITEM_BYTES, bits);
+    bits = TYPE == FLOAT32 ? bits.yzwx : bits >> 16 | bits.yzwx << 16;
   }
 }
 
 void main() {
-  lane = gl_LocalInvocationIndex & p.lanes - 1;
-  uint row = group_index() * (THREADS / p.lanes) + gl_LocalInvocationIndex / p.lanes;
+  thread = SHUFFLED > 1 ? gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID
+                        : gl_LocalInvocationIndex;
+  lane = thread & p.lanes - 1;
+  uint row = group_index() * (THREADS / p.lanes) + thread / p.lanes;
   // A thread with no row still meets the barriers.
   bool exists = row < p.rows;
   row = min(row, p.rows - 1);
   skew = WHOLE_VECTORS ? 0 : row * p.width % ITEMS;
   first_item = uint64_t(row) * p.width - skew;
   vectors = exists ? ceil_div(skew + p.width, ITEMS) : 0;
+  load_batch(lane);
 
   center = 0;
   if (BACKWARD && !SOFT) {
@@ -174,5 +194,5 @@ void main() {
     if (exists && lane == 0 && OP == LAYER_NORM) Float(at(p.means, row, 4)).value = center;
     if (exists && lane == 0) Float(at(p.scales, row, 4)).value = scale;
   }
-  write_row(sums);
+  FOR_OWN_VECTORS(false, write_vector(sums, vector, held_values[b], held_gradients[b]));
 }

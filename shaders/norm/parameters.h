@@ -17,6 +17,7 @@ CONSTANT(7, uint, BIAS, ABSENT);
 CONSTANT(8, bool, WHOLE_VECTORS, false);  // each row has only whole ones
 CONSTANT(9, uint, QUADS, 1);              // in a vector
 CONSTANT(10, uint, BATCH, 2);             // vectors that a thread loads at once
+CONSTANT(11, uint, SHUFFLED, 1);          // the lanes of a full subgroup, or 1
 END_CONSTANTS;
 
 // Tensors are contiguous and start at a vector.

@@ -20,6 +20,16 @@ const uint BYTES = BYTES_OF(INPUT);
 shared uvec4 exchange[THREADS];
 uvec4 states[ITEMS];
 
+void add_pieces(uvec4 loaded[BATCH], uint first_place, uint count, uint split, bool checked) {
+  [[unroll]] for (uint b = 0; b < BATCH; ++b) {
+    [[unroll]] for (uint i = 0; i < ITEMS; ++i) {
+      uint place = first_place + b * p.lanes * ITEMS + i;
+      uvec4 next = combine(states[i], state_of(item_of(INPUT, loaded[b], i), place, split));
+      if (!checked || place < count) states[i] = next;
+    }
+  }
+}
+
 void read_row(Address row, uint count, uint lane, uint split) {
   uint skew = uint(row) / BYTES % ITEMS;
   uint pieces = count == 0 ? 0 : ceil_div(skew + count, ITEMS);
@@ -29,12 +39,13 @@ void read_row(Address row, uint count, uint lane, uint split) {
       uint piece = min(first + b * p.lanes, pieces - 1);
       loaded[b] = load_unit(at(row - skew * BYTES, piece, ITEMS * BYTES), ITEMS * BYTES);
     }
-    [[unroll]] for (uint b = 0; b < BATCH; ++b) {
-      [[unroll]] for (uint i = 0; i < ITEMS; ++i) {
-        uint place = (first + b * p.lanes) * ITEMS + i - skew;
-        uvec4 next = combine(states[i], state_of(item_of(INPUT, loaded[b], i), place, split));
-        if (place < count) states[i] = next;
-      }
+    // Checking each element would cost more than a 16-bit one's share of the bandwidth.
+    bool is_inner =
+        first * ITEMS >= skew && (first + (BATCH - 1) * p.lanes + 1) * ITEMS <= skew + count;
+    [[dont_flatten]] if (is_inner) {
+      add_pieces(loaded, first * ITEMS - skew, count, split, false);
+    } else {
+      add_pieces(loaded, first * ITEMS - skew, count, split, true);
     }
   }
   [[unroll]] for (uint i = 1; i < ITEMS; ++i)

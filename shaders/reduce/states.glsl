@@ -58,6 +58,7 @@ bool beats(uvec4 a, uvec4 b) {
   }
   float x = REAL_IN(a);
   float y = REAL_IN(b);
+  if (!SECOND) return isnan(x) || (LARGEST ? x > y : x < y);
   return isnan(x) ? earlier || !isnan(y) : (LARGEST ? x > y : x < y) || x == y && earlier;
 }
 

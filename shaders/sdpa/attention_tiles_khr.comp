@@ -65,15 +65,6 @@ uint column_of(uint m, int e) {
 
 #ifdef CONVERTS_MATRICES
 MatrixA as_operand(Sums weights) {
-  if ((EXPERIMENT & 2) != 0) {
-    FOR_ELEMENTS(e)
-    weights[e] = uintBitsToFloat(floatBitsToUint(weights[e]) + 0x8000u & 0xFFFF0000u);
-  }
-  if ((EXPERIMENT & 1) != 0) {
-    MatrixA a;
-    FOR_ELEMENTS(e) a[e] = Element(weights[e]);
-    return a;
-  }
   return MatrixA(weights);
 }
 #else

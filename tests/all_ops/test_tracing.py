@@ -250,7 +250,7 @@ def test_fused_layers(device, tracer):
         torch.testing.assert_close(*zip(results, gradients, strict=True))
 
 
-@pytest.mark.inductor
+@pytest.mark.cpu_or_cuda
 def test_compiled_decoding_neither_recompiles_nor_copies_the_cache(place):
     step = torch.compile(gpuops.cached_attention, fullgraph=True, dynamic=True)
     caches = [place(torch.zeros(3, 4096, 2, 8)) for _ in "kv"]
@@ -278,7 +278,7 @@ def test_one_element_position_keeps_its_meaning_through_the_overload_packet():
     assert not cache.any()
 
 
-@pytest.mark.inductor
+@pytest.mark.cpu_or_cuda
 def test_inductor_updates_a_view_in_place_without_recompiling(place):
     @torch.compile(fullgraph=True, dynamic=True)
     def step(caches, value, position):

@@ -175,7 +175,13 @@ UNSUPPORTED = {
 
 
 @each_op
-@pytest.mark.parametrize("kind", UNSUPPORTED)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=pytest.mark.cpu_or_cuda) if kind in ("sparse", "nested") else kind
+        for kind in UNSUPPORTED
+    ],
+)
 def test_unsupported_tensors_are_refused_by_name(op, place, kind):
     make, reason = UNSUPPORTED[kind]
     for name, tensor in case_of(op).placed(place).items():

@@ -166,6 +166,8 @@ def test_rows_and_their_gradients_match_float64(name, rows, width, permuted):
         else torch.randn(rows * width + 1)[1:].view(rows, -1)
     )
     given = [x * 3 + 5, torch.randn(width), torch.randn(rows, width)]
+    if name == "layer_norm":  # a float32 mean cannot serve three values that are nearly equal
+        given[0][:, 0] += 20
 
     def results(x, weight, upstream):
         y = ROWS[name](x.requires_grad_(), weight.requires_grad_())

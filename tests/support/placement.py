@@ -54,7 +54,7 @@ def same_bits(a, b):
 class Counted:
     """How much gpuops.stats() grew inside a `with` block.
 
-    Under `--placements vulkan` each op is submitted by itself meanwhile, as on the other placements.
+    Under `--placements vulkan` each op is then submitted by itself, as on other placements.
     """
 
     def __enter__(self):

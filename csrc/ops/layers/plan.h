@@ -28,15 +28,14 @@ inline NormPlan plan_norm(const DeviceInfo& device, const NormShape& shape) {
   const int64_t vectors = ceil_div(shape.width, items);
   // The rows of a decoding step wait for the kernel's code, which grows with what a thread holds.
   const bool brief = shape.rows <= 8 && !shape.backward;
-  const int64_t most_items = tuning.few_registers || brief ? 8 : 16;
-  const int64_t most_held = std::max<int64_t>(tuned("rms_norm.items", most_items) / items, 1);
+  const int64_t most_held = tuned("rms_norm.items", tuning.few_registers ? 8 : 32) / items;
+  const int64_t wanted_held = brief ? 8 / items : most_held;
   const int64_t subgroup = device.features.full_subgroups ? device.subgroup_size : 1;
-  const int64_t most_lanes = std::min<int64_t>(
-      {std::bit_floor(device.max_threads), tuning.few_registers ? 256 : 512, 64 * subgroup});
+  const int64_t most_lanes =
+      std::min<int64_t>({std::bit_floor(device.max_threads), 256, 64 * subgroup});
   const int64_t lanes =
-      std::min<int64_t>(std::bit_ceil(u32(ceil_div(vectors, most_held))), most_lanes);
-  const int64_t held =
-      std::min(ceil_div(vectors, lanes), tuning.few_registers ? most_held : 2 * most_held);
+      std::min<int64_t>(std::bit_ceil(u32(ceil_div(vectors, wanted_held))), most_lanes);
+  const int64_t held = std::min(ceil_div(vectors, lanes), most_held);
   const int64_t threads = workgroup_size(device, std::max(lanes, tuned("rms_norm.threads", 128)));
   auto kernel = norm_shader::rms_norm({.THREADS = threads,
                                        .TYPE = shape.type,

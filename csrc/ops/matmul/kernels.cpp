@@ -153,6 +153,12 @@ class Recorder {
                          (addend_.item_size == 4 ? shader::FLOAT_ADDEND : 0),
               .alpha = empty ? 1 : product.alpha,
               .beta = product.beta};
+    // In a batched or grouped product this would change with the lengths.
+    const auto steps = whole_.a_line | whole_.b_line | whole_.a_batch | whole_.b_batch;
+    plan_.kernel.ALIGNED = !product.batched && !grouped && !shape_.has_few_rows() && !empty &&
+                           (a_.address | b_.address | steps * a_.item_size) % 16 == 0 &&
+                           tuned("matmul.aligned", 1) != 0;
+    plan_.kernel.WHOLE_TILES = tuned("matmul.whole", 0) != 0;
   }
 
   // In pieces that each fit one submission. Even one row of tiles may not, as with a vocabulary.

@@ -61,7 +61,9 @@ inline Kernel plan_rows(const DeviceInfo& device, const Shape& shape) {
                                                                                : threads / 16);
   return shader::matmul_rows({.THREADS = threads,
                               .TYPE = shape.type,
-                              .TILE_M = tuned("matmul.rows", kFewRows),
+                              .TILE_M = tuned("matmul.rows", shape.m <= 1   ? 1
+                                                             : shape.m <= 4 ? 4
+                                                                            : kFewRows),
                               .TILE_N = 4 * threads / lanes,
                               .TILE_K = lanes * items});
 }
@@ -141,6 +143,7 @@ inline Kernel plan_kernel(const DeviceInfo& device, const Shape& shape) {
                       ? plan_khr(device, shape, *matrices)
                       : plan_portable(device, shape);
   kernel.GROUPING = shape.grouping;
+  kernel.EXPERIMENT = tuned("matmul.experiment", 0);
   kernel.A_ALONG_K = shape.a_along_k;
   kernel.B_ALONG_K = shape.b_along_k;
   return kernel;

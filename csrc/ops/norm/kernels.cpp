@@ -54,25 +54,27 @@ Tensor normalize_rows(const Problem& given, at::ScalarType type) {
   const uint32_t threads = workgroup_size(device, tuned("norm.threads", 256));
   device::decline_if(device.tuning.short_loops && vectors > int64_t{16384} * threads);
   shader::Parameters parameters = bind(launch, problem, result);
-  // A few vectors for each thread keep the rows in flight within the cache.
-  const int64_t each = device.tuning.few_cores  ? 64
-                       : parameters.rows < 1024 ? 1
-                                                : tuned("norm.vectors", 4);
+  // A thread keeps this many vectors in its registers.
+  const int64_t batch = tuned("norm.batch", device.tuning.few_registers ? 1 : 4);
+  const int64_t each = device.tuning.few_cores ? 64 : parameters.rows < 1024 ? 1 : batch;
   parameters.lanes = std::bit_ceil(u32(std::min<int64_t>(
       std::max(ceil_div(vectors, each), std::min<int64_t>(vectors, 8)), threads)));
   // A norm's width belongs to the model, but a softmax's may change with every call.
   const bool whole = problem.op >= shader::LAYER_NORM && problem.length % items == 0;
-  launch.dispatch(shader::normalize_rows({.THREADS = threads,
-                                          .TYPE = float_type(result),
-                                          .OP = problem.op,
-                                          .INPUT = float_type(problem.values),
-                                          .BACKWARD = problem.gradient.defined(),
-                                          .WEIGHT = float_type(problem.weight),
-                                          .BIAS = float_type(problem.bias),
-                                          .WHOLE_VECTORS = whole,
-                                          .QUADS = items / 4,
-                                          .BATCH = tuned("norm.batch", 2)}),
-                  parameters, ceil_div(parameters.rows, threads / parameters.lanes));
+  auto kernel = shader::normalize_rows(
+      {.THREADS = threads,
+       .TYPE = float_type(result),
+       .OP = problem.op,
+       .INPUT = float_type(problem.values),
+       .BACKWARD = problem.gradient.defined(),
+       .WEIGHT = float_type(problem.weight),
+       .BIAS = float_type(problem.bias),
+       .WHOLE_VECTORS = whole,
+       .QUADS = items / 4,
+       .BATCH = batch,
+       .SHUFFLED = device.features.full_subgroups ? device.subgroup_size : 1});
+  kernel.full_subgroups = device.features.full_subgroups;
+  launch.dispatch(kernel, parameters, ceil_div(parameters.rows, threads / parameters.lanes));
   launch.finish();
   return result;
 }

@@ -60,11 +60,10 @@ inline std::optional<Kernel> plan_matrices(const DeviceInfo& device, const Shape
   kernel.THREADS = subgroups * device.subgroup_size;
   kernel.SPAN = tuned("sdpa.span", 1);
   kernel.TILE = subgroups * kernel.SPAN * matrices->m;
-  kernel.STEP = tuned("sdpa.step", dim <= 64 && kernel.THREADS >= 64 ? 64 : 32);
+  const bool two_results = constants.PASS == shader::KEY_GRADIENTS;
+  kernel.STEP = tuned("sdpa.step", two_results && dim <= 64 && kernel.THREADS >= 64 ? 64 : 32);
   kernel.BLOCK = tuned("sdpa.block", forward ? u32(kernel.STEP) : dim <= 64 ? 32 : 16);
   kernel.PREFETCH = tuned("sdpa.prefetch", dim <= (converts ? 128 : 64)) != 0;
-  kernel.EXPERIMENT = tuned("sdpa.experiment", 0);
-  const bool two_results = constants.PASS == shader::KEY_GRADIENTS;
   const bool crowded = dim > (converts ? 128 : 64);
   slice_head(kernel, dim, 32, tuned("sdpa.slice", two_results && crowded ? 64 : 128));
   if (int64_t{64} * (2 * kernel.DIM + 16) + 12 * kKiB > device.max_shared_bytes)

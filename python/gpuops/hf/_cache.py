@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from gpuops.nn import KVCache
-from gpuops.nn._kv_cache.append import advance, check_room
+from gpuops.nn._kv_cache.append import check_room
 from gpuops.nn._kv_cache.cache import RING_SLACK
 from gpuops.nn._kv_cache.format import keys_of, values_of
 from gpuops.nn._residency import readable
@@ -156,10 +156,9 @@ class ResidentCache(Cache):
                 layer.resize(max(batch, self.max_batch), max_seq)
             self._note_sizes()
 
-    def count_replayed_token(self, batch: int) -> None:
+    def count_replayed_token(self) -> None:
         for layer in self.layers:
-            buffers: Any = layer.store._buffers
-            advance(buffers["cursor"], buffers["k_cache"].size(1), batch, 1)
+            layer.store._count_token()
 
     def begin_step(self, batch: int, key_count: int) -> None:
         """Raises before any layer is written if one of them would."""

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from transformers import PrefixConstrainedLogitsProcessor
 from transformers.cache_utils import DynamicCache
 
 from gpuops.hf._attention import IMPLEMENTATIONS
@@ -44,16 +45,25 @@ def sample(model: Any, stock_loop: Any, input_ids: Tensor, **arguments: Any) -> 
 
     # One more step may follow the last, which the user's own code should not see.
     steps = (*arguments["logits_processor"], *arguments["stopping_criteria"])
-    is_stock = all(type(step).__module__.startswith("transformers.") for step in steps)
+    has_own_steps = any(map(runs_users_code, steps))
     loop = (
-        with_late_stop(stock_loop) if is_stock and not arguments.get("synced_gpus") else stock_loop
+        stock_loop if has_own_steps or arguments.get("synced_gpus") else with_late_stop(stock_loop)
     )
+    streamer = arguments.get("streamer")
+    may_change = has_own_steps or (streamer is not None and runs_users_code(streamer))
     cache.position_limit = getattr(model.config, "max_position_embeddings", None)
     with torch.accelerator.device_index(model.device.index):
-        result = loop(Replaying(model, Decoder(model, cache, name)), input_ids, **arguments)
+        result = loop(
+            Replaying(model, Decoder(model, cache, name, may_change)), input_ids, **arguments
+        )
     if is_ours and not config.return_dict_in_generate:
         SPARE_CACHES[model] = cache
     return result
+
+
+def runs_users_code(helper: Any) -> bool:
+    is_stock = type(helper).__module__.startswith("transformers.")
+    return not is_stock or isinstance(helper, PrefixConstrainedLogitsProcessor)
 
 
 def is_ordinary(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> bool:

@@ -33,7 +33,8 @@ class LateStopCheck:
         return True
 
     def __call__(self, unfinished: Tensor, tokens: Tensor, length: int) -> bool:
-        report = ops._start_download.default(torch.stack([unfinished, tokens]))
+        wanted = unfinished if self.streamer is None else torch.cat([unfinished, tokens])
+        report = ops._start_download.default(wanted)
         arrived = torch.Event(tokens.device)
         arrived.record()
         self.pending.append((report, arrived))
@@ -42,8 +43,8 @@ class LateStopCheck:
             report, arrived = self.pending.popleft()
             arrived.synchronize()
             if self.streamer is not None:
-                self.streamer.put(report[1].clone())
-            if not report[0].any():
+                self.streamer.put(report[len(tokens) :].clone())
+            if not any(report.tolist()[: len(tokens)]):
                 return True
         return False
 

@@ -46,7 +46,9 @@ class ModelState:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.modules: list[Module] = []
         self.tensors: list[Tensor] = []
-        self.views: list[Collection[Any]] = []  # live, so they show later changes
+        # These two are live, so they show later changes.
+        self.views: list[Collection[Any]] = []
+        self.empties: list[Collection[Any]] = []
         self.globals = global_state()
         self.seen: dict[int, int] = {}
         self.fingerprint = [self.globals, *map(self.describe, roots)]
@@ -58,15 +60,17 @@ class ModelState:
         kind = type(value)
         if kind in PLAIN:
             return value
-        if isinstance(value, dict):
-            self.views.append(value.values())
-            return [(key, self.describe(item)) for key, item in value.items()]
+        if isinstance(value, CONTAINERS):
+            if not value:
+                self.empties.append(value)
+                return ()
+            items = value.values() if isinstance(value, dict) else value
+            self.views.append(items)
+            keys = tuple(value) if isinstance(value, dict) else None
+            return keys, [item if type(item) in PLAIN else self.describe(item) for item in items]
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return value.data_ptr(), value.dtype, value.shape, value.stride()
-        if isinstance(value, CONTAINERS):
-            self.views.append(value)
-            return [self.describe(item) for item in value]
         if isinstance(value, MethodType):
             return value.__func__
         if not isinstance(value, HOLDERS):
@@ -78,14 +82,19 @@ class ModelState:
             self.modules.append(value)
         attributes = vars(value)
         self.views.append(attributes.values())
-        own = [(key, self.describe(item)) for key, item in attributes.items() if key not in IGNORED]
+        own = {
+            key: item if type(item) in PLAIN else self.describe(item)
+            for key, item in attributes.items()
+            if key not in IGNORED
+        }
         return kind, getattr(kind, "forward", None), own
 
     def has_changed(self) -> bool:
-        """Quick enough for every step."""
+        """About ten times quicker than a new state."""
         values = list(chain.from_iterable(self.views))
         return (
-            len(values) != len(self.values)
+            any(self.empties)
+            or len(values) != len(self.values)
             or not all(map(operator.is_, values, self.values))
             or list(map(Tensor.data_ptr, self.tensors)) != self.addresses
             or list(map(type, self.modules)) != self.classes

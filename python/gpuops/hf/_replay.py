@@ -68,7 +68,8 @@ class Decoder:
     The logits that it returns hold until the next step.
     """
 
-    def __init__(self, model: Any, cache: ResidentCache, cache_name: str) -> None:
+    def __init__(self, model: Any, cache: ResidentCache, cache_name: str, may_change: bool) -> None:
+        self.may_change = may_change  # whether the user's own code runs between steps
         self.model = model
         self.cache = cache
         self.cache_name = cache_name
@@ -76,16 +77,19 @@ class Decoder:
         self.recording: Recording | None = None
 
     def __call__(self, **inputs: Any) -> Any:
-        cache, batch = self.cache, len(inputs["input_ids"])
+        cache, batch = self.cache, inputs["input_ids"].size(0)
         position = cache.get_seq_length()
+        capacity = cache.max_seq
         cache.begin_step(batch, position + 1)
-        if self.state is None or self.state.has_changed():
+        if cache.max_seq != capacity:
+            self.state = None
+        if self.state is None or (self.may_change and self.state.has_changed()):
             state = ModelState([self.model, *cache.layers])
             self.recording, self.state = self.recording_for(state, inputs), state
         if self.recording is None:
             return self.model(**inputs)
         self.recording.replay(inputs, position)
-        cache.count_replayed_token(batch)
+        cache.count_replayed_token()
         return self.recording.output_type(logits=self.recording.logits, **{self.cache_name: cache})
 
     def recording_for(self, state: ModelState, inputs: dict[str, Any]) -> Recording | None:

@@ -157,7 +157,9 @@ class Int8Linear(torch.nn.Linear):
         # An input of the wrong shape goes to the op, which explains it.
         if hadamard is None or input.dim() == 0 or input.size(-1) != self.in_features:
             return self._product(input)
-        stays_resident = not torch.compiler.is_compiling() and is_resident(input)
+        # All of the device's tensors are resident already.
+        is_elsewhere = input.is_cpu or input.is_cuda
+        stays_resident = is_elsewhere and not torch.compiler.is_compiling() and is_resident(input)
         x = readable(input) if stays_resident else input
         if x.dtype != torch.float16:
             x = rotated_input(x, hadamard)
