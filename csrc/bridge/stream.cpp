@@ -12,6 +12,8 @@ namespace {
 
 // Few enough that the GPU starts soon, and enough that submitting costs an op little.
 constexpr int64_t kCommandsPerSubmission = 64;
+// While the GPU has other submissions waiting, longer ones spare it the gaps between them.
+constexpr int64_t kCommandsWhileBusy = 512;
 // The next op may add a whole budget to this.
 constexpr double kMostLoad = 0.25;
 // An idle GPU starts on this much traffic at once, since that outlasts the cost of submitting.
@@ -83,10 +85,11 @@ void Stream::pause(double load, int64_t traffic) {
   context_.queue.separate();
   const double flops = traffic_ * vulkan::kFlopsPerByte;
   load = std::max(load_, flops / context_.submission_flops(2 * flops / kMostLoad));
-  const bool starves =
-      context_.queue.retired() == context_.queue.submitted() && traffic_ >= kEagerBytes;
-  if (load >= kMostLoad || starves ||
-      commands_ >= vulkan::tuned("stream.commands", kCommandsPerSubmission)) {
+  if (commands_ >= kCommandsPerSubmission) context_.queue.retire_completed();
+  const Ticket in_flight = context_.queue.submitted() - context_.queue.retired();
+  const int64_t most_commands = in_flight > 1 ? kCommandsWhileBusy : kCommandsPerSubmission;
+  if (load >= kMostLoad || (in_flight == 0 && traffic_ >= kEagerBytes) ||
+      commands_ >= vulkan::tuned("stream.commands", most_commands)) {
     flush();
   }
 }

@@ -86,7 +86,6 @@ void stage_block(uint fetch, uint stage, uint k) {
 // shared memory twice as quickly when they want only two vectors between them.
 uvec2 own_quads() {
   uint thread = gl_LocalInvocationIndex;
-  if ((EXPERIMENT & 1) != 0) return uvec2(thread / ACROSS, thread % ACROSS);
   uint square = thread / 4;
   return 2 * uvec2(square / (ACROSS / 2), square % (ACROSS / 2)) + uvec2(thread / 2, thread) % 2;
 }
@@ -116,7 +115,7 @@ uint own_column(uint j) {
 }
 
 void store_sums() {
-  [[dont_flatten]] if ((EXPERIMENT & 2) != 0 || is_plain(tile.target)) {
+  [[dont_flatten]] if (is_plain(tile.target)) {
     [[unroll]] for (uint j = 0; j < COLUMN_QUADS; ++j) {
       vec4 bias = scaled_addend(tile.target, 0, own_column(j));
       [[unroll]] for (uint i = 0; i < ROWS; ++i)

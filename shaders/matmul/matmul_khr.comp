@@ -2,7 +2,8 @@
 //
 // Operands are staged in the order that they have in global memory. The next step's are fetched
 // into registers while this step's are multiplied, unless they need shifting: the products would
-// wait for that, so those are read when their step comes.
+// wait for that, so those are read when their step comes. The last step along k goes first, which
+// keeps its trimming out of the loop, where NVIDIA has no registers to spare.
 #include "matmul.glsl"
 
 #define Sum float
@@ -25,26 +26,49 @@ Tile tile;
     if (vectors >= THREADS || gl_LocalInvocationIndex < vectors) statement;            \
   }
 
+uvec2 within_sides(Reader reader, uvec2 place) {
+  return reader.along_k ? uvec2(min(place.x, reader.sides - 1), place.y)
+                        : uvec2(place.x, min(place.y, (reader.sides - 1) / ITEMS * ITEMS));
+}
+
+// Of a whole step. A vector beyond the tile's sides is read from within them, since a test for each
+// would cost a quarter of the speed, and its sums are not stored.
 void fetch(bool of_b, uint k) {
   Reader reader = reader_of(tile, of_b);
-  if (WHOLE_TILES) k = min(k, tile.depth - TILE_K);
-  [[dont_flatten]] if (reader.aligned) {
-    FOR_OWN_VECTORS(
-        of_b, if (WHOLE_TILES || is_inside(reader, k, tile.depth, place)) {
-          Address first = address_of(reader, k, own * uvec2(1, ITEMS));
-          fetched[i] = Vector(at(first, reader.stride, 2 * down)).value;
-        });
+  if (WHOLE_TILES) {
+    FOR_OWN_VECTORS(of_b, fetched[i] = Vector(at(address_of(reader, k, own * uvec2(1, ITEMS)),
+                                                 reader.stride, 2 * down))
+                                           .value);
+    return;
   }
+  [[dont_flatten]] if (!reader.aligned)
+    return;
+  FOR_OWN_VECTORS(of_b,
+                  fetched[i] = Vector(address_of(reader, k, within_sides(reader, place))).value);
+}
+
+// Of the step that may pass the end of k.
+void fetch_last(bool of_b, uint k) {
+  Reader reader = reader_of(tile, of_b);
+  [[dont_flatten]] if (!reader.aligned)
+    return;
+  FOR_OWN_VECTORS(
+      of_b, if (is_inside(reader, k, tile.depth, place)) {
+        Address first = address_of(reader, k, own * uvec2(1, ITEMS));
+        fetched[i] = Vector(at(first, reader.stride, 2 * down)).value;
+      });
+}
+
+void trim(bool of_b, uint k) {
+  Reader reader = reader_of(tile, of_b);
+  FOR_OWN_VECTORS(of_b, fetched[i] = first_halves(
+                            fetched[i], count_inside(reader, k, tile.depth, place, ITEMS)));
 }
 
 void stage(bool of_b, uint k) {
   Reader reader = reader_of(tile, of_b);
   [[dont_flatten]] if (!reader.aligned) {
     FOR_OWN_VECTORS(of_b, fetched[i] = load_checked(reader, k, tile.depth, place, ITEMS));
-  }
-  [[dont_flatten]] if (!WHOLE_TILES && k + TILE_K > tile.depth) {
-    FOR_OWN_VECTORS(of_b, fetched[i] = first_halves(
-                              fetched[i], count_inside(reader, k, tile.depth, place, ITEMS)));
   }
   FOR_OWN_VECTORS(of_b, stage_vector(of_b, own + uvec2(down, 0), fetched[i]));
 }
@@ -70,28 +94,20 @@ void store_published(uint i, bool plain, vec4 bias) {
 // NVIDIA's compiler does not unroll this loop. If its counter chose the sums, they would live in
 // memory, and the product would take ten times as long. So they move up instead.
 void store_sums() {
-  bool plain = (EXPERIMENT & 2) != 0 || is_plain(tile.target);
+  bool plain = PLAIN || is_plain(tile.target);
   vec4 bias = scaled_addend(tile.target, 0, own_column());
   [[dont_unroll]] for (uint i = 0; i < SPAN_M; ++i) {
     barrier();
-    if ((EXPERIMENT & 1) == 0) {
-      [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
-        publish(sums[j], j);
-      [[unroll]] for (uint j = SPAN_N; j < SPAN_M * SPAN_N; ++j)
-        sums[j - SPAN_N] = sums[j];
-    } else {
-      [[unroll]] for (uint j = 0; j < SPAN_M * SPAN_N; ++j) {
-        [[dont_flatten]] if (j / SPAN_N == i)
-          publish(sums[j], j % SPAN_N);
-      }
-    }
+    [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
+      publish(sums[j], j);
+    [[unroll]] for (uint j = SPAN_N; j < SPAN_M * SPAN_N; ++j)
+      sums[j - SPAN_N] = sums[j];
     barrier();
     store_published(i, plain, bias);
   }
 }
 
-void main() {
-  if (!find_tile(tile)) return;
+void multiply_whole_steps() {
   fetch(false, 0);
   fetch(true, 0);
   clear_sums();
@@ -100,9 +116,40 @@ void main() {
     stage(false, k);
     stage(true, k);
     barrier();
-    fetch(false, k + TILE_K);
-    fetch(true, k + TILE_K);
+    fetch(false, min(k + TILE_K, tile.depth - TILE_K));
+    fetch(true, min(k + TILE_K, tile.depth - TILE_K));
     multiply_staged();
+  }
+}
+
+void multiply_any_steps() {
+  uint last = (max(tile.depth, 1) - 1) / TILE_K * TILE_K;
+  fetch_last(false, last);
+  fetch_last(true, last);
+  [[dont_flatten]] if (last + TILE_K > tile.depth) {
+    trim(false, last);
+    trim(true, last);
+  }
+  clear_sums();
+  for (uint next = 0; next <= last; next += TILE_K) {
+    barrier();
+    stage(false, next == 0 ? last : next - TILE_K);
+    stage(true, next == 0 ? last : next - TILE_K);
+    barrier();
+    [[dont_flatten]] if (next < last) {
+      fetch(false, next);
+      fetch(true, next);
+    }
+    multiply_staged();
+  }
+}
+
+void main() {
+  if (!find_tile(tile)) return;
+  if (WHOLE_TILES) {
+    multiply_whole_steps();
+  } else {
+    multiply_any_steps();
   }
   store_sums();
 }

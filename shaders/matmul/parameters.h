@@ -16,7 +16,7 @@ CONSTANT(13, uint, GROUPING, UNGROUPED);
 CONSTANT(15, bool, A_ALONG_K, true);  // whether k is the contiguous dimension
 CONSTANT(16, bool, B_ALONG_K, true);
 CONSTANT(14, bool, ALIGNED, false);  // every line of both operands is known to start at a vector
-CONSTANT(20, uint, EXPERIMENT, 0);
+CONSTANT(20, bool, PLAIN, false);    // every target is known to be; see is_plain
 // matmul.comp
 CONSTANT(17, uint, ROW_QUADS, 2);
 CONSTANT(18, uint, COLUMN_QUADS, 2);

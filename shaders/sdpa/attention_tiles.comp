@@ -15,6 +15,7 @@ const uint PANELS = SLICE / STEP;
 const uint SCORES = 0;
 const uint SLOPES = ROWS;  // dO V', and then dS
 const uint RESULTS = 2 * ROWS;
+const uint RESULT_QUADS = (OWNS_KEYS ? 2 : 1) * PANELS * ROWS;
 
 shared vec4 left[TILE * LINE];
 shared vec4 right[STEP * LINE];
@@ -22,7 +23,8 @@ shared vec4 right[STEP * LINE];
 uint team;
 uint lane;
 Lines own[2];
-vec4 sums[RESULTS + 2 * PANELS * ROWS];
+// No longer than it must be: Mesa keeps an array of over 256 bytes in memory on Apple GPUs.
+vec4 sums[RESULTS + RESULT_QUADS];
 uvec4 fetched[STEP / TEAMS];
 float references[ROWS];
 float weight_sums[ROWS];
@@ -32,7 +34,7 @@ uint row_of(uint r) {
 }
 
 uint result_place(uint operand, uint panel) {
-  return RESULTS + (operand * PANELS + panel) * ROWS;
+  return RESULTS + ((OWNS_KEYS ? operand : 0) * PANELS + panel) * ROWS;
 }
 
 // Neighbouring threads move neighbouring quads, a line for each LANES of them.
@@ -108,20 +110,38 @@ void score(uint other_first) {
   }
 }
 
+void add_to_panel(uint place, uint operand, uint other_first, uint panel, bool staged) {
+  if (panel > 0) {
+    fetch_right(operand, other_first, first_column + panel * STEP);
+    barrier();
+  }
+  if (!staged) stage_right();
+  barrier();
+  multiply(place, false);
+}
+
 // Adds the weights at `place` times an operand of the other side to its result. With `staged`,
 // `right` holds that operand already, and otherwise its first panel must have been fetched. No
 // thread may still be reading either array.
 void accumulate(uint place, uint operand, uint other_first, bool staged) {
   [[unroll]] for (uint r = 0; r < ROWS; ++r)
     left[row_of(r) * LINE + lane] = sums[place + r];
-  [[unroll]] for (uint panel = 0; panel < PANELS; ++panel) {
-    if (panel > 0) {
-      fetch_right(operand, other_first, first_column + panel * STEP);
-      barrier();
+  if (PANELS <= 2) {
+    [[unroll]] for (uint panel = 0; panel < PANELS; ++panel)
+      add_to_panel(result_place(operand, panel), operand, other_first, panel, staged);
+    return;
+  }
+  // Compilers do not unroll a longer loop, and sums that its counter chose would live in memory. So
+  // the panels take turns in the first place.
+  uint first = result_place(operand, 0);
+  [[dont_unroll]] for (uint panel = 0; panel < PANELS; ++panel) {
+    add_to_panel(first, operand, other_first, panel, false);
+    [[unroll]] for (uint r = 0; r < ROWS; ++r) {
+      vec4 done = sums[first + r];
+      [[unroll]] for (uint i = 1; i < PANELS; ++i)
+        sums[first + (i - 1) * ROWS + r] = sums[first + i * ROWS + r];
+      sums[first + (PANELS - 1) * ROWS + r] = done;
     }
-    if (!staged) stage_right();
-    barrier();
-    multiply(result_place(operand, panel), false);
   }
 }
 
@@ -207,7 +227,7 @@ void main() {
   own[0] = own_lines(p.operands.own[0]);
   if (BACKWARD) own[1] = own_lines(p.operands.own[1]);
   start_rows();
-  [[unroll]] for (uint i = 0; i < 2 * PANELS * ROWS; ++i)
+  [[unroll]] for (uint i = 0; i < RESULT_QUADS; ++i)
     sums[RESULTS + i] = vec4(0);
   [[unroll]] for (uint r = 0; r < ROWS; ++r) {
     references[r] = -FLOAT_MAX;

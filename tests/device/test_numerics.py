@@ -192,7 +192,9 @@ def test_batch_norm_moves_its_running_statistics():
     torch.testing.assert_close(on_device.state_dict(), on_cpu.state_dict(), check_device=False)
 
 
-def test_new_lengths_and_scalars_compile_nothing():
+def test_new_lengths_and_scalars_compile_nothing(tune):
+    tune({"measure_speed": 0})  # its kernel would come with the first large tensor
+
     def work(length):
         x = torch.ones(length, length + 1, device="vulkan")
         return ((x * length)[:, 1:] + x[0, 1:]).softmax(-1).sum(0).sum()

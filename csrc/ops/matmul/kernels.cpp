@@ -120,7 +120,7 @@ Shape shape_of(const Product& product) {
 
 class Recorder {
  public:
-  Recorder(bridge::Launch& launch, const Product& product)
+  Recorder(bridge::Launch& launch, const Product& product, bool on_device)
       : launch_(launch),
         shape_(shape_of(product)),
         // One plan for the whole product, so that its bits do not depend on how it is cut.
@@ -153,12 +153,9 @@ class Recorder {
                          (addend_.item_size == 4 ? shader::FLOAT_ADDEND : 0),
               .alpha = empty ? 1 : product.alpha,
               .beta = product.beta};
-    // In a batched or grouped product this would change with the lengths.
-    const auto steps = whole_.a_line | whole_.b_line | whole_.a_batch | whole_.b_batch;
-    plan_.kernel.ALIGNED = !product.batched && !grouped && !shape_.has_few_rows() && !empty &&
-                           (a_.address | b_.address | steps * a_.item_size) % 16 == 0 &&
-                           tuned("matmul.aligned", 1) != 0;
-    plan_.kernel.WHOLE_TILES = tuned("matmul.whole", 0) != 0;
+    // In a batched or grouped product, the layout would change with the lengths.
+    if (!product.batched && !grouped && !empty && !shape_.has_few_rows())
+      specialize_for_layout(on_device);
   }
 
   // In pieces that each fit one submission. Even one row of tiles may not, as with a vocabulary.
@@ -190,6 +187,22 @@ class Recorder {
   }
 
  private:
+  // The code for other layouts costs a third of the speed even where it does not run.
+  void specialize_for_layout(bool on_device) {
+    const shader::Parameters& p = whole_;
+    const int64_t steps = (p.a_line | p.b_line | p.a_batch | p.b_batch) * a_.item_size;
+    Kernel& kernel = plan_.kernel;
+    kernel.ALIGNED = (a_.address | b_.address | steps) % 16 == 0;
+    if (!kernel.full_subgroups) return;
+    const int64_t items = p.result_batch | p.result_row | shape_.n;
+    kernel.PLAIN =
+        result_.address % 16 == 0 && items % 4 == 0 && p.result_column == 1 && p.addend_row == 0;
+    // This gains a few percent. On the vulkan device, a new length must not compile a pipeline.
+    kernel.WHOLE_TILES = tuned("matmul.whole", !on_device) != 0 && kernel.ALIGNED &&
+                         shape_.m % kernel.TILE_M == 0 && shape_.n % kernel.TILE_N == 0 &&
+                         shape_.k % kernel.TILE_K == 0;
+  }
+
   bool has_huge_batch_stride() const {
     return std::max({a_.strides[kBatch], b_.strides[kBatch], result_.strides[kBatch],
                      addend_.strides[kBatch]}) > int64_t{UINT32_MAX};
@@ -277,7 +290,7 @@ void launch_product(c10::Device device, Product product) {
   if (product.result.numel() == 0) return;
   simplify(product);
   bridge::Launch launch(device, bridge::Overlap::WhenDisjoint);
-  Recorder(launch, product).record();
+  Recorder(launch, product, device.is_privateuseone()).record();
   launch.finish();
 }
 

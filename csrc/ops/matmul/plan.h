@@ -143,7 +143,6 @@ inline Kernel plan_kernel(const DeviceInfo& device, const Shape& shape) {
                       ? plan_khr(device, shape, *matrices)
                       : plan_portable(device, shape);
   kernel.GROUPING = shape.grouping;
-  kernel.EXPERIMENT = tuned("matmul.experiment", 0);
   kernel.A_ALONG_K = shape.a_along_k;
   kernel.B_ALONG_K = shape.b_along_k;
   return kernel;

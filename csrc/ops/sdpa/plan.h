@@ -82,11 +82,11 @@ inline Kernel plan_portable(const DeviceInfo& device, const Shape& shape,
   kernel.STEP = tuned("sdpa.step", roomy && dim % 64 == 0 ? 64 : 32);
   kernel.TILE = tuned("sdpa.tile", roomy ? 64 : 32);
   // More rows spare shared memory, as far as their results fit the registers.
-  const int64_t room = tuning.few_registers ? 32 : 128;
+  const int64_t room = !tuning.few_registers ? 128 : shape.dropout ? 16 : 32;
   const int64_t row_words = results * dim / kernel.STEP * 4;
-  const int64_t rows = tuned("sdpa.rows", tuning.few_registers                           ? 2
-                                          : roomy && kernel.STEP == 64 && row_words <= 8 ? 8
-                                                                                         : 4);
+  const bool wide_gradients = shape.type == FLOAT32 && constants.PASS != shader::FORWARD;
+  const bool fits_eight = roomy && kernel.STEP == 64 && row_words <= (wide_gradients ? 4 : 8);
+  const int64_t rows = tuned("sdpa.rows", tuning.few_registers ? room / 16 : fits_eight ? 8 : 4);
   kernel.THREADS = kernel.TILE / rows * kernel.STEP / 4;
   kernel.UNROLLED_QUADS = tuned("sdpa.unroll", roomy ? 4 : 1);
   slice_head(kernel, dim, kernel.STEP,

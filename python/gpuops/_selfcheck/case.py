@@ -29,8 +29,8 @@ class Case:
 
     @property
     def needs_device(self) -> bool:
-        """Whether it calls one of torch's own ops, whose kernels only `vulkan` tensors reach."""
-        return self.op.startswith("aten.")
+        """Whether only `vulkan` tensors reach its kernels, as with all of torch's own ops."""
+        return self.op.startswith(("aten.", "_rotate_rows"))
 
     def run(self, device: str) -> Reference:
         torch.manual_seed(0)

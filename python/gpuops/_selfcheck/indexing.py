@@ -24,6 +24,7 @@ CALLS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "topk": lambda x, _: x.topk(5, 1).values,
     "searchsorted": lambda x, _: torch.searchsorted(x[0].sort().values, x),
     "bincount": lambda _, index: index.bincount(),
+    "histc": lambda x, _: x[:16].histc(9, -4.5, 4.5),
     # All the weight is on one category.
     "multinomial": lambda x, index: (
         torch.zeros_like(x).scatter(1, index[:, None] % COLUMNS, 1).multinomial(1)

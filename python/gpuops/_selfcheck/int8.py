@@ -9,6 +9,7 @@ from torch import Tensor
 import gpuops
 from gpuops._selfcheck.case import FLOATS, Reference, cases
 from gpuops._selfcheck.comparison import Comparison
+from gpuops.nn._int8.rotation import hadamard_matrix
 
 
 def unpacked(packed: gpuops.PackedInt8) -> tuple[Tensor, Tensor, Tensor]:
@@ -82,6 +83,17 @@ def linear(device: str, weight: tuple[int, int], dtype: torch.dtype, rows: int) 
     return reference
 
 
+def rotate(device: str, dtype: torch.dtype, block: int) -> Reference:
+    x = torch.randn(37, 3 * block).to(dtype)
+    result = torch.ops.gpuops._rotate_rows(x.to(device), block).cpu()
+
+    def reference() -> list[Comparison]:
+        exact = x.double().view(-1, block) @ hadamard_matrix(block, x.device).double()
+        return [Comparison("the result", result, exact.view_as(x), 2e-6)]
+
+    return reference
+
+
 quantized = partial(cases, "quantize_pack_int8", quantize)
 products = partial(cases, "int8_linear", linear)
 # Llama 3 8B's keys, queries, and the two sides of its MLP.
@@ -92,6 +104,7 @@ CASES = [
     *quantized(dtype=[torch.float32, torch.float16], shape=(70, 99), coop_k=12, transposed=True),
     *quantized(dtype=FLOATS, shape=[(16, 4096), (16, 14336), (128, 14336)], model_size=True),
     *cases("dequantize_int8", dequantize, dtype=FLOATS, shape=(70, 1001)),
+    *cases("_rotate_rows", rotate, dtype=FLOATS, block=[64, 256]),
     *products(weight=(300, 1000), dtype=FLOATS, rows=[1, 16, 130]),
     *products(weight=(8192, 512), dtype=torch.bfloat16, rows=[1, 4, 16, 128]),
     *products(weight=MODEL_WEIGHTS, dtype=FLOATS[1:], rows=[1, 4, 16, 64, 256], model_size=True),
