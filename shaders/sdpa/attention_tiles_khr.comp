@@ -65,6 +65,14 @@ uint column_of(uint m, int e) {
 
 #ifdef CONVERTS_MATRICES
 MatrixA as_operand(Sums weights) {
+  // NVIDIA's conversion to bfloat16 truncates, so half a unit in the last place is added first.
+  if (TYPE == BFLOAT16) {
+    FOR_ELEMENTS(e) {
+      float power = uintBitsToFloat(floatBitsToUint(weights[e]) & 0xFF800000u);
+      weights[e] =
+          uintBitsToFloat(floatBitsToUint(fma(power, 1.0 / 256, weights[e])) & 0xFFFF0000u);
+    }
+  }
   return MatrixA(weights);
 }
 #else

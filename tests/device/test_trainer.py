@@ -1,5 +1,7 @@
 """The stock Trainer, pipelines, PEFT and safetensors with the device."""
 
+from types import SimpleNamespace
+
 import peft
 import pytest
 import safetensors.torch
@@ -11,6 +13,7 @@ from tiny_models import VOCABULARY, batch, tiny
 
 import gpuops.device  # noqa: F401  # for the function that runs in a new process
 from gpuops import hf
+from gpuops.device._adapters import ADAPTERS
 
 ROWS = [{"input_ids": row, "labels": row} for row in batch("cpu", padded=False)["input_ids"]] * 4
 
@@ -87,6 +90,11 @@ def test_adapters_and_the_best_checkpoint_load_after_the_import_alone(tmp_path):
     call_in_new_process(
         train_adapters_and_load_the_best, str(tmp_path), ACCELERATE_TORCH_DEVICE=None
     )
+
+
+def test_an_accelerate_that_does_not_know_the_device_gets_a_warning():
+    with pytest.warns(UserWarning, match="Install accelerate 1.16"):
+        ADAPTERS["accelerate"](SimpleNamespace(__version__="1.9.0"))
 
 
 def test_safetensors_saves_from_the_device_and_loads_onto_it(tmp_path):

@@ -36,7 +36,7 @@ REDUCTIONS: dict[str, Function] = {
 NORMS: dict[str, Function] = {
     "softmax": lambda x, row: x.softmax(-1),
     "log_softmax": lambda x, row: x.log_softmax(-1),
-    "layer_norm": lambda x, row: F.layer_norm(x, row.shape, row, row),
+    "layer_norm": lambda x, row: F.layer_norm(x, row.shape, row, row.detach()),
     "rms_norm": lambda x, row: F.rms_norm(x, row.shape, row, 1e-6),
 }
 INTEGER: dict[str, Function] = {

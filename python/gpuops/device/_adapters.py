@@ -4,11 +4,13 @@ Each leaves calls for other devices as they were.
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from gpuops import _C
 from gpuops.device._after_import import after_import
@@ -130,6 +132,16 @@ def follow_the_trainer(module: Any) -> None:
     change_trainers_choice(module, choose)
 
 
+def warn_of_old_accelerate(accelerate: Any) -> None:
+    if TorchVersion(accelerate.__version__) < "1.16":
+        warnings.warn(
+            f"gpuops: accelerate {accelerate.__version__} does not know the vulkan device, so "
+            'device_map="auto" will not choose it and the Trainer refuses fp16 on it. Install '
+            "accelerate 1.16 or later.",
+            stacklevel=1,
+        )
+
+
 def report_captures(import_utils: Any) -> None:
     """transformers leaves out its reads on the host during a capture, if it knows of one."""
     on_cuda = import_utils.is_cuda_stream_capturing
@@ -157,6 +169,7 @@ ADAPTERS: dict[str, Callable[[Any], None]] = {
     "torch._tensor_str": print_from_the_host,
     "torch._inductor.compile_fx": refuse_inductor,
     "torch.amp.grad_scaler": unscale_in_float32,
+    "accelerate": warn_of_old_accelerate,
     "safetensors": open_on_the_host,
     "safetensors.torch": open_on_the_host,
     "transformers.modeling_utils": skip_the_warm_up,
