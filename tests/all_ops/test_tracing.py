@@ -231,7 +231,7 @@ def test_attention_over_an_int8_cache(place, tracer):
 class Layers(torch.nn.Module):
     def forward(self, x, weight, angles):
         heads = torch.ops.gpuops.rms_norm(x, weight, weight_offset=1.0).transpose(1, 2)
-        q, k = torch.ops.gpuops.rope(heads, heads * 2, angles.cos(), angles.sin())
+        q, k = torch.ops.gpuops.rope(heads, heads * 2, angles, angles.flip(-1))
         return torch.ops.gpuops.gated_activation(q, k, "gelu_tanh")
 
 

@@ -23,7 +23,9 @@ def test_command_line_self_check(broken):
     assert ("GPUOPS_DEVICE" if broken else "kv_cache_update: ok") in result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.model_size])
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if not (case.model_size or case.needs_device)]
+)
 def test_each_case_passes(name, device):
     assert [fault for each in CASES[name].run(device)() for fault in each.faults()] == []
 

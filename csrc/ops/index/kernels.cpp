@@ -213,7 +213,7 @@ shader::Matrix bind_rows(bridge::Launch& launch, const Tensor& source, const Ind
     for (int64_t& stride : packed.strides) stride *= row_stride;
     if (column) packed.strides[*column] = 1;
     launch.copy(packed, own, sizes, item);
-    own = packed;
+    own = std::move(packed);
   }
   return {.address = own.address,
           .row_stride = static_cast<uint64_t>(row_stride * item),

@@ -117,8 +117,10 @@ struct GatedActivation : torch::autograd::Function<GatedActivation> {
 
 Tensor differentiable(const Tensor& gate, const Tensor& up, std::string_view activation) {
   const bool to_gate = needs_grad(kOp, gate);
-  return needs_grad(kOp, up) || to_gate ? GatedActivation::apply(gate, up, activation)
-                                        : below_autograd(gate, up, activation);
+  if (!needs_grad(kOp, up) && !to_gate) return below_autograd(gate, up, activation);
+  check_dense(kOp, "gate", gate);
+  check_dense(kOp, "up", up);
+  return GatedActivation::apply(gate, up, activation);
 }
 
 }  // namespace

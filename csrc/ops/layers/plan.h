@@ -49,11 +49,15 @@ inline NormPlan plan_norm(const DeviceInfo& device, const NormShape& shape) {
 
   // Enough bundles to fill a GPU, and few enough that their parts add little traffic.
   const int64_t teams = threads / lanes;
-  const int64_t turns =
+  int64_t turns =
       shape.weight_gradient && kernel.SLICES == 1
           ? std::clamp<int64_t>(shape.rows / (teams * tuned("rms_norm.bundles", 1024)), 1, 64)
       : shape.weight_gradient ? 4
                               : 1;
+  if (shape.weight_gradient) {
+    const auto most_bytes = static_cast<int64_t>(device.max_allocation_bytes / 4);
+    turns = std::max(turns, ceil_div(shape.rows * shape.width * 4, teams * most_bytes));
+  }
   return {kernel, turns, turns * teams};
 }
 

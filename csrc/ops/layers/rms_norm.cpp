@@ -143,8 +143,10 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
 
 Tensor differentiable(const Tensor& x, const Tensor& weight, double eps, double weight_offset) {
   const bool to_x = needs_grad(kOp, x);
-  return needs_grad(kOp, weight) || to_x ? RmsNorm::apply(x, weight, eps, weight_offset)
-                                         : below_autograd(x, weight, eps, weight_offset);
+  if (!needs_grad(kOp, weight) && !to_x) return below_autograd(x, weight, eps, weight_offset);
+  check_dense(kOp, "x", x);
+  check_dense(kOp, "weight", weight);
+  return RmsNorm::apply(x, weight, eps, weight_offset);
 }
 
 }  // namespace

@@ -222,6 +222,8 @@ Pair differentiable(const Tensor& q, const Tensor& k, const Tensor& cos, const T
   const bool to_q = needs_grad(kOp, q);
   if (!needs_grad(kOp, k) && !to_q)
     return below_autograd<kOfGradient>(q, k, cos, sin, unsqueeze_dim);
+  for (const auto& [name, tensor] : {std::pair("q", q), {"k", k}, {"cos", cos}, {"sin", sin}})
+    check_dense(kOp, name, tensor);
   const variable_list both = Rope<kOfGradient>::apply(q, k, cos, sin, unsqueeze_dim);
   return {both[0], both[1]};
 }

@@ -34,7 +34,7 @@ def print_from_the_host(printing: Any) -> None:
 class NeverDouble(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def double(self) -> Tensor:  # type: ignore[override]
+    def double(self) -> Tensor:
         return self
 
 
