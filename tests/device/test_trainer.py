@@ -11,7 +11,7 @@ import transformers
 from placement import call_in_new_process
 from tiny_models import VOCABULARY, batch, tiny
 
-import gpuops.device  # noqa: F401  # for the function that runs in a new process
+import gpuops.device  # for the function that runs in a new process
 from gpuops import hf
 from gpuops.device._adapters import ADAPTERS
 
@@ -90,6 +90,17 @@ def test_adapters_and_the_best_checkpoint_load_after_the_import_alone(tmp_path):
     call_in_new_process(
         train_adapters_and_load_the_best, str(tmp_path), ACCELERATE_TORCH_DEVICE=None
     )
+
+
+@pytest.mark.parametrize("device_map", [None, "vulkan"])
+def test_a_loaded_model_changes_mode_and_is_optimized(device_map, tmp_path):
+    """Newer transformers loads with the `kernels` package's layers, where that is installed."""
+    tiny("llama").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device_map)
+    hf.optimize(model.to("vulkan")).train().eval()
+    with gpuops.profile() as profile:
+        model(**batch("vulkan"))
+    assert {kernel.name for kernel in profile.kernels} >= {"rms_norm", "rope", "gated_activation"}
 
 
 def test_an_accelerate_that_does_not_know_the_device_gets_a_warning():

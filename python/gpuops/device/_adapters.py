@@ -142,6 +142,21 @@ def warn_of_old_accelerate(accelerate: Any) -> None:
         )
 
 
+def use_no_hub_kernels(hub: Any) -> None:
+    """`kernels` refuses the device's name, and transformers calls it in `train` and `eval`."""
+    kernelize = getattr(hub, "_kernels_kernelize", None)
+    if kernelize is None:  # the package is not installed
+        return
+
+    @functools.wraps(kernelize)
+    def kernelize_by_device(model: Any, *, device: Any = None, **options: Any) -> Any:
+        # It does not check a torch.device, and then finds no kernels for it.
+        checked = torch.device(device) if is_vulkan(device) else device
+        return kernelize(model, device=checked, **options)
+
+    hub._kernels_kernelize = kernelize_by_device
+
+
 def report_captures(import_utils: Any) -> None:
     """transformers leaves out its reads on the host during a capture, if it knows of one."""
     on_cuda = import_utils.is_cuda_stream_capturing
@@ -172,6 +187,7 @@ ADAPTERS: dict[str, Callable[[Any], None]] = {
     "accelerate": warn_of_old_accelerate,
     "safetensors": open_on_the_host,
     "safetensors.torch": open_on_the_host,
+    "transformers.integrations.hub_kernels": use_no_hub_kernels,
     "transformers.modeling_utils": skip_the_warm_up,
     "transformers.utils.import_utils": report_captures,
     "transformers.training_args": follow_the_trainer,

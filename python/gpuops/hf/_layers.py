@@ -5,9 +5,7 @@ a small sample. The new forwards leave all but `vulkan` tensors to the old ones.
 """
 
 import copy
-import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,6 +27,7 @@ ACTIVATIONS = {
 }
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 ROTATE = "apply_rotary_pos_emb"
+ROTATE_PARAMETERS = ["q", "k", "cos", "sin", "unsqueeze_dim"]
 
 
 def fuse_layers(model: nn.Module) -> None:
@@ -170,16 +169,20 @@ def whole_gelu(stock: Any) -> dict[str, Any]:
     return {"forward": forward}
 
 
-def rotation_in(attention: Any) -> Callable[..., tuple[Tensor, Tensor]] | None:
+def rotation_in(attention: Any) -> Any:
     forward = inspect.unwrap(attention.forward)
     return forward.__globals__.get(ROTATE) if ROTATE in forward.__code__.co_names else None
 
 
 def recognize_attention(module: Any) -> Members | None:
     rotate = rotation_in(type(module))
-    if rotate is None or not home_of(inspect.unwrap(rotate)).startswith("transformers."):
+    if rotate is None:
         return None
-    if list(inspect.signature(rotate).parameters) != ["q", "k", "cos", "sin", "unsqueeze_dim"]:
+    # Where the `kernels` package is installed, it has made the function into a module.
+    is_module = isinstance(rotate, nn.Module)
+    home = type(rotate).__module__ if is_module else home_of(inspect.unwrap(rotate))
+    parameters = list(inspect.signature(rotate.forward if is_module else rotate).parameters)
+    if not home.startswith("transformers.") or parameters != ROTATE_PARAMETERS:
         return None
     q, k = sample(2, 2, 3, 5, 8)
     cos, sin = sample(2, 2, 5, 8).flip(-1)
@@ -190,9 +193,8 @@ def recognize_attention(module: Any) -> Members | None:
 
 
 def rotating_attention(stock: Any) -> dict[str, Any]:
-    as_before: Any = rotation_in(stock)
+    as_before = rotation_in(stock)
 
-    @functools.wraps(as_before)
     def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
         if on_device(q) and not (cos.requires_grad or sin.requires_grad):
             return gpuops.rope(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)

@@ -31,7 +31,7 @@ IGNORED = vars(Module()).keys() - {
     "_forward_pre_hooks",
 }
 # Their modules compute the same in every step. Others may count their calls or look at values.
-LIBRARIES = ("torch.", "transformers.", "peft.", "gpuops.")
+LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.", "gpuops.")
 
 
 def global_state() -> tuple[Any, ...]:

@@ -32,7 +32,8 @@ def stock_class(module: Module) -> type:
 
 def home_of(function: Any) -> str:
     """The module whose code a function is. `__module__` would be that of a function it wraps."""
-    return getattr(function, "__globals__", {}).get("__name__", "")
+    namespace = getattr(function, "__globals__", {})
+    return namespace.get("__name__") or namespace.get("__package__") or ""
 
 
 def has_hooks(module: Module) -> bool:
@@ -50,6 +51,7 @@ def rebound(function: Any, **names: Any) -> Any:
     namespace, closure = function.__globals__, function.__closure__
     if inner is None:
         namespace = namespace | names
+        del namespace["__name__"]  # or torch.compile would look the names up in the module
     else:
         old, new = types.CellType(inner), types.CellType(rebound(inner, **names))
         closure = tuple(new if cell == old else cell for cell in closure or ())
