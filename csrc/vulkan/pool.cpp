@@ -114,9 +114,9 @@ void Pool::dissolve(uint64_t arena) {
   for (auto& [address, segment] : segments_) {
     if (segment.kind.arena != arena) continue;
     const auto gaps = segment.gaps;
-    for (const auto [offset, size] : gaps) remove_gap(segment, offset, size);
+    for (const auto& [offset, size] : gaps) remove_gap(segment, offset, size);
     segment.kind.arena = 0;
-    for (const auto [offset, size] : gaps) add_gap(segment, offset, size);
+    for (const auto& [offset, size] : gaps) add_gap(segment, offset, size);
   }
 }
 

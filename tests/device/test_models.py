@@ -144,6 +144,7 @@ def test_checkpointing_gives_equal_gradients_with_dropout_on(reentrant):
     torch.testing.assert_close(again, plain, rtol=0, atol=0)
 
 
+@pytest.mark.timeout(3600)  # for the steps of --large on a software driver
 def test_changing_lengths_grow_no_memory_and_compile_nothing(request):
     model = tiny("llama").to("vulkan").train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
