@@ -98,7 +98,7 @@ def converse(arguments: argparse.Namespace) -> None:
         prompt, streamer = encode(tokenizer, messages, arguments.raw), TimedStreamer(tokenizer)
         output = reply(model, prompt, streamer, arguments)
         answer = tokenizer.decode(output.sequences[0, prompt.numel() :], skip_special_tokens=True)
-        messages.append({"role": "assistant", "content": answer})
+        messages.append({"role": "assistant", "content": str(answer)})
     print()
     report_speed(streamer.times, prompt.numel())
     report_memory(model, output[cache_name(model)])

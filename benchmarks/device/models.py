@@ -27,7 +27,7 @@ def llama(width: int, inner: int, layers: int, heads: int, kv_heads: int, vocabu
     )
 
 
-def gpt2(**sizes: int) -> Any:
+def gpt2(**sizes: Any) -> Any:
     return transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **sizes)
 
 

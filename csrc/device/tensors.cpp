@@ -70,7 +70,7 @@ const Tensor& resize(const Tensor& self, at::IntArrayRef sizes, optional<at::Mem
   TORCH_CHECK(format != at::MemoryFormat::Preserve, "Unsupported memory format Preserve");
   if (self.sizes() != sizes) reshape(self, sizes, c10::contiguous_strides(sizes));
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): as the schema requires
 }
 
 Tensor& set_to_storage(Tensor& self, c10::Storage storage, int64_t offset, at::IntArrayRef sizes,

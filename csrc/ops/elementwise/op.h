@@ -13,8 +13,8 @@ namespace shader = shaders::elementwise;
 // One operand of a kernel.
 struct Operand {
   uint32_t type = ABSENT;
-  Address address = 0;       // or a scalar's bits, or the first index
-  c10::DimVector strides{};  // in bytes, for the dimensions of its Map; none for a scalar
+  Address address = 0;     // or a scalar's bits, or the first index
+  c10::DimVector strides;  // in bytes, for the dimensions of its Map; none for a scalar
 };
 
 // result = op(a, b, c) over some sizes, innermost first.

@@ -22,7 +22,7 @@ struct Row {
   size_t arguments;  // without `out` and the mode
   uint32_t op;
   unsigned traits;
-  std::string_view mode{};  // the value of a string argument; empty for None and "none"
+  std::string_view mode;  // the value of a string argument; empty for None and "none"
 };
 
 // clang-format off

@@ -29,23 +29,20 @@ void add_index_dims(Indexing& indexing) {
   }
 }
 
-bool is_given(const OptionalTensor& index) {
-  return index && index->defined();
-}
-
 // An integer tensor on the device for each dimension, or an undefined one.
 std::vector<Tensor> one_for_each_dim(const Tensor& indexed, const IndexList& indices) {
   std::vector<Tensor> integers;
   const auto add = [&](const Tensor& index) {
     integers.push_back(index.is_cpu() ? index.to(indexed.device()) : index);
   };
-  for (const OptionalTensor index : indices) {
-    if (!is_given(index)) {
+  for (const OptionalTensor given : indices) {
+    const Tensor index = given.value_or(Tensor());
+    if (!index.defined()) {
       integers.emplace_back();
-    } else if (is_mask(*index)) {
-      for (const Tensor& coordinates : index->nonzero().unbind(1)) add(coordinates);
+    } else if (is_mask(index)) {
+      for (const Tensor& coordinates : index.nonzero().unbind(1)) add(coordinates);
     } else {
-      add(*index);
+      add(index);
     }
   }
   integers.resize(indexed.dim());
@@ -127,22 +124,23 @@ Indexing slices_along(const Tensor& indexed, int64_t dim, const Tensor& index, c
 
 void check_subscripts(const Tensor& indexed, const IndexList& indices) {
   int64_t dim = 0;
-  for (const OptionalTensor index : indices) {
+  for (const OptionalTensor given : indices) {
+    const Tensor index = given.value_or(Tensor());
     const int64_t first = dim;
-    dim += is_given(index) && is_mask(*index) ? index->dim() : 1;
+    dim += index.defined() && is_mask(index) ? index.dim() : 1;
     TORCH_CHECK_INDEX(dim <= indexed.dim(), "too many indices for tensor of dimension ",
                       indexed.dim());
-    if (!is_given(index)) continue;
-    TORCH_CHECK(index->is_cpu() || index->device() == indexed.device(),
+    if (!index.defined()) continue;
+    TORCH_CHECK(index.is_cpu() || index.device() == indexed.device(),
                 "indices should be either on cpu or on the same device as the indexed tensor (",
                 indexed.device(), ")");
-    const at::ScalarType type = index->scalar_type();
-    TORCH_CHECK_INDEX(is_mask(*index) || type == at::kLong || type == at::kInt,
+    const at::ScalarType type = index.scalar_type();
+    TORCH_CHECK_INDEX(is_mask(index) || type == at::kLong || type == at::kInt,
                       "tensors used as indices must be long, int, byte or bool tensors");
-    TORCH_CHECK_INDEX(
-        !is_mask(*index) || index->sizes() == indexed.sizes().slice(first, dim - first),
-        "The shape of the mask ", index->sizes(),
-        " does not match the shape of the indexed tensor ", indexed.sizes(), " at index ", first);
+    TORCH_CHECK_INDEX(!is_mask(index) || index.sizes() == indexed.sizes().slice(first, dim - first),
+                      "The shape of the mask ", index.sizes(),
+                      " does not match the shape of the indexed tensor ", indexed.sizes(),
+                      " at index ", first);
     if (type == at::kByte) {
       TORCH_WARN(
           "indexing with dtype torch.uint8 is now deprecated, please use torch.bool instead.");
@@ -161,7 +159,7 @@ Indexing subscripted(const Tensor& indexed, const IndexList& indices, const char
                                        : into_dims(indexed, integers, dims, fault);
   if (dims.size() == 1) indexing.negatives = shader::FROM_THE_END;
   const auto lists_once = [](const OptionalTensor& index) {
-    return !is_given(index) || is_mask(*index);
+    return !index || !index->defined() || is_mask(*index);
   };
   indexing.distinct = std::all_of(indices.begin(), indices.end(), lists_once) &&
                       std::ranges::count(indexed.strides(), 0) == 0;

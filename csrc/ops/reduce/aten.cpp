@@ -145,7 +145,9 @@ Pair moments(uint32_t op, const Tensor& self, const Shape& shape,
              const optional<at::Scalar>& correction, bool with_mean) {
   decline_if(!self.is_floating_point());
   const double freedom = static_cast<double>(shape.length) - correction.value_or(1).toDouble();
-  if (freedom <= 0) TORCH_WARN("var() or std(): degrees of freedom is <= 0");
+  if (freedom <= 0) {
+    TORCH_WARN("var() or std(): degrees of freedom is <= 0");
+  }
   const Tensor spread = shape.empty(self, self.scalar_type());
   const Tensor mean = with_mean ? shape.empty(self, self.scalar_type()) : Tensor();
   launch_reduction({op, std::max(freedom, 0.0)}, self, shape.reduced, spread, mean);

@@ -36,7 +36,8 @@ def attention(
     bias = (torch.randn(queries, keys) * biased).to(dtype)
     inputs = [t.to(device).requires_grad_(training) for t in (query, key, value)]
     mask = bias.to(device).requires_grad_(dropout > 0) if biased else None
-    result = F.scaled_dot_product_attention(*inputs, mask, dropout, training, enable_gqa=True)
+    q, k, v = inputs
+    result = F.scaled_dot_product_attention(q, k, v, mask, dropout, training, enable_gqa=True)
     gradients = torch.autograd.grad(result, inputs, gradient.to(device)) if training else None
 
     def reference() -> list[Comparison]:

@@ -22,7 +22,7 @@ def register() -> None:
             "this process. Set CUDA_VISIBLE_DEVICES to nothing to silence this notice.",
             stacklevel=4,
         )
-    torch.utils.rename_privateuse1_backend("vulkan")
+    torch.utils.backend_registration.rename_privateuse1_backend("vulkan")
     _C.register_device()
     torch._register_device_module("vulkan", vulkan)
     # Autograd makes its devices' threads at the first backward, which may have been before this

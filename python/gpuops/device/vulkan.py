@@ -105,7 +105,7 @@ class Stream(torch.Stream):
     """Every stream of a device is its one queue."""
 
     def __new__(cls, device: Device = None, priority: int = 0) -> "Stream":
-        return super().__new__(cls, torch.device("vulkan", _index(device)), priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device("vulkan", _index(device)), priority=priority)
 
 
 def Event(

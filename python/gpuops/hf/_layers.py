@@ -32,7 +32,7 @@ ROTATE_PARAMETERS = ["q", "k", "cos", "sin", "unsqueeze_dim"]
 
 def fuse_layers(model: nn.Module) -> None:
     for module in model.modules():
-        stock = type(module)
+        stock: Any = type(module)
         is_plain = stock_class(module) is stock and "forward" not in vars(module)
         if not is_plain or not home_of(inspect.unwrap(stock.forward)).startswith("transformers."):
             continue
