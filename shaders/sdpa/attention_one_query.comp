@@ -82,10 +82,11 @@ Address part_address(uint row, uint split, uint item) {
 }
 
 void take_step(Address k, Address v, Address mask, uint first_key) {
-  uvec4 keys = first_key + team + TEAMS * uvec4(0, 1, 2, 3);
+  uvec4 keys;
   uvec4 k_held[TEAM_KEYS], v_held[TEAM_KEYS];
   vec4 bias = vec4(0);
   [[unroll]] for (uint u = 0; u < TEAM_KEYS; ++u) {
+    keys[u] = first_key + team + u * TEAMS;
     uint64_t key = min(keys[u], p.keys - 1);
     k_held[u] = Vector(k + key * p.k_strides[2] * 16).value;
     v_held[u] = Vector(v + key * p.v_strides[2] * 16).value;

@@ -26,6 +26,9 @@ KERNELS = {
 @pytest.fixture(params=[name for name, (need, _) in KERNELS.items() if need in (None, *FEATURES)])
 def kernel(request, tune):
     tune({"sdpa.extensions": KERNELS[request.param][1]})
+    # Lavapipe, which never chooses these kernels, takes a subgroup's barrier for the workgroup's.
+    if gpuops.current_device().kind == "software":
+        tune({"sdpa.subgroups": 1})
     return request.param
 
 
@@ -121,8 +124,8 @@ def test_results_are_cut_into_slices_of_columns(kernel, tune):
     check(problem(70, 70, torch.half, dims=(20, 40)), is_causal=True)
 
 
-def test_a_gpu_sized_portable_tile(tune):
-    tune({"sdpa.tile": 64, "sdpa.step": 64, "sdpa.rows": 8})
+def test_a_gpus_portable_steps_and_rows(tune):
+    tune({"sdpa.tile": 32, "sdpa.step": 64, "sdpa.rows": 8})
     check(problem(130, 130, dims=(64, 64), batch=1), is_causal=True)
 
 

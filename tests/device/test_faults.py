@@ -151,6 +151,7 @@ def test_two_devices_keep_their_own_tensors(tmp_path):
 
 def interrupt_work_in_flight():
     x = torch.zeros(4 * MIB, device="vulkan")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
     issued = 0
     with pytest.raises(KeyboardInterrupt):

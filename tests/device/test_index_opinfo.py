@@ -60,11 +60,17 @@ COMPUTING = [
     "logcumsumexp",
     "nonzero",
 ]
+# The samples of narrower types have ties, whose order torch leaves open.
+UNSTABLE = {"sort", "msort", "topk", "kthvalue"}
+# Along a dimension, or with weights that need float64.
+PARTLY_ON_THE_CPU = {"unique", "unique_consecutive", "bincount"}
 
 
 @pytest.mark.parametrize("name", MOVING + COMPUTING)
-def test_an_op_matches_the_cpu_on_torchs_samples(name):
+def test_an_op_matches_the_cpu_on_torchs_samples(name, request):
+    if name in PARTLY_ON_THE_CPU:
+        request.getfixturevalue("fallback")
     dtypes = [torch.bfloat16, torch.bool, torch.int64] if name in MOVING else DTYPES[1:]
     compared = check(name, torch.float32, most_samples=30)
-    compared += sum(check(name, dtype, most_samples=4) for dtype in dtypes)
+    compared += sum(check(name, dtype, 4, values_only=name in UNSTABLE) for dtype in dtypes)
     assert compared > 0

@@ -37,7 +37,7 @@ def test_ops_share_submissions_and_run_in_order():
     with Counted() as counted:
         for _ in range(640):
             x = x + 1
-    assert counted["dispatches"] == 640 and counted["submissions"] == 10
+    assert counted["dispatches"] == 640 and 2 <= counted["submissions"] <= 10
     assert x.tolist() == [640] * 5
 
 

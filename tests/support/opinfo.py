@@ -84,7 +84,11 @@ def assert_matches(actual, expected, widened, dtype, what):
         ours, theirs = ours.detach().cpu(), theirs.detach()
         wrong = mismatches(ours, theirs, dtype)
         if wrong.any() and dtype in FLOATS:
-            wrong &= mismatches(ours, widened()[index].detach(), dtype)
+            exact = widened()[index].detach()
+            wrong &= mismatches(ours, exact, dtype)
+            # A sum that cancels can defeat float32 on the CPU too. Ours must then be as near.
+            if dtype == torch.float32 and mismatches(theirs, exact, dtype).any():
+                wrong &= ~((ours - exact).abs() <= (theirs - exact).abs().max())
         assert not wrong.any(), (
             f"result {index} of {what}: {ours[wrong][:4].tolist()} for {theirs[wrong][:4].tolist()}"
         )
@@ -113,15 +117,21 @@ def in_place(function):
     return call
 
 
-def check(name, dtype, most_samples=None, reference_inputs=False):
+def first_result(function):
+    return lambda *args, **kwargs: tree_leaves(function(*args, **kwargs))[0]
+
+
+def check(name, dtype, most_samples=None, reference_inputs=False, values_only=False):
     """Checks an op's samples, contiguous or not, with gradients, and its other forms.
 
-    A sample that the CPU refuses is left out. Returns how many were compared.
+    A sample that the CPU refuses is left out. Returns how many were compared. `values_only` leaves
+    out the indices and gradients, which may follow any of several equal values.
     """
     op = all_ops()[name]
     if dtype not in op.supported_dtypes("cpu"):
         return 0
     grad = op.supports_autograd and dtype in FLOATS and dtype in op.supported_backward_dtypes("cpu")
+    grad = grad and not values_only
     source = op.reference_inputs if reference_inputs else op.sample_inputs
     torch.manual_seed(0)
     samples = list(source("cpu", dtype, requires_grad=grad, set_seed=False))
@@ -136,7 +146,8 @@ def check(name, dtype, most_samples=None, reference_inputs=False):
         if op.inplace_variant and not sample.broadcasts_input and number % 2 == 0:
             forms["in place"] = (in_place(op.inplace_variant), plain.noncontiguous())
         for form, (function, given) in forms.items():
-            compared += compare(function, given, dtype, f"{name}, {form}, {given.summary()}")
+            tested = first_result(function) if values_only else function
+            compared += compare(tested, given, dtype, f"{name}, {form}, {given.summary()}")
     return compared
 
 

@@ -29,11 +29,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
 
 
 @contextmanager
-def lone_rank() -> Iterator[Any]:
+def lone_rank(device: str) -> Iterator[Any]:
     """A process group of one, which opens no socket."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group(f"{device}:fake", store=FakeStore(), rank=0, world_size=1)
     try:
         yield torch.distributed.group.WORLD
     finally:
@@ -58,7 +58,7 @@ def loss(
     logits = gpuops.resident(values.to(device).requires_grad_())[:, int(sliced) :]
     gradients: list[torch.Tensor] = []
     logits.register_hook(gradients.append)
-    with lone_rank() if sharded else nullcontext() as group:
+    with lone_rank(device) if sharded else nullcontext() as group:
         results = getattr(gpuops, op)(
             logits,
             target.to(device),
