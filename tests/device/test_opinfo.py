@@ -35,4 +35,6 @@ NAMES = [
 @pytest.mark.parametrize("name", NAMES)
 def test_an_op_matches_the_cpu_in_each_dtype(name):
     most = {torch.float32: 12, torch.int64: 8}
-    assert sum(opinfo.check(name, dtype, most.get(dtype, 3)) for dtype in opinfo.DTYPES) > 0
+    # Its statistics are float32 for any input, as on CUDA and unlike on the CPU.
+    dtypes = [torch.float32] if name == "native_layer_norm" else opinfo.DTYPES
+    assert sum(opinfo.check(name, dtype, most.get(dtype, 3)) for dtype in dtypes) > 0
