@@ -43,7 +43,12 @@ Sums row_deltas[SPAN];
 Sums weight_sums[SPAN];
 Sums places[2];  // each element's row, and its column
 
+// Lavapipe takes a subgroup's control barrier for the workgroup's, and needs none.
 void subgroup_barrier() {
+  if (LOCKSTEP) {
+    subgroupMemoryBarrierShared();
+    return;
+  }
   controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared,
                  gl_SemanticsAcquireRelease);
 }

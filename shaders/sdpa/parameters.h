@@ -28,6 +28,7 @@ CONSTANT(16, uint, SHAPE_K, 16);
 CONSTANT(17, uint, SPAN, 1);    // a subgroup's rows, in matrices
 CONSTANT(18, uint, BLOCK, 32);  // the part of a step whose scores it holds at once
 CONSTANT(19, bool, PREFETCH, true);
+CONSTANT(20, bool, LOCKSTEP, false);  // a subgroup is one vector of a CPU
 END_CONSTANTS;
 
 // [sequence, head, row, item], with strides in bytes. A row is whole aligned vectors, and holds

@@ -26,9 +26,6 @@ KERNELS = {
 @pytest.fixture(params=[name for name, (need, _) in KERNELS.items() if need in (None, *FEATURES)])
 def kernel(request, tune):
     tune({"sdpa.extensions": KERNELS[request.param][1]})
-    # Lavapipe, which never chooses these kernels, takes a subgroup's barrier for the workgroup's.
-    if gpuops.current_device().kind == "software":
-        tune({"sdpa.subgroups": 1})
     return request.param
 
 

@@ -58,6 +58,7 @@ inline std::optional<Kernel> plan_matrices(const DeviceInfo& device, const Shape
       *matrices);
   const int64_t subgroups = tuned("sdpa.subgroups", 4);
   kernel.THREADS = subgroups * device.subgroup_size;
+  kernel.LOCKSTEP = device.tuning.few_cores;
   kernel.SPAN = tuned("sdpa.span", 1);
   kernel.TILE = subgroups * kernel.SPAN * matrices->m;
   const bool two_results = constants.PASS == shader::KEY_GRADIENTS;
