@@ -63,7 +63,8 @@ inline std::optional<Kernel> plan_matrices(const DeviceInfo& device, const Shape
   kernel.TILE = subgroups * kernel.SPAN * matrices->m;
   const bool two_results = constants.PASS == shader::KEY_GRADIENTS;
   kernel.STEP = tuned("sdpa.step", two_results && dim <= 64 && kernel.THREADS >= 64 ? 64 : 32);
-  kernel.BLOCK = tuned("sdpa.block", forward ? u32(kernel.STEP) : dim <= 64 ? 32 : 16);
+  const int64_t block = forward ? u32(kernel.STEP) : dim <= 64 ? 32 : 16;
+  kernel.BLOCK = tuned("sdpa.block", device.tuning.slow_compiler ? matrices->n : block);
   kernel.PREFETCH = tuned("sdpa.prefetch", dim <= (converts ? 128 : 64)) != 0;
   const bool crowded = dim > (converts ? 128 : 64);
   slice_head(kernel, dim, 32, tuned("sdpa.slice", two_results && crowded ? 64 : 128));
