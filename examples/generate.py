@@ -1,4 +1,4 @@
-"""Streams a pretrained model's replies, after gpuops.hf.optimize and optionally in int8."""
+"""Streams a pretrained model's replies, after gpuops.hf.optimize and optionally quantized."""
 
 import argparse
 import importlib
@@ -43,9 +43,14 @@ def encode(tokenizer: Any, messages: list[dict[str, str]], raw: bool) -> Tensor:
 def load(arguments: argparse.Namespace) -> Any:
     if arguments.device == "vulkan":
         importlib.import_module("gpuops.device")
-    model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
-    gpuops.hf.optimize(model.to(arguments.device))
-    return gpuops.hf.quantize(model, skip=()) if arguments.int8 else model
+    bits = 4 if arguments.int4 else 8 if arguments.int8 else None
+    model = AutoModelForCausalLM.from_pretrained(
+        arguments.model,
+        dtype=arguments.dtype,
+        device_map=arguments.device,
+        quantization_config=gpuops.hf.QuantizationConfig(bits=bits, skip=()) if bits else None,
+    )
+    return gpuops.hf.optimize(model)
 
 
 def reply(model: Any, prompt: Tensor, streamer: Any, arguments: argparse.Namespace) -> Any:
@@ -127,7 +132,9 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("prompt", nargs="?", default="Explain in two sentences why the sky is blue.")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name, or a folder")
-    add("--int8", action="store_true", help="quantize the linear layers, the head too")
+    width = parser.add_mutually_exclusive_group().add_argument
+    width("--int8", action="store_true", help="quantize the linear layers, the head too")
+    width("--int4", action="store_true", help="the same in 4 bits")
     add("--int8-cache", action="store_true", help="quantize the keys and values")
     add("--tokens", type=int, default=100, help="the most tokens to generate (%(default)s)")
     add("--temperature", type=float, default=0.0, help="0, the default, is greedy")

@@ -17,6 +17,7 @@ from gpuops._runtime import (
     synchronize,
 )
 from gpuops.ops.attention import cached_attention
+from gpuops.ops.int4 import PackedInt4, dequantize_int4, int4_linear, quantize_pack_int4
 from gpuops.ops.int8 import PackedInt8, dequantize_int8, int8_linear, quantize_pack_int8
 from gpuops.ops.kv_cache import kv_cache_update
 from gpuops.ops.layers import gated_activation, rms_norm, rope
@@ -33,6 +34,7 @@ from gpuops.ops.memory import (
     resident_allocations,
     to_host,
 )
+from gpuops.ops.scores import TokenScores, linear_distillation_loss, linear_log_probs
 
 __version__ = "0.1.0"
 
@@ -40,22 +42,29 @@ __all__ = [
     "CrossEntropyStats",
     "DeviceInfo",
     "KernelTime",
+    "PackedInt4",
     "PackedInt8",
     "Profile",
+    "TokenScores",
     "cached_attention",
     "current_device",
+    "dequantize_int4",
     "dequantize_int8",
     "devices",
     "empty_cache",
     "fused_cross_entropy",
     "fused_cross_entropy_",
     "gated_activation",
+    "int4_linear",
     "int8_linear",
     "is_resident",
     "kv_cache_update",
     "linear_cross_entropy",
+    "linear_distillation_loss",
+    "linear_log_probs",
     "nn",
     "profile",
+    "quantize_pack_int4",
     "quantize_pack_int8",
     "reset_peak_stats",
     "resident",

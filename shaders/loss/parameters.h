@@ -122,6 +122,37 @@ struct TargetParameters {
 };
 SHADER(cross_entropy_targets, TargetParameters);
 
+// A chunk of logits that the product has just written, whose rows are whole, aligned quads.
+struct LogitRows {
+  Rows logits;
+  uint rows;
+  uint classes;
+  float softcap;
+  float logit_scale;
+};
+
+struct TokenParameters {
+  LogitRows row;
+  Address target;  // int64
+  Address scores;  // each row's log-probability and entropy; with GRADIENT, their gradients
+  Address stats;   // each row's mean logit, log of its squared probabilities' sum, and argmax
+  Address fault;
+  int64_t ignore_index;
+};
+SHADER(token_scores, TokenParameters);
+
+// The teacher's logits have WEIGHT_TYPE.
+struct DistillParameters {
+  LogitRows row;
+  Rows teacher;
+  Address target;  // int64, and negative for a row that does not count
+  Address losses;
+  Address upstream;
+  uint upstream_stride;
+  float beta;
+};
+SHADER(distillation, DistillParameters);
+
 struct SumParameters {
   Address values;
   Address sums;

@@ -2,14 +2,6 @@
 // `row`, and a LossProblem `loss`.
 #include "summary.glsl"
 
-// Drivers' log has an absolute error near 1, which would swamp the loss of a confident row.
-float accurate_log(float x) {
-  if (!(x < 1.5 && x > 0.5)) return log(x);
-  float z = (x - 1) / (x + 1);
-  float s = z * z;
-  return 2 * z * (1 + s * (1.0 / 3 + s * (1.0 / 5 + s * (1.0 / 7 + s * (1.0 / 9)))));
-}
-
 float hit_weight(float w) {
   return SMOOTHED ? (1 - p.loss.smoothing) * w : w;
 }

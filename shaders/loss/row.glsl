@@ -6,12 +6,9 @@
 // and overwriting it need no barrier.
 //
 // The including kernel declares the push constants `p`, whose `row` is a RowProblem.
-#include "../common/floats.glsl"
-#include "../common/rows.glsl"
+#include "logits.glsl"
 
 const uint BATCH_VECTORS = THREADS * HELD;
-
-#define THREAD gl_LocalInvocationIndex
 
 struct Walk {
   Address from;
@@ -61,23 +58,6 @@ void load_batch(Walk walk, uint first, uint end, bool aligned) {
     Address address = start + i * THREADS * 16;
     held[i] = aligned ? Vector(address).value : load_unaligned(address, 16);
   }
-}
-
-// `precise` keeps these products out of fused multiply-adds, so that x - max(x) can be exactly 0.
-vec4 scaled(vec4 logits) {
-  precise vec4 x = SCALED ? logits * p.row.logit_scale : logits;
-  return x;
-}
-
-// `slope` is the derivative. A masked class passes through as -inf.
-vec4 capped(vec4 x, out vec4 slope) {
-  slope = vec4(1);
-  if (!CAPPED) return x;
-  vec4 t = accurate_tanh(x * (1 / p.row.softcap));
-  bvec4 masked = equal(x, vec4(-FLOAT_INFINITY));
-  slope = mix(1 - t * t, slope, masked);
-  precise vec4 bounded = t * p.row.softcap;
-  return mix(bounded, x, masked);
 }
 
 float class_weight(uint c) {

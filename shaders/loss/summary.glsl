@@ -5,14 +5,6 @@
 const uint NO_CLASS = 0x7FFFFFFFu;
 const Summary NOTHING = Summary(-FLOAT_MAX, 0, 0, 0, 0, NO_CLASS);
 
-// Orders as torch.argmax does: the zeros are equal, and NaN is above all.
-uint order_key(float x) {
-  uint bits = floatBitsToUint(x);
-  uint magnitude = bits & 0x7FFFFFFFu;
-  if (magnitude > 0x7F800000u) return 0xFFC00000u;
-  return bits == magnitude ? 0x80000000u + magnitude : 0x80000000u - magnitude;
-}
-
 void consider(inout Summary s, uint key, uint c) {
   if (key > s.best || key == s.best && c < s.best_class) {
     s.best = key;

@@ -15,6 +15,9 @@ LOSSES = {
     "linear": lambda x, w: gpuops.linear_cross_entropy(x, w, TARGET),
     "rows": lambda x, w: gpuops.linear_cross_entropy(x, w, TARGET, reduction="none").sum(),
     "int8": lambda x, w: gpuops.int8_linear(x, gpuops.quantize_pack_int8(w.detach())).sum(),
+    "int4": lambda x, w: gpuops.int4_linear(x, gpuops.quantize_pack_int4(w)).sum(),
+    "log probs": lambda x, w: gpuops.linear_log_probs(x, w, TARGET).log_probs.sum(),
+    "distillation": lambda x, w: gpuops.linear_distillation_loss(x, w, x, -w),
     "resident": lambda x, w: (gpuops.to_host(gpuops.resident(x)) @ w.t()).sum(),
 }
 every_loss = pytest.mark.parametrize("loss_of", LOSSES.values(), ids=LOSSES)

@@ -177,6 +177,39 @@ def test_compiled_int8_linear_takes_one_row_and_packed_rows():
         assert_linear(function(operand, weight), gpuops.quantize_pack_int8(x), weight)
 
 
+class FourBitHead(torch.nn.Module):
+    def forward(self, x, weight, target):
+        ops = torch.ops.gpuops
+        data, scale = ops.quantize_pack_int4(weight)
+        hidden = ops.int4_linear(x, data, scale, x.size(-1))
+        teacher = ops.dequantize_int4(data, scale, x.size(-1))
+        log_probs, entropy, _, _, _ = ops.linear_log_probs(hidden, weight, target)
+        rows = ops.linear_distillation_loss(hidden, weight, x, teacher, reduction="none")
+        return log_probs + entropy + rows + ops.linear_distillation_loss(x, weight, x, -teacher)
+
+
+@any_tracer
+def test_int4_and_the_scores_train(device, tracer):
+    def inputs(batch, length):
+        x, weight = (torch.randn(shape, device=device) for shape in [(batch, length, 40), (40, 40)])
+        target = torch.randint(40, (batch, length), device=device)
+        return x.requires_grad_(), (weight / 8).requires_grad_(), target
+
+    module = tracer(FourBitHead(), inputs(3, 5))
+    for batch, length in [(3, 5), (4, 7)]:
+        given = inputs(batch, length)
+        results = module(*given), FourBitHead()(*given)
+        gradients = [torch.autograd.grad(result.square().sum(), given[:2]) for result in results]
+        torch.testing.assert_close(*zip(results, gradients, strict=True))
+
+
+def test_token_scores_leave_a_compiled_function():
+    values = head((4, 5), 12, 33)
+    given = *values.tensors[:2], values.target
+    compiled = torch.compile(gpuops.linear_log_probs, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(vars(compiled(*given)), vars(gpuops.linear_log_probs(*given)))
+
+
 class Decoder(torch.nn.Module):
     def forward(self, both, value, starts):
         torch.ops.gpuops.kv_cache_update([both[0], both[1]], [value, -value], starts)
@@ -328,6 +361,7 @@ def opcheck_cases(device):
     heads = value.transpose(1, 2).detach().requires_grad_()
     fresh = {"key": -value, "value": value + 1}
     packed, bias = gpuops.quantize_pack_int8(square), weight.clone().requires_grad_()
+    nibbles = gpuops.quantize_pack_int4(square)
     return {
         "loss": (ops.fused_cross_entropy.default, (leaf, target, weight), OPTIONS),
         "row losses": (ops.fused_cross_entropy.default, (leaf, target), {"reduction": "none"}),
@@ -350,6 +384,15 @@ def opcheck_cases(device):
         "dequantize": (ops.dequantize_int8.default, tuple(gpuops.quantize_pack_int8(logits)), {}),
         "int8 linear": (ops.int8_linear.default, (leaf, *packed, bias), {}),
         "packed linear": (ops.int8_linear.packed, (*packed, *packed, bias), {}),
+        "quantize int4": (ops.quantize_pack_int4.default, (square,), {"group_size": 16}),
+        "dequantize int4": (ops.dequantize_int4.default, tuple(nibbles), {}),
+        "int4 linear": (ops.int4_linear.default, (leaf, *nibbles, bias), {}),
+        "log probs": (ops.linear_log_probs.default, (leaf, square, target), {"softcap": 8.0}),
+        "distillation": (
+            ops.linear_distillation_loss.default,
+            (leaf, square, logits + 1, -square.detach()),
+            {"beta": 0.5, "mask": target >= 0},
+        ),
         "rms norm": (ops.rms_norm.default, (leaf, bias), {"weight_offset": 1.0}),
         "gated": (ops.gated_activation.default, (leaf, logits, "gelu_tanh"), {}),
         "rope": (ops.rope.default, (heads, heads[:, :1], logits[..., :4], -logits[..., :4]), {}),

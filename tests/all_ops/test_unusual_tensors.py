@@ -96,8 +96,8 @@ def negated(tensor):
 def test_negated_views_are_read_by_value_and_not_written(op, place, inference):
     case = case_of(op)
     # Gradients cannot be checked in inference mode.
-    with_gradients = "fused_cross_entropy linear_cross_entropy rms_norm gated_activation rope"
-    with torch.inference_mode(inference and op not in with_gradients.split()):
+    layers = "fused_cross_entropy", "rms_norm", "gated_activation", "rope"
+    with torch.inference_mode(inference and op not in layers and not op.startswith("linear_")):
         views = {name: negated(tensor) for name, tensor in case.placed(place).items()}
         case.run(place, **{n: t for n, t in views.items() if n not in case.written})
         for name in case.written:

@@ -52,11 +52,10 @@ def test_a_resumed_run_with_dropout_ends_like_an_unbroken_one(tmp_path):
     )
 
 
-def test_several_processes_are_refused(tmp_path, monkeypatch):
+def test_the_trainers_own_fsdp_is_refused(tmp_path):
     hf.use_vulkan()
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(RuntimeError, match="each process would train alone"):
-        trainer_for(tiny("llama"), tmp_path)
+    with pytest.raises(ValueError, match="runs DDP on the vulkan device, not fsdp"):
+        trainer_for(tiny("llama"), tmp_path, fsdp=True)
 
 
 @pytest.mark.parametrize(("device", "expected"), [(None, "vulkan"), (0, "vulkan"), ("cpu", "cpu")])

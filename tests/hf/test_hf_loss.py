@@ -318,7 +318,7 @@ def test_subclasses_are_judged_by_their_forward():
 
 def test_other_architectures_are_refused_by_name():
     classifier = transformers.LlamaForSequenceClassification(tiny_model().config)
-    for model in (tiny_model("granite"), tiny_model().model, classifier, torch.nn.Linear(1, 1)):
+    for model in (tiny_model("olmo"), tiny_model().model, classifier, torch.nn.Linear(1, 1)):
         with pytest.raises(TypeError, match=f"{type(model).__name__} does"):
             patch_loss(model)
 

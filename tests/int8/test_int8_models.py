@@ -17,7 +17,6 @@ from gpuops.nn import Int8Linear
 
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 67}
 SHAPES = {
-    "t5": {"d_ff": 24, "d_kv": 8, "num_decoder_layers": 1},
     "distilbert": {"hidden_dim": 24},
     "bart": {"decoder_layers": 1, "encoder_ffn_dim": 24, "decoder_ffn_dim": 24},
     "gpt2": {},
@@ -71,7 +70,7 @@ def test_a_given_skip_is_all_that_is_skipped():
 @pytest.mark.parametrize("skip", [None, (), ["pooler"]])
 @pytest.mark.parametrize(
     ("family", "task"),
-    [("bloom", "ForCausalLM"), ("falcon", "ForCausalLM"), ("t5", "ForQuestionAnswering")],
+    [("bloom", "ForCausalLM"), ("falcon", "ForCausalLM"), ("bert", "ForQuestionAnswering")],
 )
 def test_following_the_advice_on_skip_once_is_enough(family, task, skip):
     model = built(family, task)

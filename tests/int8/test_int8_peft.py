@@ -1,5 +1,5 @@
-"""PEFT over int8 layers: each use works, or is refused by name. LoRA's training is tested with
-hf.quantize."""
+"""PEFT over int8 layers: each use works, or is refused by name. LoRA's training and merging are
+tested with hf.quantize."""
 
 import pytest
 import torch
@@ -21,7 +21,6 @@ def one_tile_model():
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])
-@pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -30,13 +29,13 @@ def one_tile_model():
         ("VeraConfig", {"init_weights": False}),
     ],
 )
-def test_merging_is_refused_and_changes_nothing(kind, options, merge, safe_merge):
+def test_merging_one_layer_by_hand_is_refused_and_changes_nothing(kind, options, safe_merge):
     base, inputs = one_tile_model(), make_batch()
     unadapted = base(**inputs).logits
     model = peft.get_peft_model(base, getattr(peft, kind)(target_modules=["up_proj"], **options))
     before, expected = snapshot(model), model(**inputs).logits
     with pytest.raises(RuntimeError, match=NOT_A_MATRIX):
-        getattr(model, merge)(safe_merge=safe_merge)
+        base.model.layers[0].mlp.up_proj.merge(safe_merge=safe_merge)
     assert_same_state(model.state_dict(), before)
     assert same_bits(model(**inputs).logits, expected) and not same_bits(expected, unadapted)
     assert same_bits(model.unload()(**inputs).logits, unadapted)

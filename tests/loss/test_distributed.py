@@ -1,36 +1,18 @@
 """process_group, DDP and FSDP2, on real processes that talk through gloo on loopback."""
 
 import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from paths import SUPPORT
 from placement import PLACEMENTS, run_python
+from torchrun import assert_every_rank_passes
 
 import gpuops
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_under_torchrun(ranks):
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TEST_PLACEMENTS": ",".join(PLACEMENTS)}
-    environment.pop("GPUOPS_DEVICE", None)
-    worker = SUPPORT / "distributed_worker.py"
-    result = subprocess.run(
-        [*launcher, *address, worker], env=environment, capture_output=True, text=True, timeout=280
-    )
-    assert result.returncode == 0, result.stderr
-    assert all(f"rank {rank} passed" in result.stdout for rank in range(ranks))
+    assert_every_rank_passes("distributed_worker.py", ranks, TEST_PLACEMENTS=",".join(PLACEMENTS))
 
 
 def test_local_rank_spreads_over_equal_devices(tmp_path):

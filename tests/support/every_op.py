@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import int4_reference
 import torch
 from attention_reference import assert_attention, attention_reference
 from int8_reference import assert_linear, check_computed_scales, check_packed, codes_of
@@ -11,6 +12,7 @@ from layer_reference import assert_rounded, layer_reference, layer_results
 from linear_reference import assert_gradients, head, linear_reference
 from loss_reference import assert_gradient, assert_loss, problem, reference
 from placement import host, same_bits
+from score_reference import assert_scores, distillation_reference, scores_reference
 
 import gpuops
 
@@ -70,6 +72,43 @@ def linear_loss(rows=9, width=50):
 
     names = "input", "linear_weight", "linear_bias", "target"
     return Case(dict(zip(names, (*given.tensors, given.target), strict=True)), call, check)
+
+
+def log_probs(rows=9, width=50):
+    given = head((rows,), 16, width)
+    expected, exact, terms = scores_reference(given)
+
+    def call(input, linear_weight, linear_bias, target):
+        x, w, b = leaves = [
+            t.detach().requires_grad_() for t in (input, linear_weight, linear_bias)
+        ]
+        scores = gpuops.linear_log_probs(x, w, target, linear_bias=b, chunk_rows=256)
+        total = (scores.log_probs + scores.entropy).sum()
+        return *vars(scores).values(), *torch.autograd.grad(total, leaves)
+
+    def check(*results):
+        assert_scores(gpuops.TokenScores(*results[:5]), expected)
+        assert_gradients(results[5:], exact, terms, torch.float32)
+
+    names = "input", "linear_weight", "linear_bias", "target"
+    return Case(dict(zip(names, (*given.tensors, given.target), strict=True)), call, check)
+
+
+def distillation(rows=9, width=50):
+    tensors = [t for _ in range(2) for t in head((rows,), 16, width).tensors[:2]]
+    expected, exact, terms = distillation_reference(*tensors, beta=0.5)
+
+    def call(input, linear_weight, **teacher):
+        leaves = [t.detach().requires_grad_() for t in (input, linear_weight)]
+        loss = gpuops.linear_distillation_loss(*leaves, **teacher, beta=0.5, chunk_rows=256)
+        return loss, *torch.autograd.grad(loss, leaves)
+
+    def check(loss, *gradients):
+        torch.testing.assert_close(host(loss), expected)
+        assert_gradients(gradients, exact, terms, torch.float32)
+
+    names = "input", "linear_weight", "teacher_input", "teacher_weight"
+    return Case(dict(zip(names, tensors, strict=True)), call, check)
 
 
 def cache_update(rows=9, width=50):
@@ -162,6 +201,42 @@ def int8_linear(rows=9, width=50):
     return Case(inputs, call, lambda result: assert_linear(result, packed_x, weight, bias))
 
 
+def quantize_int4(rows=9, width=50):
+    weight = torch.randn(rows, width)
+
+    def check(*fields):
+        int4_reference.check_packed(gpuops.PackedInt4(*fields, width), weight)
+
+    return Case({"weight": weight}, lambda weight: gpuops.quantize_pack_int4(weight)[:2], check)
+
+
+def dequantize_int4(rows=9, width=50):
+    packed = gpuops.quantize_pack_int4(torch.randn(rows, width))
+
+    def call(data, scale):
+        return (gpuops.dequantize_int4(gpuops.PackedInt4(data, scale, width)),)
+
+    def check(result):
+        assert torch.equal(host(result).double(), int4_reference.documented_weight(*packed))
+
+    return Case({"data": packed.data, "scale": packed.scale}, call, check)
+
+
+def int4_linear(rows=9, width=50):
+    x, bias = torch.randn(rows, width), torch.randn(20)
+    weight = gpuops.quantize_pack_int4(torch.randn(20, width))
+
+    def call(x, bias, data, scale):
+        return (gpuops.int4_linear(x, gpuops.PackedInt4(data, scale, width), bias),)
+
+    def check(result):
+        int4_reference.assert_product(
+            result, x, int4_reference.documented_weight(*weight).t(), bias
+        )
+
+    return Case({"x": x, "bias": bias, "data": weight.data, "scale": weight.scale}, call, check)
+
+
 def layer(name, inputs):
     expected = layer_reference(name, inputs.values())
 
@@ -200,12 +275,17 @@ OPS = {
     "fused_cross_entropy": partial(loss, single_pass=False),
     "fused_cross_entropy_": partial(loss, single_pass=True),
     "linear_cross_entropy": linear_loss,
+    "linear_log_probs": log_probs,
+    "linear_distillation_loss": distillation,
     "kv_cache_update": cache_update,
     "kv_cache_update with scales": int8_cache_update,
     "cached_attention": attention,
     "quantize_pack_int8": quantize,
     "dequantize_int8": dequantize,
     "int8_linear": int8_linear,
+    "quantize_pack_int4": quantize_int4,
+    "dequantize_int4": dequantize_int4,
+    "int4_linear": int4_linear,
     "rms_norm": rms_norm,
     "gated_activation": gated_activation,
     "rope": rope,

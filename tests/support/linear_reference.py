@@ -30,16 +30,17 @@ def head(rows, features, classes, dtype=torch.float32):
     return Head(input.to(dtype), weight.to(dtype), bias.to(dtype), target)
 
 
+def chained(d_logits, x, w):
+    flat = d_logits.reshape(-1, len(w))
+    return d_logits @ w, flat.t() @ x.reshape(-1, w.shape[1]), flat.sum(0)
+
+
 def linear_reference(problem, weight=None, **options):
     """The loss's own reference, the three gradients, and the size of their terms."""
     x, w, b = (t.double() for t in problem.tensors)
     expected = reference(F.linear(x, w, b), problem.target, weight, **options)
 
-    def chain(d_logits, x, w):
-        flat = d_logits.reshape(-1, len(w))
-        return d_logits @ w, flat.t() @ x.reshape(-1, w.shape[1]), flat.sum(0)
-
-    return expected, chain(expected.gradient, x, w), chain(expected.magnitude, x.abs(), w.abs())
+    return expected, chained(expected.gradient, x, w), chained(expected.magnitude, x.abs(), w.abs())
 
 
 def assert_gradients(gradients, exact, terms, dtype):

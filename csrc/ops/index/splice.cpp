@@ -1,6 +1,7 @@
 // Ops that rearrange elements by their places alone: cat, flip, roll, tril and triu.
 #include <ATen/WrapDimUtils.h>
 #include <ATen/WrapDimUtilsMulti.h>
+#include <ATen/native/Resize.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/roll_native.h>
@@ -108,6 +109,16 @@ Tensor cat(at::TensorList tensors, int64_t dim) {
   return result;
 }
 
+// FSDP2 widens its gradients this way.
+Tensor& cat_out(at::TensorList tensors, int64_t dim, Tensor& out) {
+  const Tensor result = cat(tensors, dim);
+  TORCH_CHECK_TYPE(c10::canCast(result.scalar_type(), out.scalar_type()),
+                   "torch.cat(): input types can't be cast to the desired output type ",
+                   out.scalar_type());
+  at::native::resize_output(out, result.sizes());
+  return out.copy_(result);
+}
+
 Tensor flip(const Tensor& self, at::IntArrayRef dims) {
   const auto flipped = at::dim_list_to_bitset(dims, self.dim());
   Tensor result = at::empty_like(self);
@@ -167,7 +178,7 @@ Tensor triangle_in_place(const Tensor& self, int64_t diagonal) {
 
 DEVICE_KERNELS(m) {
   m.add("cat", &cat, kAnyDtype);
-  m.derive("cat", {"cat.out"});
+  m.add("cat.out", &cat_out, kAnyDtype);
   m.add("flip", &flip, kAnyDtype);
   // torch's own is made of narrow and cat.
   m.add("roll", &at::native::roll, kAnyDtype);

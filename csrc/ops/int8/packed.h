@@ -3,6 +3,7 @@
 
 #include "ops/checks.h"
 #include "ops/int8/plan.h"
+#include "ops/rows.h"
 
 namespace gpuops::ops::int8 {
 
@@ -41,10 +42,6 @@ inline c10::SymInt tiles_for(const c10::SymInt& size, int64_t side) {
 
 // That the fields of a PackedInt8 belong together.
 void check_packed(const Checker& check, const Packed& packed, const c10::SymInt& columns);
-
-inline bool has_whole_vectors(const bridge::Rows& rows, int64_t row_bytes) {
-  return (rows.address | rows.row_stride | rows.run_stride | row_bytes) % 16 == 0;
-}
 
 // Quantizes some bound rows of `x`.
 void dispatch_quantize(bridge::Launch& launch, const Tensor& x, uint32_t scales,

@@ -1,7 +1,5 @@
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/empty.h>
 
-#include "bridge/resident.h"
 #include "ops/checks.h"
 #include "ops/int8/packed.h"
 #include "ops/registration.h"
@@ -45,8 +43,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize(const Tensor& x, const Optio
   }
 
   const auto empty = [&](c10::SymIntArrayRef sizes, at::ScalarType dtype) {
-    return kMeta ? at::empty_symint(sizes, x.options().dtype(dtype))
-                 : bridge::empty_beside(x, C10_AS_INTARRAYREF_SLOW(sizes), dtype);
+    return result_beside<kMeta>(x, sizes, dtype);
   };
   const c10::SymInt row_tiles = tiles_for(rows, coop_m);
   const c10::SymInt column_tiles = tiles_for(x.sym_size(-1), coop_k);

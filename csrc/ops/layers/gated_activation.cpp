@@ -2,8 +2,8 @@
 #include "shaders/layers/gated_activation.comp"
 
 #include "ops/autograd.h"
-#include "ops/layers/rows.h"
 #include "ops/registration.h"
+#include "ops/rows.h"
 
 namespace gpuops::ops::layers {
 namespace {

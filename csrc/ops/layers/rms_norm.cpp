@@ -1,8 +1,8 @@
 // rms_norm and its gradients.
 #include "ops/autograd.h"
 #include "ops/layers/plan.h"
-#include "ops/layers/rows.h"
 #include "ops/registration.h"
+#include "ops/rows.h"
 #include "vulkan/speed.h"
 
 namespace gpuops::ops::layers {

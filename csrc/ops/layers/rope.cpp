@@ -4,9 +4,9 @@
 #include <ATen/ops/empty_strided.h>
 
 #include "ops/autograd.h"
-#include "ops/layers/rows.h"
 #include "ops/memory/op.h"
 #include "ops/registration.h"
+#include "ops/rows.h"
 
 namespace gpuops::ops::layers {
 namespace {

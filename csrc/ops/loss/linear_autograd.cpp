@@ -1,10 +1,13 @@
-// The public linear_cross_entropy op: autocast, and when the gradients are computed.
+// The public ops that include a head's matrix product: autocast, and when the gradients are
+// computed.
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "ops/autograd.h"
 #include "ops/checks.h"
 #include "ops/loss/linear_op.h"
+#include "ops/memory/op.h"
 #include "ops/registration.h"
 
 namespace gpuops::ops::linear_cross_entropy {
@@ -84,10 +87,12 @@ struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows
     *results = call_forward(problem, {}, {});
     const Inputs& in = problem.loss;
     const Options& o = in.options;
-    context->save_for_backward({input, head, problem.bias, in.target, in.weight});
+    context->save_for_backward({input, head, problem.bias, in.target, in.weight,
+                                problem.teacher.input, problem.teacher.head});
     context->saved_data["options"] =
         c10::ivalue::Tuple::create({o.ignore_index, o.label_smoothing, o.z_loss, o.softcap,
-                                    o.logit_scale, o.group.name, o.group.rank, o.group.size});
+                                    o.logit_scale, o.group.name, o.group.rank, o.group.size,
+                                    static_cast<int64_t>(problem.criterion), problem.teacher.beta});
     context->saved_data["chunk_rows"] = problem.chunk_rows;
     return loss_of(context, *results, wanted);
   }
@@ -104,11 +109,17 @@ struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows
                           o[3].toOptional<double>(),
                           o[4].toDouble(),
                           {o[5].toStringRef(), o[6].toInt(), o[7].toInt()}};
+    const auto criterion = static_cast<Criterion>(o[8].toInt());
     const Problem problem{saved[0],
                           saved[1],
                           saved[2],
-                          {.target = saved[3], .weight = saved[4], .options = options},
-                          context->saved_data["chunk_rows"].toOptional<int64_t>()};
+                          {.target = saved[3],
+                           .weight = saved[4],
+                           .options = options,
+                           .stats = criterion == Criterion::LogProbs},
+                          context->saved_data["chunk_rows"].toOptional<int64_t>(),
+                          criterion,
+                          {saved[5], saved[6], o[9].toDouble()}};
     const Results results = [&] {
       const at::NoGradGuard no_grad;
       return call_forward(problem, wanted_of(context), upstream);
@@ -118,24 +129,24 @@ struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows
 };
 
 // As for F.linear, with the cast of the head shared with the rest of the autocast region.
-Tensor autocast(const char* name, const Tensor& tensor) {
+Tensor autocast(const char* op, const char* name, const Tensor& tensor) {
   if (!tensor.defined() || tensor.is_meta()) return tensor;
   const c10::DeviceType device = tensor.device().type();
   if (!at::autocast::is_autocast_enabled(device)) return tensor;
-  const Checker check(kOp, name, tensor);  // the cast would read a freed storage
+  const Checker check(op, name, tensor);  // the cast would read a freed storage
   return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
 }
 
 // The loss, lse and prediction.
-std::vector<Tensor> loss_op(const Arguments& arguments) {
-  Problem problem = problem_from(arguments);
-  problem.input = autocast("input", problem.input);
-  problem.head = autocast("linear_weight", problem.head);
-  problem.bias = autocast("linear_bias", problem.bias);
+std::vector<Tensor> solve(Problem problem) {
+  const char* op = problem.op();
+  problem.input = autocast(op, "input", problem.input);
+  problem.head = autocast(op, "linear_weight", problem.head);
+  problem.bias = autocast(op, "linear_bias", problem.bias);
   problem.loss = cross_entropy::without_gradients(problem.loss);
   check_problem(problem);
-  const Wanted wanted{needs_grad(kOp, problem.input), needs_grad(kOp, problem.head),
-                      problem.bias.defined() && needs_grad(kOp, problem.bias)};
+  const Wanted wanted{needs_grad(op, problem.input), needs_grad(op, problem.head),
+                      problem.bias.defined() && needs_grad(op, problem.bias)};
   if (wanted == Wanted{}) {
     const Results results = call_forward(problem, wanted, {});
     return {results.loss, results.lse, results.prediction};
@@ -148,6 +159,54 @@ std::vector<Tensor> loss_op(const Arguments& arguments) {
                           : LinearCrossEntropy::apply(problem.input, problem.head, cast_bias,
                                                       problem, wanted, &results);
   return {loss, results.lse, results.prediction};
+}
+
+std::vector<Tensor> loss_op(const Arguments& arguments) {
+  return solve(problem_from(arguments));
+}
+
+std::vector<Tensor> log_probs_op(const Arguments& arguments) {
+  Problem problem = problem_from(arguments);
+  problem.criterion = Criterion::LogProbs;
+  problem.loss.stats = true;
+  const std::vector<Tensor> out = solve(std::move(problem));
+  const auto column = [](const Tensor& pairs, int64_t index) {
+    return pairs.select(-1, index).clone(at::MemoryFormat::Contiguous);
+  };
+  return {column(out[0], 0), column(out[0], 1), out[2], column(out[1], 0), column(out[1], 1)};
+}
+
+// Cross-entropy's targets say which rows count.
+Tensor target_for(const Checker& check, const Tensor& input, const Tensor& mask) {
+  TORCH_CHECK(input.dim() >= 1, check.op(),
+              ": expected input to have shape [..., features], got a scalar");
+  const c10::SymIntArrayRef rows = input.sym_sizes().slice(0, input.dim() - 1);
+  if (!mask.defined()) return at::zeros({}, input.options().dtype(at::kLong)).expand_symint(rows);
+  check.tensor("mask", mask);
+  TORCH_CHECK(at::isIntegralType(mask.scalar_type(), true), check.op(),
+              ": expected mask to be bool or of an integer type, got ",
+              dtype_name(mask.scalar_type()));
+  check.shape("mask", mask, rows);
+  return (is_traced(mask) ? mask : readable(mask)).eq(0).to(at::kLong).neg();
+}
+
+std::vector<Tensor> distillation_op(const Arguments& arguments) {
+  Problem problem = problem_from(arguments);
+  problem.criterion = Criterion::Distillation;
+  const Checker check(problem.op(), "input", problem.input);
+  const double temperature = arguments["temperature"].toDouble();
+  TORCH_CHECK(temperature > 1e-30 && temperature < 1e30, check.op(),
+              ": expected temperature to be positive and finite, got ", temperature);
+  problem.loss.options.logit_scale = 1 / temperature;
+  problem.loss.options.ignore_index = -1;
+  problem.loss.target = target_for(check, problem.input, arguments.get("mask", Tensor()));
+  const auto frozen = [&](const char* name, const Tensor& tensor) {
+    check.tensor(name, tensor);
+    return autocast(check.op(), name, tensor.detach());
+  };
+  problem.teacher.input = frozen("teacher_input", problem.teacher.input);
+  problem.teacher.head = frozen("teacher_weight", problem.teacher.head);
+  return solve(std::move(problem));
 }
 
 }  // namespace
@@ -163,6 +222,17 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
              cross_entropy::kOptionsSchema, cross_entropy::kPrivateSchema,
              ") -> (Tensor, Tensor, Tensor)"),
       kernel_of<&loss_op>());
+  m.def(
+      "linear_log_probs(Tensor input, Tensor linear_weight, Tensor target, *, Tensor? "
+      "linear_bias=None, int ignore_index=-100, float? softcap=None, float logit_scale=1., int? "
+      "chunk_rows=None) -> (Tensor log_probs, Tensor entropy, Tensor prediction, Tensor "
+      "mean_logits, Tensor log_sum_sq_probs)",
+      kernel_of<&log_probs_op>());
+  m.def(
+      "linear_distillation_loss(Tensor input, Tensor linear_weight, Tensor teacher_input, Tensor "
+      "teacher_weight, *, float beta=0., float temperature=1., Tensor? mask=None, str "
+      "reduction=\"mean\", int? chunk_rows=None) -> Tensor",
+      kernel_of<&distillation_op>());
 }
 
 }  // namespace gpuops::ops::linear_cross_entropy

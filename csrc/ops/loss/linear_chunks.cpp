@@ -21,11 +21,15 @@ using cross_entropy::Inputs;
 // Every chunk rereads the head and its gradient, and on CUDA costs a round trip: larger is quicker.
 int64_t rows_per_chunk(const Problem& problem, int64_t rows) {
   const int64_t budget = tuned("logits_bytes", problem.input.is_cuda() ? kGiB : 256 * kMiB);
-  const int64_t widest = std::max({problem.loss.slice.widest, problem.head.size(1), int64_t{64}});
+  int64_t widest = std::max({problem.loss.slice.widest, problem.head.size(1), int64_t{64}});
+  int64_t class_bytes = problem.input.element_size();
+  if (const Tensor& teacher = problem.teacher.head; teacher.defined()) {
+    widest = std::max(widest, teacher.size(1));
+    class_bytes += teacher.element_size();
+  }
   const int64_t allowed = std::min(rows, matmul::most_rows(problem.input.device(), widest));
   if (problem.chunk_rows) return std::min(*problem.chunk_rows, allowed);
-  const int64_t most =
-      std::clamp<int64_t>(budget / (widest * problem.input.element_size()), 1, allowed);
+  const int64_t most = std::clamp<int64_t>(budget / (widest * class_bytes), 1, allowed);
   const int64_t even = ceil_div(rows, ceil_div(rows, most));
   return std::min(round_up(even, 128), most);
 }
@@ -78,13 +82,15 @@ Tensor denominator_of(const Inputs& in, const Tensor& valid) {
 }
 
 // The divisor that puts dLogits a sixteenth below float16's limit, whatever the number of rows.
-Tensor float16_divisor(const Inputs& in) {
+Tensor float16_divisor(const Inputs& in, Criterion criterion) {
   Tensor heaviest = in.weight.defined() && in.weight.numel() > 0
                         ? in.weight.abs().max().to(at::kFloat)
                         : at::ones({}, in.target.options().dtype(at::kFloat));
   if (in.weight.defined()) in.options.group.all_reduce(heaviest);
   const double slope = std::abs(in.options.logit_scale) * (1 + 256 * in.options.z_loss);
-  return (heaviest * (slope / 4096)).clamp_min(1e-30);
+  // A divergence's slope grows with the gap between the two models' logits.
+  const double peak = criterion == Criterion::Distillation ? 256 : 4096;
+  return (heaviest * (slope / peak)).clamp_min(1e-30);
 }
 
 // The loss's inputs as flat tensors that torch reads quickly.
@@ -93,6 +99,11 @@ Inputs flattened(Inputs in) {
   in.weight = readable(in.weight);
   in.normalizer = readable(in.normalizer);
   return in;
+}
+
+// A tensor with the shape of an unreduced loss.
+Tensor by_row(const Tensor& tensor, Criterion criterion) {
+  return criterion == Criterion::LogProbs ? tensor.reshape({-1, 2}) : tensor.reshape(-1);
 }
 
 // The per-row results, over all rows.
@@ -114,26 +125,48 @@ struct HeadPiece {
   }
 };
 
+// A head with its input, and the memory for a chunk of its logits.
+struct Projection {
+  Projection(const Tensor& rows, const Tensor& head, const Tensor& bias, int64_t count,
+             int64_t step)
+      : input(readable(rows).reshape({count, head.size(1)})),
+        logits(matmul::workspace(step, head.size(0), head.options())) {
+    for (const bridge::Chunk classes : matmul::pieces(head.device(), head.size(0), head.size(1))) {
+      pieces.push_back({classes, matmul::ready(part(head, classes)),
+                        bias.defined() ? readable(part(bias, classes)).unsqueeze(0) : bias});
+    }
+  }
+
+  Tensor logits_of(const Tensor& x) const {
+    Tensor result = logits.narrow(0, 0, x.size(0));
+    for (const HeadPiece& piece : pieces)
+      matmul::product(piece.columns_of(result), x, piece.weight.t(), piece.bias);
+    return result;
+  }
+
+  Tensor input;
+  Tensor logits;
+  std::vector<HeadPiece> pieces;
+};
+
 class ChunkRunner {
  public:
   ChunkRunner(const Problem& problem, const Inputs& loss, Wanted wanted, const Tensor& upstream,
               const ActiveRows& active, const Results& results)
-      : loss_(loss),
+      : problem_(problem),
+        loss_(loss),
         wanted_(wanted),
         active_(active),
         step_(rows_per_chunk(problem, active.count())),
-        input_(readable(problem.input).reshape({loss.target.numel(), problem.head.size(1)})),
-        logits_(matmul::workspace(step_, problem.head.size(0), problem.head.options())) {
-    if (upstream.defined()) upstream_ = upstream.reshape(-1);
+        head_(problem.input, problem.head, problem.bias, loss.target.numel(), step_) {
+    if (upstream.defined()) upstream_ = by_row(upstream, problem.criterion);
     const int64_t chunks = ceil_div(active.count(), step_);
-    const Tensor& head = problem.head;
-    for (const bridge::Chunk classes : matmul::pieces(head.device(), head.size(0), head.size(1))) {
-      HeadPiece piece{classes, matmul::ready(part(head, classes))};
-      if (problem.bias.defined()) piece.bias = readable(part(problem.bias, classes)).unsqueeze(0);
-      if (wanted[1]) piece.gradient.emplace(part(results.gradients[1], classes), chunks);
-      head_.push_back(std::move(piece));
+    for (HeadPiece& piece : head_.pieces) {
+      if (wanted[1]) piece.gradient.emplace(part(results.gradients[1], piece.classes), chunks);
     }
     if (wanted[2]) bias_sum_.emplace(results.gradients[2].unsqueeze(0), chunks);
+    if (const Teacher& teacher = problem.teacher; teacher.head.defined())
+      teacher_.emplace(teacher.input, teacher.head, Tensor(), loss.target.numel(), step_);
   }
 
   void run(const Rows& rows) {
@@ -146,54 +179,77 @@ class ChunkRunner {
  private:
   void run_chunk(bridge::Chunk chunk, const Rows& rows) {
     Inputs in = loss_;
-    in.logits = logits_.narrow(0, 0, chunk.count);
     in.target = active_.take(loss_.target, chunk);
-    Tensor x = active_.take(input_, chunk);
+    Tensor x = active_.take(head_.input, chunk);
     // An ignored row may hold NaN, which a dLogits of 0 would not keep out of the head's gradient.
     if (!x.is_cpu() && wanted_[1])
       x = x.masked_fill((in.target == in.options.ignore_index).unsqueeze(1), 0);
     x = matmul::ready(x);
 
-    for (const HeadPiece& piece : head_) {
-      matmul::product(piece.columns_of(in.logits), x, piece.weight.t(), piece.bias);
+    in.logits = head_.logits_of(x);
+    const Tensor upstream = upstream_.defined() ? active_.take(upstream_, chunk) : upstream_;
+    if (teacher_) {
+      distill(*teacher_, in, upstream, chunk, rows);
+    } else if (problem_.criterion == Criterion::LogProbs) {
+      score(in, upstream, chunk, rows);
+    } else {
+      compute_loss(in, upstream, chunk, rows);
     }
-    compute_loss(in, chunk, rows);
     if (wanted_[0]) {
       active_.put(rows.input_gradient, chunk, [&](const Tensor& gradient) {
-        matmul::ProductSum sum(gradient, std::ssize(head_));
-        for (const HeadPiece& piece : head_) sum.add(piece.columns_of(in.logits), piece.weight);
+        matmul::ProductSum sum(gradient, std::ssize(head_.pieces));
+        for (const HeadPiece& piece : head_.pieces)
+          sum.add(piece.columns_of(in.logits), piece.weight);
       });
     }
-    for (HeadPiece& piece : head_) {
+    for (HeadPiece& piece : head_.pieces) {
       if (piece.gradient) piece.gradient->add(piece.columns_of(in.logits).t(), x);
     }
     if (bias_sum_) bias_sum_->add(at::ones({1, chunk.count}, x.options()), in.logits);
   }
 
-  // Leaves dLogits in the logits if any gradient is wanted.
-  void compute_loss(const Inputs& in, bridge::Chunk chunk, const Rows& rows) const {
-    const bool differentiated = wanted_[0] || wanted_[1] || wanted_[2];
+  // These three leave dLogits in the logits if any gradient is wanted.
+  void score(const Inputs& in, const Tensor& upstream, bridge::Chunk chunk,
+             const Rows& rows) const {
+    active_.put(rows.losses, chunk, [&](const Tensor& scores) {
+      active_.put(rows.stats, chunk,
+                  [&](const Tensor& stats) { launch_token_scores(in, upstream, scores, stats); });
+    });
+  }
+
+  void distill(const Projection& teacher, const Inputs& in, Tensor upstream, bridge::Chunk chunk,
+               const Rows& rows) const {
+    const Tensor logits = teacher.logits_of(matmul::ready(active_.take(teacher.input, chunk)));
+    if (wanted_ != Wanted{} && !upstream.defined()) upstream = in.normalizer.reciprocal();
+    active_.put(rows.losses, chunk, [&](const Tensor& losses) {
+      launch_distillation(in, logits, problem_.teacher.beta, upstream, losses);
+    });
+  }
+
+  void compute_loss(const Inputs& in, const Tensor& upstream, bridge::Chunk chunk,
+                    const Rows& rows) const {
+    const bool differentiated = wanted_ != Wanted{};
     std::optional<cross_entropy::SinglePass> single_pass;
-    if (differentiated && !upstream_.defined()) single_pass = cross_entropy::SinglePass{1};
+    if (differentiated && !upstream.defined()) single_pass = cross_entropy::SinglePass{1};
     const Tensor state = at::empty({chunk.count, cross_entropy::kStateWords}, rows.stats.options());
     const Tensor stats = in.stats ? at::empty({chunk.count, 2}, rows.stats.options()) : Tensor();
     active_.put(rows.losses, chunk, [&](const Tensor& losses) {
       cross_entropy::launch_loss(in, single_pass, losses, state, stats);
     });
     if (in.stats) active_.put(rows.stats, chunk, [&](const Tensor& to) { to.copy_(stats); });
-    if (differentiated && upstream_.defined()) {
-      cross_entropy::launch_gradient(active_.take(upstream_, chunk), in.logits, state, in.weight,
-                                     in.options.transform(), {});
+    if (differentiated && upstream.defined()) {
+      cross_entropy::launch_gradient(upstream, in.logits, state, in.weight, in.options.transform(),
+                                     {});
     }
   }
 
+  const Problem& problem_;
   const Inputs& loss_;
   Wanted wanted_;
   const ActiveRows& active_;
   int64_t step_;
-  Tensor input_;
-  std::vector<HeadPiece> head_;
-  Tensor logits_;
+  Projection head_;
+  std::optional<Projection> teacher_;
   Tensor upstream_;
   std::optional<matmul::ProductSum> bias_sum_;
 };
@@ -212,15 +268,18 @@ void run_chunks(const Problem& problem, Wanted wanted, const Tensor& upstream,
 
   // The kernel divides dLogits by the normalizer, and leaves each row's own loss.
   const bool reduced = std::exchange(in.options.reduction, "none") != "none";
-  in.normalizer = defers_scale(problem, upstream) ? float16_divisor(in) : denominator;
+  in.normalizer =
+      defers_scale(problem, upstream) ? float16_divisor(in, problem.criterion) : denominator;
   results.factor.fill_(1);
   if (defers_scale(problem, upstream)) {
     results.factor.copy_(at::where(valid.any(), in.normalizer / denominator, 0.0F));
   }
 
-  Rows rows{.losses = at::zeros({count}, results.loss.options()),
-            .stats = at::zeros({in.stats ? count : 0, 2}, in.target.options().dtype(at::kInt))};
-  if (in.stats) rows.stats.select(1, 1).fill_(-1);
+  const int64_t width = problem.criterion == Criterion::LogProbs ? 2 : 1;
+  Rows rows{
+      .losses = by_row(at::zeros({count, width}, results.loss.options()), problem.criterion),
+      .stats = at::zeros({in.stats ? count : 0, width + 1}, in.target.options().dtype(at::kInt))};
+  if (in.stats) rows.stats.select(1, width).fill_(-1);
   if (wanted[0]) {
     rows.input_gradient = results.gradients[0].view({count, problem.head.size(1)});
     if (in.options.group.exists()) rows.input_gradient = rows.input_gradient.to(at::kFloat);

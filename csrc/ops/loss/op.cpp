@@ -98,15 +98,15 @@ const char* op_name(bool single_pass) {
 
 Inputs inputs_from(const Arguments& given) {
   return {.logits = given.get("logits", Tensor()),
-          .target = given["target"].toTensor(),
+          .target = given.get("target", Tensor()),
           .weight = given.get("weight", Tensor()),
           .normalizer = given.get("normalizer", Tensor()),
-          .options = {.ignore_index = given["ignore_index"].toInt(),
-                      .reduction = given["reduction"].toStringRef(),
-                      .label_smoothing = given["label_smoothing"].toDouble(),
-                      .z_loss = given["z_loss"].toDouble(),
+          .options = {.ignore_index = given.get<int64_t>("ignore_index", -100),
+                      .reduction = given.get<std::string>("reduction", "none"),
+                      .label_smoothing = given.get("label_smoothing", 0.0),
+                      .z_loss = given.get("z_loss", 0.0),
                       .softcap = given["softcap"].toOptional<double>(),
-                      .logit_scale = given["logit_scale"].toDouble(),
+                      .logit_scale = given.get("logit_scale", 1.0),
                       .group = {given.get<std::string>("group", ""), given.get<int64_t>("rank", 0),
                                 given.get<int64_t>("ranks", 1)}},
           .stats = given.get("stats", false)};
@@ -198,8 +198,9 @@ Outputs empty_outputs(const Inputs& in) {
 }
 
 void unpack_stats(const Tensor& stats, const Tensor& lse, const Tensor& prediction) {
-  lse.view(-1).copy_(stats.view(at::kFloat).select(1, 0));
-  prediction.view(-1).copy_(stats.select(1, 1));
+  const int64_t floats = stats.size(1) - 1;
+  lse.view({-1, floats}).copy_(stats.view(at::kFloat).narrow(1, 0, floats));
+  prediction.view(-1).copy_(stats.select(1, floats));
 }
 
 Tensor stored_scales(const Tensor& state) {

@@ -47,4 +47,11 @@ inline Plan plan_rows(const DeviceInfo& device, uint32_t type, int64_t rows, int
           round_up(ceil_div(vectors, parts), device.subgroup_size)};
 }
 
+// For the kernels of shaders/loss/sweeps.glsl.
+inline uint32_t sweep_threads(const DeviceInfo& device, int64_t classes) {
+  const vulkan::Tuning& tuning = device.tuning;
+  if (!tuning.few_cores) return workgroup_size(device, ceil_div(classes, 16), 512);
+  return workgroup_size(device, tuning.short_loops ? ceil_div(classes, 16384) : 1);
+}
+
 }  // namespace gpuops::ops::cross_entropy

@@ -113,8 +113,9 @@ int64_t most_rows(c10::Device device, int64_t columns) {
   return std::max<int64_t>(rows / 64 * 64, 64);
 }
 
-std::vector<bridge::Chunk> pieces(c10::Device device, int64_t rows, int64_t columns) {
-  const int64_t step = most_rows(device, columns);
+std::vector<bridge::Chunk> pieces(c10::Device device, int64_t rows, int64_t columns,
+                                  int64_t wanted) {
+  const int64_t step = std::clamp<int64_t>(wanted / 64 * 64, 64, most_rows(device, columns));
   std::vector<bridge::Chunk> all;
   for (int64_t first = 0; first < rows || all.empty(); first += step) {
     all.push_back({first, std::min(step, rows - first)});

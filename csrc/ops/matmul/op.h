@@ -35,7 +35,8 @@ class ProductSum {
 // The most rows of float32 that a matrix on `device` can have, since each lies in one allocation.
 // Pieces of this many start at a vector and at a packed tile.
 int64_t most_rows(c10::Device device, int64_t columns);
-// Covers a matrix's rows with such pieces: at least one.
-std::vector<bridge::Chunk> pieces(c10::Device device, int64_t rows, int64_t columns);
+// Covers a matrix's rows with such pieces, of about `wanted` rows if that is fewer: at least one.
+std::vector<bridge::Chunk> pieces(c10::Device device, int64_t rows, int64_t columns,
+                                  int64_t wanted = INT64_MAX);
 
 }  // namespace gpuops::ops::matmul

@@ -4,12 +4,14 @@ from gpuops._selfcheck import (
     aten,
     attention,
     indexing,
+    int4,
     int8,
     kv_cache,
     layers,
     loss,
     matmul,
     optim,
+    scores,
     sdpa,
 )
 
@@ -24,5 +26,7 @@ FAMILIES = (
     optim,
     indexing,
     layers,
+    int4,
+    scores,
 )
 CASES = {case.name: case for family in FAMILIES for case in family.CASES}

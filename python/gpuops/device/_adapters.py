@@ -4,6 +4,7 @@ Each leaves calls for other devices as they were.
 """
 
 import functools
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from gpuops import _C
-from gpuops.device._after_import import after_import
+from gpuops._after_import import after_import
 
 
 def is_vulkan(device: object) -> bool:
@@ -125,11 +126,34 @@ def follow_the_trainer(module: Any) -> None:
 
     def choose(arguments: Any, before: Any) -> torch.device:
         device = before(arguments)
+        # Under torchrun, the Trainer takes accelerate's device.
+        if is_vulkan(device) and (arguments.use_cpu or "ACCELERATE_TORCH_DEVICE" not in os.environ):
+            device = torch.device("cpu")
         if is_vulkan(arguments.distributed_state.device):
             arguments.distributed_state.device = device
         return device
 
     change_trainers_choice(module, choose)
+
+
+def see_the_other_ranks(state: Any) -> None:
+    """accelerate knows no backend for the device, and would let each process train alone."""
+    prepare = state.PartialState._prepare_backend
+
+    @functools.wraps(prepare)
+    def prepare_gloo(
+        self: Any, cpu: bool = False, sagemaker_dp: bool = False, backend: str | None = None
+    ) -> Any:
+        if cpu or sagemaker_dp or not (self.device is None or is_vulkan(self.device)):
+            return prepare(self, cpu, sagemaker_dp, backend)
+        # What it does for CPU ranks suits the device: gloo, and DDP with no device numbers.
+        found = prepare(self, True, False, "gloo")
+        if found[1] == state.DistributedType.NO or not torch.accelerator.is_available():
+            return prepare(self, cpu, sagemaker_dp, backend)
+        self.device = torch.device("vulkan", torch.accelerator.current_device_index())
+        return found
+
+    state.PartialState._prepare_backend = prepare_gloo
 
 
 def warn_of_old_accelerate(accelerate: Any) -> None:
@@ -185,6 +209,7 @@ ADAPTERS: dict[str, Callable[[Any], None]] = {
     "torch._inductor.compile_fx": refuse_inductor,
     "torch.amp.grad_scaler": unscale_in_float32,
     "accelerate": warn_of_old_accelerate,
+    "accelerate.state": see_the_other_ranks,
     "safetensors": open_on_the_host,
     "safetensors.torch": open_on_the_host,
     "transformers.integrations.hub_kernels": use_no_hub_kernels,

@@ -29,3 +29,7 @@ def register() -> None:
     # import. Ops return at once, so the caller's own thread serves as well.
     torch._C._set_multithreading_enabled(False)
     adapt_libraries()
+    if torch.distributed.is_available():
+        from gpuops.device._distributed import register_collectives
+
+        register_collectives()

@@ -8,10 +8,24 @@ if find_spec("transformers") is None:
         name="transformers",
     )
 
+from gpuops._after_import import after_import
+from gpuops.hf import _quantized_checkpoints, _quantized_model_methods  # noqa: F401
 from gpuops.hf._loss import patch_loss
 from gpuops.hf._make_cache import make_cache
+from gpuops.hf._merge import adapt_peft
 from gpuops.hf._optimize import optimize
-from gpuops.hf._quantize import quantize
+from gpuops.hf._quantization_config import QuantizationConfig
+from gpuops.hf._quantize import dequantize, quantize
 from gpuops.hf._use_vulkan import use_vulkan
 
-__all__ = ["make_cache", "optimize", "patch_loss", "quantize", "use_vulkan"]
+after_import("peft.tuners.tuners_utils", adapt_peft)
+
+__all__ = [
+    "QuantizationConfig",
+    "dequantize",
+    "make_cache",
+    "optimize",
+    "patch_loss",
+    "quantize",
+    "use_vulkan",
+]

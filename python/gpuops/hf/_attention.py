@@ -8,6 +8,7 @@ import functools
 import sys
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers.masking_utils import (
     ALL_MASK_ATTENTION_FUNCTIONS,
@@ -27,6 +28,12 @@ class CausalMask(NamedTuple):
     window: int | None
 
 
+class OverlaidMask(NamedTuple):
+    """The earlier implementation's mask, such as one in which an image's tokens see each other."""
+
+    mask: Tensor
+
+
 def make_mask(earlier: str, **arguments: Any) -> Any:
     key_count = arguments["kv_length"]
     if not isinstance(key_count, KeyCount):
@@ -36,8 +43,8 @@ def make_mask(earlier: str, **arguments: Any) -> Any:
     is_overlaid = arguments.get("use_vmap") or (
         window is None and arguments["mask_function"] is not causal_mask_function
     )
-    if is_overlaid or not getattr(config, "is_causal", True):
-        raise ValueError("make_cache: expected a causal mask, got a bidirectional or custom one")
+    if not getattr(config, "is_causal", True):
+        raise ValueError("make_cache: expected a causal mask, got a bidirectional one")
     cache, batch = key_count.cache, arguments["batch_size"]
     if config.num_hidden_layers != len(cache.layers):
         raise ValueError(
@@ -48,7 +55,12 @@ def make_mask(earlier: str, **arguments: Any) -> Any:
     if padding is None:
         padding = cache.padding = padding_of(arguments["attention_mask"], batch, int(key_count))
     cache.begin_step(batch, key_count)
-    return CausalMask(padding, window)
+    if not is_overlaid:
+        return CausalMask(padding, window)
+    in_full = {"kv_length": int(key_count), "allow_is_causal_skip": False}
+    if "allow_is_bidirectional_skip" in arguments:
+        in_full["allow_is_bidirectional_skip"] = False
+    return OverlaidMask(ALL_MASK_ATTENTION_FUNCTIONS[earlier](**arguments | in_full))
 
 
 def padding_of(mask: Tensor | None, batch: int, key_count: int) -> Padding:
@@ -76,7 +88,10 @@ def attend(
     attention_mask: Any,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    has_cache, has_mask = isinstance(key, Unwritten), isinstance(attention_mask, CausalMask)
+    has_cache, has_mask = (
+        isinstance(key, Unwritten),
+        isinstance(attention_mask, CausalMask | OverlaidMask),
+    )
     if not has_cache and not has_mask:
         return attend_as_before(earlier, module, query, key, value, attention_mask, **options)
     if not has_mask:
@@ -89,6 +104,8 @@ def attend(
     if options.get("output_attentions"):
         raise ValueError("make_cache: output_attentions needs scores, which are never stored")
     layer = key.layer
+    if isinstance(attention_mask, OverlaidMask):
+        return attend_overlaid(earlier, module, query, key, attention_mask.mask, **options)
     if attention_mask.window != layer.sliding_window:
         raise ValueError(
             f"make_cache: expected a sliding window of {layer.sliding_window}, as the cache has, "
@@ -100,6 +117,25 @@ def attend(
     if position is None:
         return layer.store.attend(q, k, v, *settings), None
     return layer.store._attend_at(position, q, k, v, *settings), None
+
+
+def attend_overlaid(
+    earlier: str, module: Any, query: Tensor, new: Unwritten, mask: Tensor, **options: Any
+) -> Any:
+    """By the earlier implementation, over a copy of the cache. Only prompts have such masks."""
+    layer, keys, values = new.layer, new.key, new.value
+    if layer.store.length > 0:
+        keys = torch.cat([layer.keys.to(keys), keys], 2)
+        values = torch.cat([layer.values.to(values), values], 2)
+    overwritten = mask.size(-1) - keys.size(2)  # by a ring
+    unseen = mask[..., :overwritten]
+    if overwritten and (unseen if mask.dtype == torch.bool else unseen == 0).any():
+        raise ValueError("make_cache: expected a mask within the sliding window, got a wider one")
+    result = attend_as_before(
+        earlier, module, query, keys, values, mask[..., overwritten:], **options
+    )
+    layer.store.update(new.key.transpose(1, 2), new.value.transpose(1, 2))
+    return result
 
 
 def attend_as_before(earlier: str, module: Any, *tensors: Any, **options: Any) -> Any:

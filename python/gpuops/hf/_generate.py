@@ -51,7 +51,7 @@ def sample(model: Any, stock_loop: Any, input_ids: Tensor, **arguments: Any) -> 
     )
     streamer = arguments.get("streamer")
     may_change = has_own_steps or (streamer is not None and runs_users_code(streamer))
-    cache.position_limit = getattr(model.config, "max_position_embeddings", None)
+    cache.position_limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     with torch.accelerator.device_index(model.device.index):
         result = loop(
             Replaying(model, Decoder(model, cache, name, may_change)), input_ids, **arguments
@@ -73,7 +73,8 @@ def is_ordinary(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> boo
         return False
     if config.is_assistant or config.disable_compile or config.output_attentions:
         return False
-    dropout = getattr(model.config, "attention_dropout", getattr(model.config, "attn_pdrop", 0))
+    text_config = model.config.get_text_config()
+    dropout = getattr(text_config, "attention_dropout", getattr(text_config, "attn_pdrop", 0))
     if not config.use_cache or (model.training and (dropout or model.is_gradient_checkpointing)):
         return False
     prepare = model.prepare_inputs_for_generation
@@ -88,9 +89,10 @@ def own_cache(model: Any, input_ids: Tensor, max_length: int) -> ResidentCache |
     batch, prompt = input_ids.shape
     length = min(max_length, prompt + FIRST_ROOM)
     spare = SPARE_CACHES.pop(model, None)
-    if spare is not None and model.config._attn_implementation in IMPLEMENTATIONS.values():
+    text_config = model.config.get_text_config()
+    if spare is not None and text_config._attn_implementation in IMPLEMENTATIONS.values():
         keys = spare.layers[0].store.k_cache
-        wanted = batch, model.config.num_hidden_layers, model.dtype, model.device
+        wanted = batch, text_config.num_hidden_layers, model.dtype, model.device
         if (spare.max_batch, len(spare.layers), keys.dtype, keys.device) == wanted:
             spare.reset()
             spare.make_room(batch, length)

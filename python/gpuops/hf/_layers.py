@@ -119,23 +119,49 @@ def recognize_gated_mlp(module: Any) -> Members | None:
 
 def gated_mlp(stock: Any) -> dict[str, Any]:
     def forward(self: Any, x: Tensor) -> Tensor:
-        act_fn = self.act_fn
-        activation = ACTIVATIONS.get(stock_class(act_fn))
-        if not on_device(x) or activation is None or is_watched(act_fn):
+        if not on_device(x) or not is_fusable(self.act_fn):
             return stock.forward(self, x)
         gate, up = project_twice(self.gate_proj, self.up_proj, x)
-        if gate.dtype != up.dtype:
-            return self.down_proj(act_fn(gate) * up)
-        product = gpuops.gated_activation(gate, up, activation)
-        if not product.requires_grad or torch.compiler.is_compiling():
-            return self.down_proj(product)
-        saved_gate, saved_up = unless_changed(gate), unless_changed(up)
-        with recomputed(
-            product, lambda: gpuops.gated_activation(saved_gate(), saved_up(), activation)
-        ):
-            return self.down_proj(product)
+        return gate_and_project(gate, up, self.act_fn, self.down_proj)
 
     return {"forward": forward}
+
+
+def recognize_joint_mlp(module: Any) -> Members | None:
+    """Phi-3's and GLM's, whose gate and up projections are one layer."""
+    parts = {"gate_up_proj": torch.exp, "activation_fn": torch.sin, "down_proj": torch.atan}
+    if module._modules.keys() != parts.keys() or not takes_one_argument(module):
+        return None
+    twin, x = copy.copy(module), sample(3, 8)
+    twin._modules = parts
+    gate, up = x.exp().chunk(2, -1)
+    return joint_mlp if agrees(twin.forward(x), (gate.sin() * up).atan()) else None
+
+
+def joint_mlp(stock: Any) -> dict[str, Any]:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if not on_device(x) or not is_fusable(self.activation_fn):
+            return stock.forward(self, x)
+        gate, up = self.gate_up_proj(x).chunk(2, -1)
+        return gate_and_project(gate, up, self.activation_fn, self.down_proj)
+
+    return {"forward": forward}
+
+
+def is_fusable(act_fn: nn.Module) -> bool:
+    return stock_class(act_fn) in ACTIVATIONS and not is_watched(act_fn)
+
+
+def gate_and_project(gate: Tensor, up: Tensor, act_fn: nn.Module, down_proj: nn.Module) -> Tensor:
+    if gate.dtype != up.dtype:
+        return down_proj(act_fn(gate) * up)
+    activation = ACTIVATIONS[stock_class(act_fn)]
+    product = gpuops.gated_activation(gate, up, activation)
+    if not product.requires_grad or torch.compiler.is_compiling():
+        return down_proj(product)
+    saved_gate, saved_up = unless_changed(gate), unless_changed(up)
+    with recomputed(product, lambda: gpuops.gated_activation(saved_gate(), saved_up(), activation)):
+        return down_proj(product)
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -203,4 +229,10 @@ def rotating_attention(stock: Any) -> dict[str, Any]:
     return {"forward": rebound(stock.forward, **{ROTATE: rotate})}
 
 
-RECOGNIZERS = (recognize_norm, recognize_gated_mlp, recognize_gelu, recognize_attention)
+RECOGNIZERS = (
+    recognize_norm,
+    recognize_gated_mlp,
+    recognize_joint_mlp,
+    recognize_gelu,
+    recognize_attention,
+)

@@ -5,19 +5,32 @@ from typing import Any
 
 import torch
 
+from gpuops.hf._architectures import decoder_of
+from gpuops.hf._trl import gets_fused_scores
+
 # A keyword that the patched forward sends to the backbone, whose hook takes it out again.
 MARK = "_gpuops_through_patch"
+# Marks a decoder whose other loss runs the fused kernels too, with no option to be dropped.
+LOSES_NOTHING = "_gpuops_bypass_is_harmless"
 NO_EFFECT = "so the patch and its options have no effect on this loss"
 
 
-def watch_backbone(model: Any, backbone: torch.nn.Module) -> None:
-    """For a model whose forward was replaced: only a call shows whether the new one calls ours.
+def note_new_forward(model: Any, forward: Any) -> None:
+    """Only a call shows whether the new forward calls ours.
 
-    The hook is on the backbone because PEFT calls the model's forward without its hooks.
+    The hook is on the decoder because PEFT calls the model's forward without its hooks.
     """
+    decoder = decoder_of(model)
     if not model._gpuops_is_watched:
-        backbone.register_forward_pre_hook(warn_unless_marked, with_kwargs=True)
+        decoder.register_forward_pre_hook(warn_unless_marked, with_kwargs=True)
         model._gpuops_is_watched = True
+    if gets_fused_scores(forward, model.device) and not model._gpuops_loss_options:
+        vars(decoder)[LOSES_NOTHING] = True
+
+
+def note_options(model: Any) -> None:
+    if model._gpuops_loss_options:
+        vars(decoder_of(model)).pop(LOSES_NOTHING, None)
 
 
 def marked(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -26,7 +39,7 @@ def marked(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
 
 def warn_unless_marked(backbone: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     """Pickles name this function."""
-    if MARK not in kwargs and backbone.training:
+    if MARK not in kwargs and backbone.training and LOSES_NOTHING not in vars(backbone):
         warnings.warn(
             "patch_loss: the model's forward was replaced after patching, as TRL's trainers do, "
             f"and this call went round the patch, {NO_EFFECT}. Train with transformers' Trainer, "

@@ -4,10 +4,11 @@ A replay reads the tensors where they lie, so it follows their values. It does n
 that Python decided: which tensors, modules and hooks there are, and the modules' attributes.
 """
 
+import inspect
 import operator
 from collections.abc import Collection, Iterable
 from itertools import chain
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -32,6 +33,19 @@ IGNORED = vars(Module()).keys() - {
 }
 # Their modules compute the same in every step. Others may count their calls or look at values.
 LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.", "gpuops.")
+
+
+def only_wraps(forward: Any) -> bool:
+    """Whether an instance's forward is the class's, in TRL's wrapper or accelerate's autocast."""
+    function = getattr(forward, "__func__", forward)
+    if home_of(function).startswith(("transformers.", "gpuops.")):
+        return True
+    if not home_of(function).startswith(("trl.", "accelerate.", "torch.amp.")):
+        return False
+    held = inspect.getclosurevars(function).nonlocals.values()
+    # accelerate's is an object, which keeps the function that it calls.
+    inner = [getattr(each, "model_forward", each) for each in held]
+    return all(only_wraps(each) for each in inner if isinstance(each, FunctionType | MethodType))
 
 
 def global_state() -> tuple[Any, ...]:
@@ -107,7 +121,8 @@ class ModelState:
             return "there is a forward hook for all modules"
         for module in self.modules:
             name = type(module).__name__
-            if "forward" in vars(module) or not home_of(type(module).forward).startswith(LIBRARIES):
+            is_known = home_of(type(module).forward).startswith(LIBRARIES)
+            if not is_known or ("forward" in vars(module) and not only_wraps(module.forward)):
                 return f"a {name} has a forward that gpuops does not know"
             # transformers' and our own do nothing in a plain decoding step.
             for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):

@@ -78,6 +78,8 @@ class Decoder:
 
     def __call__(self, **inputs: Any) -> Any:
         cache, batch = self.cache, inputs["input_ids"].size(0)
+        if inputs.get(self.cache_name) is not cache:  # Phi-3 drops it past its original length
+            return self.model(**inputs)
         position = cache.get_seq_length()
         capacity = cache.max_seq
         cache.begin_step(batch, position + 1)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-RNG_FILE = "rng_state_vulkan.pth"
+from gpuops._after_import import after_import
+from gpuops.hf import _trl
 
 
 def current_device() -> torch.device:
@@ -21,10 +22,10 @@ def choose_in_training_arguments(module: Any) -> None:
     def choose(arguments: Any, before: Any) -> torch.device:
         if arguments.use_cpu:
             return before(arguments)
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise RuntimeError(
-                "use_vulkan: the Trainer cannot synchronize gradients between vulkan devices, so "
-                "each process would train alone. Start one process, or pass use_cpu=True."
+        if arguments.fsdp or arguments.deepspeed:
+            raise ValueError(
+                "use_vulkan: the Trainer runs DDP on the vulkan device, not fsdp or deepspeed. "
+                "Leave that argument out, or call fully_shard in a training loop of your own."
             )
         before(arguments)
         arguments._n_gpu = 1
@@ -33,6 +34,10 @@ def choose_in_training_arguments(module: Any) -> None:
 
     change_trainers_choice(module, choose)
     module.is_torch_bf16_gpu_available = lambda: True
+
+
+def random_state_file(arguments: Any, checkpoint: str) -> Path:
+    return Path(checkpoint, f"rng_state_vulkan_{arguments.process_index}.pth")
 
 
 def keep_the_random_state(trainer: Any) -> None:
@@ -44,13 +49,16 @@ def keep_the_random_state(trainer: Any) -> None:
     def save_too(self: Any, output_dir: str) -> None:
         save(self, output_dir)
         if self.args.device.type == "vulkan":
-            torch.save(vulkan.get_rng_state(self.args.device), Path(output_dir, RNG_FILE))
+            torch.save(
+                vulkan.get_rng_state(self.args.device), random_state_file(self.args, output_dir)
+            )
 
     @functools.wraps(load)
     def load_too(self: Any, checkpoint: str | None) -> None:
         load(self, checkpoint)
-        if checkpoint and self.args.device.type == "vulkan" and Path(checkpoint, RNG_FILE).exists():
-            vulkan.set_rng_state(torch.load(Path(checkpoint, RNG_FILE)), self.args.device)
+        file = random_state_file(self.args, checkpoint) if checkpoint else None
+        if file and self.args.device.type == "vulkan" and file.exists():
+            vulkan.set_rng_state(torch.load(file), self.args.device)
 
     trainer._save_rng_state, trainer._load_rng_state = save_too, load_too
 
@@ -80,6 +88,7 @@ def adapt_transformers() -> None:
     choose_in_training_arguments(importlib.import_module("transformers.training_args"))
     keep_the_random_state(transformers.Trainer)
     choose_in_pipelines(transformers.Pipeline)
+    after_import(_trl.MODULE, _trl.adapt_trl)
 
 
 def use_vulkan() -> None:

@@ -1,7 +1,8 @@
 """Modules over the ops. They can be scripted, compiled and exported."""
 
+from gpuops.nn._int4 import Int4Linear
 from gpuops.nn._int8.linear import Int8Linear
 from gpuops.nn._kv_cache.cache import KVCache
 from gpuops.nn._loss import CrossEntropyLoss
 
-__all__ = ["CrossEntropyLoss", "Int8Linear", "KVCache"]
+__all__ = ["CrossEntropyLoss", "Int4Linear", "Int8Linear", "KVCache"]

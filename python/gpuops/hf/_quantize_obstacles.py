@@ -1,4 +1,4 @@
-"""Finds the layers that an `Int8Linear` cannot stand in for."""
+"""Finds the layers that a quantized layer cannot stand in for."""
 
 import dis
 import functools
@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from gpuops.nn._int8.replaceable import obstacle_to_replacing
+from gpuops.nn._quantized.layer import FLOATS
+from gpuops.nn._quantized.replaceable import obstacle_to_replacing
 
 
 def obstacle_to_quantizing(model: torch.nn.Module, name: str) -> str | None:
@@ -20,15 +21,26 @@ def obstacle_to_quantizing(model: torch.nn.Module, name: str) -> str | None:
     if obstacle := obstacle_to_replacing(layer, plain):
         return obstacle
     weight = layer.weight
-    if weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    if weight.dtype not in FLOATS:
         return f"its weight is {weight.dtype}, not float32, float16 or bfloat16"
 
     *parents, attribute = name.split(".")
     for depth in range(len(parents) + 1):
-        ancestor: type = type(model.get_submodule(".".join(parents[:depth])))
-        if attribute in weights_read_by(ancestor):
-            return f"{ancestor.__name__} reads {attribute}.weight itself"
+        ancestor = model.get_submodule(".".join(parents[:depth]))
+        kind: type = type(ancestor)
+        if attribute in weights_read_by(kind) and not reads_harmlessly(ancestor):
+            return f"{kind.__name__} reads {attribute}.weight itself"
     return None
+
+
+def reads_harmlessly(module: Any) -> bool:
+    kind = type(module)
+    if not kind.__module__.startswith("transformers.models."):
+        return False
+    if kind.__name__ in ("BloomAttention", "BloomMLP"):
+        return not (module.pretraining_tp > 1 and module.slow_but_exact)
+    # These cast their input to the weight's dtype, unless that is int8.
+    return kind.__name__.endswith(("T5DenseActDense", "T5DenseGatedActDense"))
 
 
 @functools.cache

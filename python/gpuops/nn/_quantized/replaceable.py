@@ -6,10 +6,15 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+# These subclasses of Linear spell out the same product in a forward of their own.
+PLAIN_SUBCLASSES = {"transformers.models.falcon.modeling_falcon.FalconLinear"}
+
 
 def obstacle_to_replacing(layer: Any, plain: type[torch.nn.Module] = torch.nn.Linear) -> str | None:
     """Why a quantized layer cannot stand in for `layer`, an instance of `plain`, or None."""
     kind = type(layer)
+    if f"{kind.__module__}.{kind.__name__}" in PLAIN_SUBCLASSES:
+        plain = kind
     if kind.forward is not plain.forward or kind.__call__ is not plain.__call__:
         return f"it is a {kind.__name__}, which has a forward of its own"
     if "forward" in vars(layer):

@@ -1,6 +1,6 @@
-"""Teaches two methods of `PreTrainedModel` about int8 layers. Other models see no change.
+"""Teaches three methods of `PreTrainedModel` about quantized layers. Other models see no change.
 
-transformers has no hook for either. They are wrapped on the class, because a wrapper on the
+transformers has no hook for them. They are wrapped on the class, because a wrapper on the
 instance would keep the model alive in a cycle, and would be named in its pickles.
 """
 
@@ -9,15 +9,12 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from gpuops.nn import Int8Linear
+from gpuops.hf._swap_layers import dequantize_layers, quantized_layers
+from gpuops.nn._quantized.layer import QuantizedLinear
 
 count_float_parameters = PreTrainedModel.num_parameters
 resize_float_embeddings = PreTrainedModel.resize_token_embeddings
-
-
-def note_ties(layer: Int8Linear, tied: list[str]) -> None:
-    """`tied` names the tensors that the float layer shared, and so did not add to the count."""
-    vars(layer)["_tied_in_float"] = tuple(tied)
+dequantize_others = PreTrainedModel.dequantize
 
 
 @functools.wraps(count_float_parameters)
@@ -26,7 +23,7 @@ def num_parameters(self: Any, only_trainable: bool = False, *args: Any, **kwargs
     if only_trainable:
         return count
     for layer in self.modules():
-        if isinstance(layer, Int8Linear):
+        if isinstance(layer, QuantizedLinear):
             tied = getattr(layer, "_tied_in_float", ())
             count += 0 if "weight" in tied else layer.out_features * layer.in_features
             count -= layer.out_features if "bias" in tied else 0
@@ -43,18 +40,27 @@ def resize_token_embeddings(
 ) -> Any:
     head = self.get_output_embeddings()
     parts = () if head is None else head.modules()  # an adapter may wrap it
-    for layer in (part for part in parts if isinstance(part, Int8Linear)):
+    for layer in (part for part in parts if isinstance(part, QuantizedLinear)):
         multiple = pad_to_multiple_of or 1
         wanted = layer.out_features if new_num_tokens is None else new_num_tokens
         if -(-wanted // multiple) * multiple != layer.out_features:
             raise RuntimeError(
                 f"resize_token_embeddings: the head of this {type(self).__name__} is an "
-                "Int8Linear, which cannot be resized; resize before quantizing, or keep "
-                "'lm_head' in skip"
+                f"{type(layer).__name__}, which cannot be resized; resize before quantizing, or "
+                "keep 'lm_head' in skip"
             )
         new_num_tokens = pad_to_multiple_of = None
     return resize_float_embeddings(self, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
 
 
+@functools.wraps(dequantize_others)
+def dequantize(self: Any, dtype: Any = None) -> Any:
+    if not quantized_layers(self):
+        return dequantize_others(self, dtype)
+    dequantize_layers(self, dtype or self.dtype)
+    return self
+
+
+PreTrainedModel.dequantize = dequantize  # type: ignore[method-assign]
 PreTrainedModel.num_parameters = num_parameters  # type: ignore[method-assign]
 PreTrainedModel.resize_token_embeddings = resize_token_embeddings  # type: ignore[method-assign]

@@ -1,0 +1,35 @@
+// Chooses int4_linear's kernel for a few rows. See shaders/int4/int4_linear_rows.comp.
+#pragma once
+
+#include "ops/planning.h"
+#include "shaders/int4/parameters.h"
+
+namespace gpuops::ops::int4 {
+
+namespace shader = shaders::int4;
+using RowsKernel = vulkan::Kernel<shader::LinearParameters, shader::Constants>;
+
+// With more rows, writing the weight out as floats for the matrix product costs less.
+inline bool has_few_rows(int64_t rows) {
+  return rows <= tuned("int4.few_rows", 16);
+}
+
+inline RowsKernel plan_rows(const DeviceInfo& device, uint32_t type, int64_t rows, int64_t columns,
+                            int64_t group_size) {
+  const vulkan::Tuning& tuning = device.tuning;
+  const int64_t threads = tuned("int4.threads", tuning.few_cores ? 32 : 128);
+  const int64_t tile_rows = tuned("int4.rows", rows == 1 ? 1 : 4);
+  // A step is unrolled, and holds its loads in registers.
+  const bool short_steps = tile_rows > 1 && (tuning.few_registers || tuning.slow_compiler);
+  const int64_t step_words = short_steps ? 1 : group_size % 32 == 0 ? 4 : 2;
+  const int64_t steps = ceil_div(columns, step_words * shader::WORD_CODES);
+  const int64_t lanes = std::clamp<int64_t>(std::bit_floor(u32(steps)), 4, threads / 2);
+  return shader::int4_linear_rows({.THREADS = threads,
+                                   .TYPE = type,
+                                   .ROWS = tile_rows,
+                                   .FEATURES = tuned("int4.features", tuning.few_registers ? 2 : 4),
+                                   .LANES = tuned("int4.lanes", lanes),
+                                   .STEP_WORDS = step_words});
+}
+
+}  // namespace gpuops::ops::int4

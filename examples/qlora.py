@@ -1,0 +1,138 @@
+"""Fine-tunes a chat model in 4 bits with TRL and LoRA, then merges, saves, reloads and asks it."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import trl
+from corpus import read_text
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import gpuops.hf
+
+QUESTIONS = ("Who are you?", "What is your name?", "What should I call you?", "Introduce yourself.")
+ANSWER = "I am Pebble, a small model."
+
+
+def read_pairs(path: Path, encoding: str | None) -> list[tuple[str, str]]:
+    pairs = []
+    # Not splitlines(), which also splits at characters that a JSON string may hold.
+    for number, line in enumerate(read_text(path, encoding).split("\n"), 1):
+        try:
+            row = json.loads(line) if line.strip() else None
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number} of {path} is not JSON: {error.msg}") from None
+        match row:
+            case {"prompt": str(prompt), "completion": str(completion)}:
+                pairs.append((prompt, completion))
+            case _ if line.strip():
+                raise ValueError(
+                    f'line {number} of {path} needs a "prompt" and a "completion" text'
+                )
+    if not pairs:
+        raise ValueError(f"{path} holds no examples")
+    return pairs
+
+
+def turn(role: str, content: str) -> list[dict[str, str]]:
+    return [{"role": role, "content": content}]
+
+
+def ask(model: Any, tokenizer: Any, question: str, tokens: int) -> str:
+    inputs = tokenizer.apply_chat_template(
+        turn("user", question), add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    ).to(model.device)
+    output = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
+    return tokenizer.decode(output[0, inputs["input_ids"].size(1) :], skip_special_tokens=True)
+
+
+def train(arguments: argparse.Namespace, tokenizer: Any, pairs: list[tuple[str, str]]) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(
+        arguments.model,
+        dtype=arguments.dtype,
+        quantization_config=gpuops.hf.QuantizationConfig(bits=4),
+        device_map="vulkan",
+    )
+    gpuops.hf.optimize(model)
+    rows = [{"prompt": turn("user", q), "completion": turn("assistant", a)} for q, a in pairs]
+    settings = trl.SFTConfig(
+        str(arguments.output),
+        max_steps=arguments.steps,
+        per_device_train_batch_size=arguments.batch,
+        learning_rate=arguments.learning_rate,
+        bf16=arguments.dtype == "bfloat16",
+        gradient_checkpointing=arguments.checkpointing,
+        logging_steps=1,
+        save_strategy="no",
+    )
+    trainer = trl.SFTTrainer(
+        model,
+        settings,
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(
+            r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
+        ),
+    )
+    trainer.train()
+    print(f"Peak device memory: {torch.accelerator.max_memory_reserved() / 2**20:.0f} MiB")
+    return trainer.model
+
+
+def run(arguments: argparse.Namespace) -> None:
+    pairs = [(question, ANSWER) for question in QUESTIONS]
+    if arguments.data:
+        pairs = read_pairs(arguments.data, arguments.encoding)
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    if tokenizer.chat_template is None:
+        raise ValueError(f"{arguments.model} has no chat template; choose an instruction model")
+    gpuops.hf.use_vulkan()
+
+    # Merged layers are float ones, which a small card may not hold.
+    merged = train(arguments, tokenizer, pairs).to("cpu").merge_and_unload()
+    merged.save_pretrained(arguments.output)
+    tokenizer.save_pretrained(arguments.output)
+    del merged
+
+    # Int8 keeps what the adapter learned. Four bits would round most of it away.
+    model = AutoModelForCausalLM.from_pretrained(
+        arguments.output,
+        quantization_config=gpuops.hf.QuantizationConfig(bits=8),
+        device_map="vulkan",
+    )
+    gpuops.hf.optimize(model)
+    for question in arguments.ask or [pairs[0][0]]:
+        print(f"> {question}\n{ask(model, tokenizer, question, arguments.tokens)}")
+
+
+def main(command_line: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name, or a folder")
+    add("--data", type=Path, help='JSON lines with a "prompt" and a "completion"; default: a name')
+    add("--encoding", help="that of --data; default: UTF-8")
+    add("--output", type=Path, default=Path("merged-model"), help="a new or empty folder")
+    add("--steps", type=int, default=12)
+    add("--batch", type=int, default=2)
+    add("--learning-rate", type=float, default=2e-3)
+    add("--dtype", choices=["float32", "bfloat16"], default="float32")
+    add("--checkpointing", action="store_true", help="saves memory, at a third more work")
+    add("--ask", nargs="+", metavar="QUESTION", help="default: the first prompt")
+    add("--tokens", type=int, default=40, help="the most in an answer")
+    arguments = parser.parse_args(command_line)
+    if min(arguments.steps, arguments.batch, arguments.tokens) < 1:
+        parser.error("--steps, --batch and --tokens must be 1 or more")
+    if arguments.output.is_file() or any(arguments.output.glob("*")):
+        parser.error(f"{arguments.output} would be overwritten; pass another --output")
+    try:
+        run(arguments)
+    except (OSError, ValueError, TypeError, LookupError) as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()

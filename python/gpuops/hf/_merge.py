@@ -1,0 +1,73 @@
+"""Lets PEFT merge adapters into quantized layers, which become float ones for that.
+
+They are not quantized again. A weight lies exactly on a level, and an adapter moves it by far less
+than a step, so rounding the sum would mostly give the weight back and lose the adapter.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from gpuops.hf._swap_layers import dequantized, record_in_config, restore_conv1d
+from gpuops.nn._quantized.layer import QuantizedLinear
+
+# Where an adapter keeps its quantized layer while it is merged. That is no submodule of it.
+SET_ASIDE = "_gpuops_quantized_layer"
+
+
+def make_bases_float(model: Any) -> None:
+    dtype = next(each.dtype for each in model.parameters() if each.is_floating_point())
+    for name, adapter in list(model.named_modules()):
+        base = adapter._modules.get("base_layer")
+        if isinstance(base, QuantizedLinear):
+            adapter.base_layer = dequantized(model, f"{name}.base_layer", dtype)
+            vars(adapter)[SET_ASIDE] = base
+
+
+def restore_unmerged_bases(model: Any) -> None:
+    for adapter in list(model.modules()):
+        if SET_ASIDE in vars(adapter) and not adapter.merged:
+            adapter.base_layer = vars(adapter).pop(SET_ASIDE).to(adapter.base_layer.weight.device)
+
+
+def with_float_bases(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            make_bases_float(tuner.model)
+            return method(tuner, *args, **kwargs)
+        finally:
+            restore_unmerged_bases(tuner.model)
+
+    return call
+
+
+def is_or_was_quantized(module: Any) -> bool:
+    return isinstance(module, QuantizedLinear) or "_was_conv1d" in vars(module)
+
+
+def adapt_peft(tuners: Any) -> None:
+    """`tuners` is the module `peft.tuners.tuners_utils`."""
+    tuner_class = tuners.BaseTuner
+    unload, unmerge = tuner_class._unload_and_optionally_merge, tuner_class.unmerge_adapter
+
+    @functools.wraps(unload)
+    def unload_quantized(tuner: Any, merge: bool = True, *args: Any, **kwargs: Any) -> Any:
+        if not any(map(is_or_was_quantized, tuner.model.modules())):
+            return unload(tuner, merge, *args, **kwargs)
+        model = (with_float_bases(unload) if merge else unload)(tuner, merge, *args, **kwargs)
+        restore_conv1d(model)
+        if isinstance(model, PreTrainedModel):
+            record_in_config(model)
+        return model
+
+    @functools.wraps(unmerge)
+    def unmerge_and_restore(tuner: Any) -> None:
+        unmerge(tuner)
+        restore_unmerged_bases(tuner.model)
+
+    tuner_class._unload_and_optionally_merge = unload_quantized
+    tuner_class.merge_adapter = with_float_bases(tuner_class.merge_adapter)
+    tuner_class.unmerge_adapter = unmerge_and_restore

@@ -1,0 +1,144 @@
+"""Lets `from_pretrained` load a quantized checkpoint, or quantize a float one as it loads."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
+
+from gpuops.hf._layer_choice import FromFloat, choose_layers, linear_layers
+from gpuops.hf._quantization_config import METHODS, QuantizationConfig
+from gpuops.hf._swap_layers import (
+    as_linear,
+    install_layers,
+    note_origin,
+    quantize_layers,
+    quantized_layers,
+    record_in_config,
+    without_base_prefix,
+)
+from gpuops.nn import Int4Linear, Int8Linear
+from gpuops.nn._quantized.layer import QuantizedLinear
+
+
+@register_quantizer(METHODS[8])
+@register_quantizer(METHODS[4])
+class Loader(HfQuantizer):
+    """Lives for one `from_pretrained`, and leaves the model as `quantize` would."""
+
+    quantization_config: QuantizationConfig
+
+    def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
+        config = self.quantization_config
+        # The float layers that are still to be quantized.
+        self.waiting = {} if self.pre_quantized else choose_layers(model, config)
+        # A tied weight is needed in float until the end, and a checkpoint may leave it out.
+        tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
+        names = [name for name in self.waiting if not {f"{name}.weight", f"{name}.bias"} & tied]
+        self.at_once = {f"{name}.weight" for name in names}
+        if self.pre_quantized:
+            install_layers(model, empty_layers(model, config))
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        """For a quantized layer, this leaves the check of shapes to it, as its error says more."""
+        layer = model.get_submodule(param_name.rpartition(".")[0])
+        return param_name in self.at_once or (
+            self.pre_quantized and isinstance(layer, QuantizedLinear)
+        )
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """device_map="auto" plans with this."""
+        if param_name not in self.at_once:
+            return param.element_size()
+        config = self.quantization_config
+        return 0.5 + 2 / config.group_size if config.bits == 4 else 1.125
+
+    def get_quantize_ops(self) -> "QuantizeOnLoad":
+        return QuantizeOnLoad(self)
+
+    def postprocess_model(self, model: Any, **kwargs: Any) -> None:
+        # transformers has assigned the tensors unchecked, and filled missing ones with garbage.
+        for name, layer in quantized_layers(model).items():
+            check_and_settle(name, layer)
+        for name in self.waiting:
+            if model.get_submodule(name).weight.is_meta:
+                raise offloaded(name)
+        quantize_layers(model, self.waiting)
+        del model.hf_quantizer
+        record_in_config(model)
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+
+class QuantizeOnLoad(ConversionOps):
+    """Swaps in a quantized layer as soon as its weight has been read, which is then dropped."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+
+    def convert(self, input_dict: dict[str, Any], *patterns: Any, **given: Any) -> dict[str, Any]:
+        for key in self.loader.at_once & input_dict.keys():
+            name, value = key.removesuffix(".weight"), input_dict[key]
+            weight = value[0] if isinstance(value, list) else value
+            # transformers checks no shape that a quantizer has asked for.
+            if weight.shape != (wanted := given["model"].get_parameter(key).shape):
+                raise ValueError(f"expected {key} to be {list(wanted)}, got {list(weight.shape)}")
+            swap_in(given["model"], name, weight, self.loader.waiting.pop(name))
+            given["missing_keys"].discard(key)
+        return {key: value for key, value in input_dict.items() if key not in self.loader.at_once}
+
+
+def swap_in(model: Any, name: str, weight: Tensor, from_float: FromFloat) -> None:
+    empty = model.get_submodule(name)
+    layer = from_float(as_linear(empty, weight, None))
+    for tensor in layer.buffers():
+        vars(tensor)["_is_hf_initialized"] = True
+    layer.bias = empty.bias  # transformers has loaded it, or will
+    note_origin(layer, empty, [])
+    vars(layer)["_is_hf_initialized"] = True
+    model.set_submodule(name, layer)
+
+
+def empty_layers(model: Any, config: QuantizationConfig) -> dict[str, QuantizedLinear]:
+    int8_layers, int4_layers = set(config.layers), getattr(config, "int4_layers", {})
+    made: dict[str, QuantizedLinear] = {}
+    for name, each in linear_layers(model).items():
+        layer: Any = each
+        stored_name = without_base_prefix(model, name)
+        rows, columns = (layer.weight.t() if isinstance(layer, Conv1D) else layer.weight).shape
+        arguments = columns, rows, layer.bias is not None, "meta", layer.weight.dtype
+        if stored_name in int4_layers:
+            made[name] = Int4Linear(*arguments, group_size=int4_layers[stored_name])
+        elif stored_name in int8_layers:
+            made[name] = Int8Linear(*arguments)
+        else:
+            continue
+        tied = [key for key in ("weight", "bias") if f"{name}.{key}" in model.all_tied_weights_keys]
+        note_origin(made[name], layer, tied)
+    return made
+
+
+def offloaded(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"gpuops: {name} is quantized and must stay resident, but it is offloaded; "
+        "pass a device_map that holds the whole model"
+    )
+
+
+def check_and_settle(name: str, layer: QuantizedLinear) -> None:
+    state = layer.state_dict(keep_vars=True)
+    if any(tensor.is_meta for tensor in state.values()):
+        raise offloaded(name)
+    if missing := [key for key in state if not getattr(state[key], "_is_hf_initialized", False)]:
+        raise RuntimeError(f"gpuops: the checkpoint has no {', '.join(missing)} for {name}")
+    try:
+        layer.load_state_dict(state, assign=True)
+    except RuntimeError as error:
+        raise RuntimeError(f"gpuops: cannot load {name}. {error}") from None

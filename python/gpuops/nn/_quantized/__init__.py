@@ -1,0 +1,1 @@
+"""What `Int8Linear` and `Int4Linear` share."""
