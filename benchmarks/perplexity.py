@@ -24,6 +24,11 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "with-head": {"skip": ()},
     "unrotated": {"rotate": ()},
     "unrotated-with-head": {"skip": (), "rotate": ()},
+    "4-bit": {"bits": 4},
+    "4-bit-with-head": {"bits": 4, "skip": ()},
+    "4-bit-groups-of-16": {"bits": 4, "group_size": 16},
+    "4-bit-groups-of-64": {"bits": 4, "group_size": 64},
+    "gguf-Q4_0": {"gguf_format": "Q4_0"},
 }
 
 
@@ -70,6 +75,19 @@ def one_kind_at_a_time(model: Any) -> dict[str, dict[str, Any]]:
     return variants
 
 
+def rounded_by_gguf(model: Any, gguf_format: str) -> Any:
+    """The same layers as `quantize` takes, after a round trip through llama.cpp's format."""
+    import gguf  # only this peer needs it
+
+    kind = gguf.GGMLQuantizationType[gguf_format]
+    for layer in model.base_model.modules():
+        if isinstance(layer, torch.nn.Linear | transformers.Conv1D):
+            weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.t()
+            codes = gguf.quantize(weight.cpu().contiguous().numpy(), kind)
+            weight.copy_(torch.from_numpy(gguf.dequantize(codes, kind)))
+    return model
+
+
 def log_probabilities(model: Any, window: Tensor) -> Tensor:
     return model(window[None], use_cache=False).logits[0, :-1].log_softmax(-1)
 
@@ -109,7 +127,8 @@ def main() -> None:
         for label, options in (
             one_kind_at_a_time(model) if arguments.by_layer else variants
         ).items():
-            quantized = gpuops.hf.quantize(copy.deepcopy(model), **options)
+            quantize: Any = rounded_by_gguf if "gguf_format" in options else gpuops.hf.quantize
+            quantized = quantize(copy.deepcopy(model), **options)
             rows = compare(model, quantized, windows.to(arguments.device))
             print(f"  {label:28}{describe(rows)}", flush=True)
 

@@ -10,16 +10,19 @@ from benchmarks import first_call, scaling
 from benchmarks.attention import cached_attention
 from benchmarks.harness import HAS_CUDA, Case, Measurement
 from benchmarks.int8 import int8_linear, quantize_pack_int8
-from benchmarks.kv_cache import kv_cache_update
-from benchmarks.loss import cross_entropy, linear_cross_entropy
+from benchmarks.kv_cache import kv_cache_update, textures
+from benchmarks.loss import cross_entropy, distillation, forms, linear_cross_entropy
 
 MODULES = (
     cross_entropy,
+    forms,
     quantize_pack_int8,
     kv_cache_update,
     linear_cross_entropy,
+    distillation,
     int8_linear,
     cached_attention,
+    textures,
     scaling,
     first_call,
 )

@@ -52,12 +52,16 @@ def describe(ours: Result, peer: Result | None, copy_rate: float) -> str:
     return ", ".join(words) + ("" if not peer or agrees(ours, peer) else ", WRONG")
 
 
+def title_on_cuda(title: str) -> str:
+    """CUDA runs the stock model, whatever the variant."""
+    return title.split(" (")[0] + (" (rounded to int4)" if "int4" in title else "")
+
+
 def show(measured: dict[str, dict[str, Result]], with_kernels: bool) -> bool:
     """Takes the results by who made them, and tells whether ours agree with CUDA's."""
     ours, cuda = measured["vulkan"], measured["cuda"]
     liger = {t.replace("(Liger)", "(optimized)"): r for t, r in cuda.items() if "(Liger)" in t}
-    # CUDA runs the stock model, whatever the variant.
-    eager = {title: cuda.get(title.split(" (")[0]) for title in ours}
+    eager = {title: cuda.get(title_on_cuda(title)) for title in ours}
     # The quickest copy on either device.
     copies = [r for own in (ours, cuda) for t, r in own.items() if t.startswith("large copy")]
     copy_rate = max(((copy.traffic_bytes or 0) / copy.seconds for copy in copies), default=0)

@@ -11,7 +11,7 @@ import numpy
 
 from benchmarks.device.timing import Result
 
-FORMATS = {"optimized": "F16", "optimized int8": "Q8_0"}
+FORMATS = {"optimized": "F16", "optimized int8": "Q8_0", "optimized int4": "Q4_0"}
 
 
 def write_gguf(path: Path, config: Any, format_name: str) -> None:

@@ -1,7 +1,7 @@
 """Stock transformers models with random weights that are the same on every device."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -65,34 +65,51 @@ def with_liger(model: Any) -> None:
     apply_liger_kernel_to_llama(model=model)
 
 
+def in_4_bits(model: Any) -> Any:
+    """With the head, as llama.cpp has it, except in training, where the loss fuses a float one."""
+    return gpuops.hf.quantize(model, bits=4, skip=None if model.training else ())
+
+
 VARIANTS: dict[str, Callable[[Any], object]] = {
     "": lambda model: None,
     "optimized": gpuops.hf.optimize,
     "optimized int8": lambda model: gpuops.hf.optimize(gpuops.hf.quantize(model, skip=())),
+    "optimized int4": lambda model: gpuops.hf.optimize(in_4_bits(model)),
+    # Four bits change a random model too much for the float one to check it.
+    "rounded to int4": lambda model: gpuops.hf.dequantize(in_4_bits(model)),
     "Liger": with_liger,
 }
 
 
-def build(workload: Workload, device: str) -> Any:
+@torch.no_grad()
+def fill(parameters: Iterable[tuple[str, Tensor]]) -> None:
+    """Each device's generator draws its own numbers, so a block from the CPU is repeated."""
+    block = torch.randn(1_000_003, generator=torch.manual_seed(0)) * 0.02
+    for index, (name, parameter) in enumerate(parameters):
+        if parameter.dim() == 1 or "lora_B" in name:
+            parameter.fill_(parameter.dim() == 1 and name.endswith("weight"))
+        else:
+            block = block.to(parameter.device)
+            values = block.roll(997 * index).repeat(parameter.numel() // len(block) + 1)
+            parameter.copy_(values[: parameter.numel()].view_as(parameter))
+
+
+def with_lora(model: Any, rank: int) -> Any:
+    import peft
+
+    adapters = peft.LoraConfig(r=rank, target_modules="all-linear")
+    model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
+    fill((name, each) for name, each in model.named_parameters() if each.requires_grad)
+    return model
+
+
+def build(workload: Workload, device: str, training: bool) -> Any:
     with torch.device(device), no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(workload.config, dtype=workload.dtype)
     model.tie_weights()
-    if workload.lora_rank:
-        import peft
-
-        adapters = peft.LoraConfig(r=workload.lora_rank, target_modules="all-linear")
-        model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
-    # Each device's generator draws its own numbers, so a block from the CPU is repeated instead.
-    block = (torch.randn(1_000_003, generator=torch.manual_seed(0)) * 0.02).to(device)
-    with torch.no_grad():
-        for index, (name, parameter) in enumerate(model.named_parameters()):
-            if parameter.dim() == 1 or "lora_B" in name:
-                parameter.fill_(parameter.dim() == 1 and name.endswith("weight"))
-            else:
-                values = block.roll(997 * index).repeat(parameter.numel() // len(block) + 1)
-                parameter.copy_(values[: parameter.numel()].view_as(parameter))
-    VARIANTS[workload.variant](model.get_base_model() if workload.lora_rank else model)
-    return model
+    fill(model.named_parameters())
+    VARIANTS[workload.variant](model.train(training))
+    return with_lora(model, workload.lora_rank) if workload.lora_rank else model
 
 
 def random_tokens(workload: Workload, device: str) -> Tensor:
@@ -102,9 +119,7 @@ def random_tokens(workload: Workload, device: str) -> Tensor:
     )
 
 
-def training_step(workload: Workload, device: str) -> Callable[[], Tensor]:
-    model = build(workload, device).train()
-    tokens = random_tokens(workload, device)
+def training_step(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
 
@@ -120,7 +135,8 @@ def training_step(workload: Workload, device: str) -> Callable[[], Tensor]:
 
 def train(workload: Workload, timer: Timer) -> Result:
     """The median of seven steps after three. The losses of all ten are checked."""
-    step = training_step(workload, timer.device)
+    model = build(workload, timer.device, training=True)
+    step = training_step(model, random_tokens(workload, timer.device))
     losses = [step() for _ in range(3)]
     timer.module.reset_peak_memory_stats()
     seconds = statistics.median(timer.seconds(lambda: losses.append(step())) for _ in range(7))
@@ -133,7 +149,7 @@ def generate(workload: Workload, timer: Timer, count: int) -> Result:
 
     The logits after three forced tokens are checked.
     """
-    model = build(workload, timer.device).eval()
+    model = build(workload, timer.device, training=False)
     prompt = random_tokens(workload, timer.device)
 
     def run(new: int, **options: Any) -> Any:

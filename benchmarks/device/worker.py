@@ -27,10 +27,12 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
             found[f"{title} ({variant})" if variant else title] = partial(measure, varied)
 
     ours = ["optimized", "optimized int8"] if device == "vulkan" else []
+    int4 = "optimized int4" if device == "vulkan" else "rounded to int4"
     for name, workload in models.TRAINING.items():
-        add(f"train {name}", models.train, workload, ["", *ours[:1]])
+        quantized = [int4] if workload.lora_rank else []
+        add(f"train {name}", models.train, workload, ["", *ours[:1], *quantized])
     for title, count in ("decode 1B", 4 if small else 64), ("prompt 1B", 0):
-        add(title, partial(models.generate, count=count), models.DECODING, ["", *ours])
+        add(title, partial(models.generate, count=count), models.DECODING, ["", *ours, int4])
     # Liger changes transformers' own functions, so it comes after the stock models.
     for name in ["small Llama", "1B LoRA"] if not ours and find_spec("liger_kernel") else []:
         add(f"train {name}", models.train, models.TRAINING[name], ["Liger"])

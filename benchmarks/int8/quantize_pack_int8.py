@@ -53,9 +53,18 @@ def on_resident(rows: int, columns: int) -> Contender:
     return Contender("quantize_pack_int8", "vulkan", lambda _: gpuops.quantize_pack_int8(x), check)
 
 
+def from_c4(rows: int, columns: int) -> Contender:
+    block = torch.randn(TILE_ROWS, columns, dtype=torch.bfloat16)
+    matrix = repeated(block, rows, torch.clone)
+    x = gpuops.resident(matrix.unflatten(1, (-1, 4)).transpose(0, 1).contiguous())
+    quantize = functools.partial(gpuops.quantize_pack_int8, x, layout="c4")
+    return Contender("quantize_pack_int8, c4", "vulkan", lambda _: quantize(), checker(block, rows))
+
+
 def contenders(rows: int, columns: int) -> Iterator[Contender]:
     yield from device_copies(rows * columns * 3 + rows * (columns // TILE_COLUMNS * 4 + 8))
     yield on_resident(rows, columns)
+    yield from_c4(rows, columns)
     block = torch.randn(TILE_ROWS, columns, dtype=torch.bfloat16)
     check = checker(block, rows)
     x = repeated(block.to("cuda" if HAS_CUDA else "cpu"), rows, torch.clone)

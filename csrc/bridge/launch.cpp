@@ -286,7 +286,7 @@ void Launch::record(const vulkan::Specialization& kernel, std::span<const std::b
   for (const Scope* bound : {&scopes_->whole, &scopes_->pending}) {
     for (const auto& buffer : bound->buffers) context_.queue.use(buffer);
   }
-  context_.queue.dispatch(kernel, push, groups, independent);
+  context_.queue.dispatch(kernel, push, groups, independent, textures_);
   if (is_streamed()) context_.stream.count_command();
 }
 

@@ -17,7 +17,8 @@
 
 namespace gpuops::vulkan {
 struct Span;
-}
+class Textures;
+}  // namespace gpuops::vulkan
 
 namespace gpuops::bridge {
 
@@ -77,6 +78,9 @@ class Launch {
   Address constants(const Parameters& parameters) {
     return write_constants(std::as_bytes(std::span(&parameters, 1)));
   }
+
+  // For the kernels that use textures. The launch must not be one that may overlap others.
+  void bind(std::shared_ptr<const vulkan::Textures> textures) { textures_ = std::move(textures); }
 
   // See Context::fault_slot.
   Address fault_slot(const char* message);
@@ -144,6 +148,7 @@ class Launch {
   Link& link_;
   Graph* graph_;  // takes the commands instead of the queue, during a capture
   std::unique_ptr<Scopes> scopes_;
+  std::shared_ptr<const vulkan::Textures> textures_;
   Footprint footprint_;
   int64_t pending_traffic_ = 0;
   bool in_chunk_ = false;

@@ -29,7 +29,7 @@ void for_tensor_arguments(const c10::OperatorHandle& op, torch::jit::Stack& stac
 }
 
 std::string_view short_name(const c10::OperatorHandle& op) {
-  if (op.schema().name() == "gpuops::_cross_entropy_single_pass") return "fused_cross_entropy_";
+  if (op.schema().name().ends_with("_cross_entropy_single_pass")) return "fused_cross_entropy_";
   return std::string_view(op.schema().name()).substr(std::string_view("gpuops::").size());
 }
 

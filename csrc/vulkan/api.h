@@ -33,6 +33,7 @@ void check(VkResult result, const char* call);
   X(GetPhysicalDeviceExternalBufferProperties) \
   X(GetPhysicalDeviceExternalSemaphoreProperties) \
   X(GetPhysicalDeviceFeatures2) \
+  X(GetPhysicalDeviceImageFormatProperties) \
   X(GetPhysicalDeviceMemoryProperties) \
   X(GetPhysicalDeviceMemoryProperties2) \
   X(GetPhysicalDeviceProperties) \
@@ -41,9 +42,12 @@ void check(VkResult result, const char* call);
 
 #define GPUOPS_DEVICE_FUNCTIONS(X) \
   X(AllocateCommandBuffers) \
+  X(AllocateDescriptorSets) \
   X(AllocateMemory) \
   X(BeginCommandBuffer) \
   X(BindBufferMemory) \
+  X(BindImageMemory) \
+  X(CmdBindDescriptorSets) \
   X(CmdBindPipeline) \
   X(CmdCopyBuffer) \
   X(CmdDispatch) \
@@ -56,13 +60,21 @@ void check(VkResult result, const char* call);
   X(CreateBuffer) \
   X(CreateCommandPool) \
   X(CreateComputePipelines) \
+  X(CreateDescriptorPool) \
+  X(CreateDescriptorSetLayout) \
+  X(CreateImage) \
+  X(CreateImageView) \
   X(CreatePipelineLayout) \
   X(CreateQueryPool) \
   X(CreateSemaphore) \
   X(CreateShaderModule) \
   X(DestroyBuffer) \
   X(DestroyCommandPool) \
+  X(DestroyDescriptorPool) \
+  X(DestroyDescriptorSetLayout) \
   X(DestroyDevice) \
+  X(DestroyImage) \
+  X(DestroyImageView) \
   X(DestroyPipeline) \
   X(DestroyPipelineLayout) \
   X(DestroyQueryPool) \
@@ -74,6 +86,7 @@ void check(VkResult result, const char* call);
   X(GetBufferDeviceAddress) \
   X(GetBufferMemoryRequirements) \
   X(GetDeviceQueue) \
+  X(GetImageMemoryRequirements) \
   X(GetMemoryFdKHR) \
   X(GetMemoryHostPointerPropertiesEXT) \
   X(GetQueryPoolResults) \
@@ -85,6 +98,7 @@ void check(VkResult result, const char* call);
   X(QueueSubmit) \
   X(ResetCommandPool) \
   X(SignalSemaphore) \
+  X(UpdateDescriptorSets) \
   X(WaitSemaphores)
 // clang-format on
 

@@ -25,6 +25,7 @@ struct Specialization {
   std::array<uint32_t, kMaxConstants> constants{};  // by constant_id
 
   uint32_t threads() const { return constants[0]; }
+  bool uses_textures() const { return variant.starts_with("texture"); }
   std::string name() const {
     return std::string(shader).append(variant.empty() ? "" : "_").append(variant);
   }

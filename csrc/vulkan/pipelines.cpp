@@ -15,12 +15,26 @@ constexpr int64_t kMaxPipelines = 2048;
 
 }  // namespace
 
-Pipelines::Pipelines(const Device& device) : device_(device) {
+Pipelines::Pipelines(const Device& device)
+    : device_(device), layout_(make_layout(VK_NULL_HANDLE)) {}
+
+Pipelines::Layout Pipelines::make_layout(VkDescriptorSetLayout set) const {
   const VkPushConstantRange range{.stageFlags = VK_SHADER_STAGE_COMPUTE_BIT, .size = kPushBytes};
   const VkPipelineLayoutCreateInfo create{.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
+                                          .setLayoutCount = set != VK_NULL_HANDLE ? 1U : 0U,
+                                          .pSetLayouts = &set,
                                           .pushConstantRangeCount = 1,
                                           .pPushConstantRanges = &range};
-  layout_ = {device, device.api().CreatePipelineLayout, create, "vkCreatePipelineLayout"};
+  return {device_, device_.api().CreatePipelineLayout, create, "vkCreatePipelineLayout"};
+}
+
+VkPipelineLayout Pipelines::layout(const Specialization& kernel) {
+  if (!kernel.uses_textures()) return layout_.get();
+  if (texture_layout_.get() == VK_NULL_HANDLE) {
+    texture_bindings_ = texture_bindings(device_);
+    texture_layout_ = make_layout(texture_bindings_.get());
+  }
+  return texture_layout_.get();
 }
 
 VkPipeline Pipelines::get(const Specialization& kernel, uint64_t user, uint64_t completed) {
@@ -43,7 +57,7 @@ void Pipelines::make_room(uint64_t completed) {
   }
 }
 
-Pipelines::Pipeline Pipelines::compile(const Specialization& kernel) const {
+Pipelines::Pipeline Pipelines::compile(const Specialization& kernel) {
   const auto spirv = embedded_spirv().at(kernel.name());
   const DeviceInfo& info = device_.info();
   if (kernel.threads() > info.max_threads) {
@@ -75,7 +89,7 @@ Pipelines::Pipeline Pipelines::compile(const Specialization& kernel) const {
                 .module = shader.get(),
                 .pName = "main",
                 .pSpecializationInfo = &specialization},
-      .layout = layout()};
+      .layout = layout(kernel)};
   VkPipelineShaderStageRequiredSubgroupSizeCreateInfoEXT width{
       .sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO_EXT,
       .requiredSubgroupSize = info.subgroup_size};

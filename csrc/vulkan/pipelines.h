@@ -1,11 +1,12 @@
-// Compute pipelines, compiled on first use and kept while recently used. All share one layout: push
-// constants and nothing else.
+// Compute pipelines, compiled on first use and kept while recently used. All take push constants,
+// and only those that use textures take anything else.
 #pragma once
 
 #include <map>
 
 #include "vulkan/device.h"
 #include "vulkan/kernel.h"
+#include "vulkan/textures.h"
 
 namespace gpuops::vulkan {
 
@@ -15,23 +16,27 @@ class Pipelines {
 
   explicit Pipelines(const Device& device);
 
-  VkPipelineLayout layout() const { return layout_.get(); }
+  VkPipelineLayout layout(const Specialization& kernel);
   // For the submission numbered `user`. Those up to `completed` need their pipelines no more.
   VkPipeline get(const Specialization& kernel, uint64_t user, uint64_t completed);
 
  private:
   using Pipeline = Owned<VkPipeline, &DeviceApi::DestroyPipeline>;
+  using Layout = Owned<VkPipelineLayout, &DeviceApi::DestroyPipelineLayout>;
 
   struct Entry {
     Pipeline pipeline;
     uint64_t last_user = 0;
   };
 
-  Pipeline compile(const Specialization& kernel) const;
+  Layout make_layout(VkDescriptorSetLayout set) const;
+  Pipeline compile(const Specialization& kernel);
   void make_room(uint64_t completed);
 
   const Device& device_;
-  Owned<VkPipelineLayout, &DeviceApi::DestroyPipelineLayout> layout_;
+  Layout layout_;
+  TextureBindings texture_bindings_;  // these two are made on first use
+  Layout texture_layout_;
   std::map<Specialization, Entry> cache_;
 };
 

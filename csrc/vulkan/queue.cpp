@@ -128,7 +128,7 @@ void Queue::write(const Span& to, std::span<const std::byte> bytes) {
 }
 
 void Queue::dispatch(const Specialization& kernel, std::span<const std::byte> push, uint64_t groups,
-                     bool independent) {
+                     bool independent, const std::shared_ptr<const Textures>& textures) {
   if (groups == 0) return;
   // Shaders number their workgroups row by row (`group_index`) and ignore the surplus.
   const auto widest = static_cast<uint64_t>(
@@ -143,12 +143,24 @@ void Queue::dispatch(const Specialization& kernel, std::span<const std::byte> pu
   const bool timed = profiling();
   VkCommandBuffer commands = enter(Phase::Dispatch, independent && !timed);
   api.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
-  api.CmdPushConstants(commands, pipelines_.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0,
+  VkPipelineLayout layout = pipelines_.layout(kernel);
+  if (kernel.uses_textures()) {
+    recording_->textures.push_back(textures);
+    VkDescriptorSet descriptors = textures->descriptors();
+    api.CmdBindDescriptorSets(commands, VK_PIPELINE_BIND_POINT_COMPUTE, layout, 0, 1, &descriptors,
+                              0, nullptr);
+  }
+  api.CmdPushConstants(commands, layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
                        static_cast<uint32_t>(push.size()), push.data());
   if (timed) retrying([&] { recording_->stopwatch.before(commands, kernel, groups); });
   api.CmdDispatch(commands, static_cast<uint32_t>(width), static_cast<uint32_t>(height), 1);
   if (timed) recording_->stopwatch.after(commands);
   ++counters.dispatches;
+}
+
+void Queue::prepare(const std::shared_ptr<const Textures>& textures) {
+  recording().textures.push_back(textures);
+  textures->record_first_use(enter(Phase::Separated, false));
 }
 
 void Queue::stamp(const std::shared_ptr<const Timestamp>& timestamp) {
@@ -231,6 +243,7 @@ void Queue::retire(Ticket completed) {
 
 void Queue::recycle(std::unique_ptr<Batch> batch) {
   batch->buffers.clear();
+  batch->textures.clear();
   batch->timestamps.clear();
   batch->stopwatch.clear();
   idle_.push_back(std::move(batch));

@@ -50,7 +50,9 @@ class Queue {
   void write(const Span& to, std::span<const std::byte> bytes);
   void download(const Span& from, const Span& to, uint64_t bytes);
   void dispatch(const Specialization& kernel, std::span<const std::byte> push, uint64_t groups,
-                bool independent);
+                bool independent, const std::shared_ptr<const Textures>& textures = {});
+  // Makes new textures ready for kernels.
+  void prepare(const std::shared_ptr<const Textures>& textures);
   void stamp(const std::shared_ptr<const Timestamp>& timestamp);
   // Keeps the next transfer from overlapping the earlier ones.
   void separate() {
@@ -85,6 +87,7 @@ class Queue {
     Owned<VkCommandPool, &DeviceApi::DestroyCommandPool> pool;
     VkCommandBuffer commands = VK_NULL_HANDLE;
     std::vector<std::shared_ptr<const Buffer>> buffers;
+    std::vector<std::shared_ptr<const Textures>> textures;
     std::vector<std::shared_ptr<const Timestamp>> timestamps;
     Stopwatch stopwatch;
     Ticket ticket = 0;

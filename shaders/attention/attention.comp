@@ -38,21 +38,50 @@ uint item_of(uint quad) {
   return (quad / CACHE_QUADS * LANES + lane) * CACHE_ITEMS + quad % CACHE_QUADS * 4;
 }
 
-#define FETCH(held, held_scale, cache, scales, vectors, dim, first, end)                        \
-  [[unroll]] for (uint u = 0; u < KEYS; ++u) {                                                  \
-    uint key = first + u * WAYS;                                                                \
-    uint slot = slot_of(band, key, capacity);                                                   \
-    if (FEW_REGISTERS) held_scale[u] = 0;                                                       \
-    [[unroll]] for (uint i = 0; i < vectors; ++i) {                                             \
-      uint item = item_of(i * CACHE_QUADS);                                                     \
-      if (FEW_REGISTERS) held[u * vectors + i] = uvec4(0);                                      \
-      if (key < end && ((i + 1) * LANES * CACHE_ITEMS <= dim || item < dim)) {                  \
-        held[u * vectors + i] =                                                                 \
-            load_items(cache.address + slot * cache.token, cache.item, CACHE_BYTES, item, dim); \
-      }                                                                                         \
-    }                                                                                           \
-    if (CACHE_TYPE == INT8 && key < end)                                                        \
-      held_scale[u] = Float(scales.address + slot * scales.token).value;                        \
+#ifdef TEXELS
+#include "../kv_cache/texels.glsl"
+
+Pages pages;
+uint head_page;
+
+uvec4 load_texel(bool of_values, ivec3 place) {
+  if (of_values) return imageLoad(v_texture, place);
+  return imageLoad(k_texture, place);
+}
+
+// The same 16 bytes as load_items gives.
+uvec4 load_texels(bool of_values, uint slot, uint item, uint dim) {
+  ivec3 place = first_texel(pages, head_page, slot, (dim + 3) / 4) + ivec3(item / 4, 0, 0);
+  uvec4 first = load_texel(of_values, place);
+  if (CACHE_TYPE == FLOAT32) return first;
+  bool has_second = item + 4 < dim;
+  uvec4 second = load_texel(of_values, place + ivec3(has_second, 0, 0));
+  return uvec4(as_words(first), has_second ? as_words(second) : uvec2(0));
+}
+
+#define LOAD_KEY(slot, item) load_texels(false, slot, item, K_DIM)
+#define LOAD_VALUE(slot, item) load_texels(true, slot, item, V_DIM)
+#else
+#define LOAD_KEY(slot, first) \
+  load_items(k.address + slot * k.token, k.item, CACHE_BYTES, first, K_DIM)
+#define LOAD_VALUE(slot, first) \
+  load_items(v.address + slot * v.token, v.item, CACHE_BYTES, first, V_DIM)
+#endif
+
+#define FETCH(held, held_scale, load, scales, vectors, dim, first, end)        \
+  [[unroll]] for (uint u = 0; u < KEYS; ++u) {                                 \
+    uint key = first + u * WAYS;                                               \
+    uint slot = slot_of(band, key, capacity);                                  \
+    if (FEW_REGISTERS) held_scale[u] = 0;                                      \
+    [[unroll]] for (uint i = 0; i < vectors; ++i) {                            \
+      uint item = item_of(i * CACHE_QUADS);                                    \
+      if (FEW_REGISTERS) held[u * vectors + i] = uvec4(0);                     \
+      if (key < end && ((i + 1) * LANES * CACHE_ITEMS <= dim || item < dim)) { \
+        held[u * vectors + i] = load(slot, item);                              \
+      }                                                                        \
+    }                                                                          \
+    if (CACHE_TYPE == INT8 && key < end)                                       \
+      held_scale[u] = Float(scales.address + slot * scales.token).value;       \
   }
 
 void load_query(uint row, Address head) {
@@ -65,7 +94,7 @@ void load_query(uint row, Address head) {
 }
 
 void score(uint first, uint end) {
-  if (FEW_REGISTERS) FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first, end);
+  if (FEW_REGISTERS) FETCH(k_held, k_scale, LOAD_KEY, k_scales, K_VECTORS, K_DIM, first, end);
   [[unroll]] for (uint u = 0; u < KEYS; ++u) {
     [[unroll]] for (uint r = 0; r < ROWS; ++r)
       scores[u * ROWS + r] = 0;
@@ -80,7 +109,7 @@ void score(uint first, uint end) {
       scores[u * ROWS + r] *= k_scale[u];
   }
   if (!FEW_REGISTERS)
-    FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first + p.splits * STEP, end);
+    FETCH(k_held, k_scale, LOAD_KEY, k_scales, K_VECTORS, K_DIM, first + p.splits * STEP, end);
   [[unroll]] for (uint i = 0; i < KEYS * ROWS; ++i) {
     [[unroll]] for (uint step = 1; step < LANES; step *= 2)
       scores[i] += subgroupShuffleXor(scores[i], step);
@@ -136,15 +165,15 @@ void attend(uint first, uint end, uint steps) {
     v_held[i] = uvec4(0);
   [[unroll]] for (uint u = 0; u < KEYS; ++u)
     k_scale[u] = v_scale[u] = 0;
-  if (!FEW_REGISTERS) FETCH(k_held, k_scale, k, k_scales, K_VECTORS, K_DIM, first, end);
-  if (!FEW_REGISTERS) FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first, end);
+  if (!FEW_REGISTERS) FETCH(k_held, k_scale, LOAD_KEY, k_scales, K_VECTORS, K_DIM, first, end);
+  if (!FEW_REGISTERS) FETCH(v_held, v_scale, LOAD_VALUE, v_scales, V_VECTORS, V_DIM, first, end);
   [[dont_unroll]] for (; steps > 0; --steps, first += p.splits * STEP) {
     score(first, end);
     raise_maxima();
-    if (FEW_REGISTERS) FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first, end);
+    if (FEW_REGISTERS) FETCH(v_held, v_scale, LOAD_VALUE, v_scales, V_VECTORS, V_DIM, first, end);
     accumulate();
     if (!FEW_REGISTERS)
-      FETCH(v_held, v_scale, v, v_scales, V_VECTORS, V_DIM, first + p.splits * STEP, end);
+      FETCH(v_held, v_scale, LOAD_VALUE, v_scales, V_VECTORS, V_DIM, first + p.splits * STEP, end);
   }
 }
 
@@ -210,6 +239,10 @@ void main() {
   capacity = p.problem.capacity;
   k = cache_head(p.problem.k, sequence, head);
   v = cache_head(p.problem.v, sequence, head);
+#ifdef TEXELS
+  pages = p.problem.pages;
+  head_page = first_page(pages, p.first_sequence + sequence, head);
+#endif
   if (CACHE_TYPE == INT8) {
     k_scales = cache_head(p.problem.k_scales, sequence, head);
     v_scales = cache_head(p.problem.v_scales, sequence, head);

@@ -1,5 +1,5 @@
 // The interface of cached_attention's kernels. See attention.glsl.
-#include "../common/interface.h"
+#include "../kv_cache/texels.h"
 
 BEGIN_FAMILY(attention);
 
@@ -61,6 +61,7 @@ READ_ONLY IN_MEMORY(8, Problem) {
   int window;
   Heads mask;  // a byte for each position, which is 0 if that is hidden
   int64_t mask_length;
+  Pages pages;  // of caches that are textures, which have no `k` and `v`
 };
 
 struct Parameters {

@@ -20,6 +20,7 @@ CONSTANT(9, bool, SUMS, false);
 CONSTANT(10, bool, WHOLE_VECTORS, true);  // rows are aligned and end with a vector
 // A row is one whole batch of whole tiles. Instructions bound the kernel, and many are checks.
 CONSTANT(11, bool, EXACT, false);
+CONSTANT(12, bool, C4, false);  // a row's quads lie `quad_stride` apart
 END_CONSTANTS;
 
 // The packed layout: int8 [row tiles, column tiles, tile_rows, tile_columns], contiguous.
@@ -33,6 +34,7 @@ struct Tiles {
 
 struct QuantizeParameters {
   Rows x;
+  uint64_t quad_stride;
   Tiles tiles;
   Address sums;
   uint64_t sums_stride;  // in bytes, between column tiles

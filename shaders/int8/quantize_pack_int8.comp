@@ -27,10 +27,20 @@ bool has_vector(uint vector) {
   return EXACT || vector < ceil_div(p.columns, VECTOR_ITEMS);
 }
 
+// Neighbouring rows have neighbouring quads, so a workgroup's rows share each sector.
+uvec4 load_c4_vector(Address row, uint vector) {
+  uint last = (p.columns - 1) / 4;
+  uvec4 bits = load_unit(row + min(vector * VECTOR_QUADS, last) * p.quad_stride, 4 * ITEM_BYTES);
+  if (TYPE != FLOAT32) bits.zw = Pair(row + min(2 * vector + 1, last) * p.quad_stride).value;
+  return bits;
+}
+
 void load_batch(Address row, uint first) {
   [[unroll]] for (uint i = 0; i < HELD; ++i) {
     uint vector = first + i * ROW_THREADS;
-    if (!WHOLE_VECTORS) {
+    if (C4) {
+      held[i] = load_c4_vector(row, vector);
+    } else if (!WHOLE_VECTORS) {
       // Behind a branch, the shifts would wait for each load in turn.
       held[i] = load_vector(row, min(vector, (p.columns - 1) / VECTOR_ITEMS), p.columns, false);
     } else if (has_vector(vector)) {

@@ -1,9 +1,10 @@
-// Checks each target and writes it to its row's state. sums[g] is the weight of the targets among
-// workgroup g's THREADS * PER_THREAD rows: the denominator of the mean.
+// Checks each target and writes it to its row's state, if there is one. sums[g] is the weight of
+// the targets among workgroup g's THREADS * PER_THREAD rows: the denominator of the mean.
 #include "parameters.h"
 #include "../common/fault.glsl"
 #include "../common/floats.glsl"
 #include "reduce.glsl"
+#include "targets.glsl"
 
 PUSH_CONSTANTS(TargetParameters);
 
@@ -14,7 +15,7 @@ void main() {
   int64_t targets[PER_THREAD];
   [[unroll]] for (uint i = 0; i < PER_THREAD; ++i) {
     uint row = first + i * THREADS;
-    if (row < p.rows) targets[i] = load_index(p.target, row, INDEX_BYTES);
+    if (row < p.rows) targets[i] = load_target(p.target, row, INDEX_BYTES);
   }
   float total = 0;
   [[unroll]] for (uint i = 0; i < PER_THREAD; ++i) {
@@ -31,7 +32,7 @@ void main() {
     } else {
       total += WEIGHT_TYPE == ABSENT ? 1 : load_float(WEIGHT_TYPE, p.weight, target);
     }
-    State(at(p.state, row, STATE_BYTES)).target = target;
+    if (p.state != 0) State(at(p.state, row, STATE_BYTES)).target = target;
   }
   total = workgroup_sum(total);
   if (gl_LocalInvocationIndex == 0) Float(at(p.sums, group_index(), 4)).value = total;

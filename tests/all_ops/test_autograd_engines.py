@@ -12,6 +12,8 @@ LOSSES = {
     "single pass": lambda x, w: gpuops.fused_cross_entropy_(x @ w.t(), TARGET, softcap=9.0),
     "float16": lambda x, w: gpuops.fused_cross_entropy_((x @ w.t()).half(), TARGET, grad_scale=4.0),
     "stats": lambda x, w: gpuops.fused_cross_entropy(x @ w.t(), TARGET, return_stats=True)[0],
+    "soft": lambda x, w: gpuops.fused_cross_entropy(x @ w.t(), torch.ones(4, 6)),
+    "columns": lambda x, w: gpuops.fused_cross_entropy_(w @ x.t(), TARGET, class_dim=0),
     "linear": lambda x, w: gpuops.linear_cross_entropy(x, w, TARGET),
     "rows": lambda x, w: gpuops.linear_cross_entropy(x, w, TARGET, reduction="none").sum(),
     "int8": lambda x, w: gpuops.int8_linear(x, gpuops.quantize_pack_int8(w.detach())).sum(),

@@ -366,6 +366,22 @@ def opcheck_cases(device):
         "loss": (ops.fused_cross_entropy.default, (leaf, target, weight), OPTIONS),
         "row losses": (ops.fused_cross_entropy.default, (leaf, target), {"reduction": "none"}),
         "single pass": (ops.fused_cross_entropy_.default, (logits, target), {"grad_scale": 2.0}),
+        "images": (
+            ops.fused_cross_entropy.default,
+            (leaf, target.new_ones(2, 20)),
+            {"class_dim": 1},
+        ),
+        "probabilities": (
+            ops.fused_cross_entropy.default,
+            (leaf, leaf.detach().exp().requires_grad_()),
+            {"class_dim": 2},
+        ),
+        "soft single pass": (
+            ops.fused_cross_entropy_.default,
+            (logits, logits.exp()),
+            {"class_dim": 1},
+        ),
+        "c4": (ops.quantize_pack_int8.default, (value[0],), {"layout": "c4", "columns": 11}),
         "linear": (ops.linear_cross_entropy.default, (leaf, square, target), OPTIONS),
         "cache": (ops.kv_cache_update.default, (cache, value, 1), {}),
         "cache by tensor": (ops.kv_cache_update.tensor, (cache, value, starts), {"ring": True}),

@@ -37,9 +37,14 @@ def assert_refused(op, place, name, tensor, reason):
     assert all(same_bits(inputs[name], case.inputs[name]) for name in inputs)
 
 
+def as_array(tensor):
+    """NumPy has no bfloat16."""
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
 def mapped(tensor, path, mode):
-    np.save(path, tensor.numpy())
-    return torch.from_numpy(np.load(path, mmap_mode=mode))
+    np.save(path, as_array(tensor))
+    return torch.from_numpy(np.load(path, mmap_mode=mode)).view(tensor.dtype)
 
 
 def misaligned(tensor, _):
@@ -48,7 +53,7 @@ def misaligned(tensor, _):
 
 
 OWNERS = {
-    "numpy": lambda tensor, _: torch.from_numpy(tensor.numpy().copy()),
+    "numpy": lambda tensor, _: torch.from_numpy(as_array(tensor).copy()).view(tensor.dtype),
     "file": lambda tensor, path: mapped(tensor, path, "r+"),
     "private mapping": lambda tensor, path: mapped(tensor, path, "c"),
     "shared": lambda tensor, _: tensor.clone().share_memory_(),
@@ -97,7 +102,9 @@ def test_negated_views_are_read_by_value_and_not_written(op, place, inference):
     case = case_of(op)
     # Gradients cannot be checked in inference mode.
     layers = "fused_cross_entropy", "rms_norm", "gated_activation", "rope"
-    with torch.inference_mode(inference and op not in layers and not op.startswith("linear_")):
+    with torch.inference_mode(
+        inference and op.split()[0] not in layers and not op.startswith("linear_")
+    ):
         views = {name: negated(tensor) for name, tensor in case.placed(place).items()}
         case.run(place, **{n: t for n, t in views.items() if n not in case.written})
         for name in case.written:

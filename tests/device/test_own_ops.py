@@ -30,6 +30,44 @@ def test_torchs_cross_entropy_is_the_fused_loss_with_torchs_dtype(dtype):
         assert F.cross_entropy(moved, moved_target).dtype == torch.float32
 
 
+FORMS = {
+    "images": lambda: (torch.randn(2, 5, 3, 4), torch.randint(5, (2, 3, 4))),
+    "transposed": lambda: (torch.randn(2, 5, 5).transpose(1, 2), torch.randint(5, (2, 5))),
+    "probabilities": lambda: (torch.randn(3, 5), torch.rand(3, 5).softmax(1)),
+    "image probabilities": lambda: (torch.randn(2, 5, 7), torch.rand(2, 5, 7)),
+    "one row": lambda: (torch.randn(5), torch.tensor(3)),
+    "uint8": lambda: (torch.randn(3, 5), torch.tensor([4, 0, 2], dtype=torch.uint8)),
+}
+
+
+def loss_and_gradients(tensors, device, second, **options):
+    tensors = [t.to(device, copy=True).requires_grad_(t.is_floating_point()) for t in tensors]
+    leaves = [each for each in tensors if each.requires_grad]
+    loss = F.cross_entropy(*tensors, torch.linspace(0.5, 2, 5).to(device), **options)
+    gradients = torch.autograd.grad(loss.square().sum(), leaves, create_graph=second)
+    if second:
+        gradients = torch.autograd.grad(sum(each.square().sum() for each in gradients), leaves)
+    return [each.cpu() for each in (loss, *gradients)]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_torchs_cross_entropy_is_fused(form, reduction):
+    tensors, options = FORMS[form](), {"reduction": reduction, "label_smoothing": 0.1}
+    with gpuops.profile() as profile:
+        actual = loss_and_gradients(tensors, "vulkan", False, **options)
+    names = " ".join(kernel.name for kernel in profile.kernels)
+    assert "cross_entropy" in names and "normalize_" not in names
+    torch.testing.assert_close(actual, loss_and_gradients(tensors, "cpu", False, **options))
+
+
+@pytest.mark.parametrize("form", ["images", "image probabilities", "one row"])
+def test_every_form_has_a_second_derivative(form):
+    tensors = FORMS[form]()
+    actual, expected = (loss_and_gradients(tensors, device, True) for device in ("vulkan", "cpu"))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("leaf", [False, True])
 def test_torchs_cross_entropy_has_a_second_derivative(leaf):
     def penalty_gradient(logits, target):

@@ -70,7 +70,8 @@ def use_small_downloads(monkeypatch, folder):
     def model(name, **options):
         if Path(name).is_dir():
             return load(name, **options)
-        return tiny_model("gpt2" if "gpt2" in name else "llama").eval()
+        tiny_model("gpt2" if "gpt2" in name else "llama").save_pretrained("download")
+        return load("download", **options)
 
     def tokenizer(name):
         words = tokenizers.models.WordLevel({str(i): i for i in range(VOCABULARY)}, unk_token="3")
@@ -134,8 +135,9 @@ def parameters(function):
 
 
 def assert_real_signature(name, written):
-    """`...` stands for the keywords of `fused_cross_entropy`."""
-    shared = [p for p in parameters(gpuops.fused_cross_entropy) if p.kind == p.KEYWORD_ONLY]
+    """`...` stands for the keywords of `fused_cross_entropy` that all three losses have."""
+    keywords = [p for p in parameters(gpuops.fused_cross_entropy) if p.kind == p.KEYWORD_ONLY]
+    shared = [p for p in keywords if p.name != "class_dim"]
     written = written.replace("...", ", ".join(map(str, shared)))
     documented = eval(f"(lambda {written}: None)", {"torch": torch})
     real = operator.attrgetter(name.removeprefix("gpuops."))(gpuops)

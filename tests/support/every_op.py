@@ -55,6 +55,23 @@ def loss(rows=9, width=50, *, single_pass):
     return Case(inputs, call, check, ("logits",) if single_pass else ())
 
 
+def soft_loss(rows=9, width=50):
+    values, target = torch.randn(rows, width), torch.rand(rows, width)
+    leaves = [each.double().requires_grad_() for each in (values, target)]
+    exact = torch.nn.functional.cross_entropy(*leaves)
+    expected = [each.float() for each in (exact.detach(), *torch.autograd.grad(exact, leaves))]
+
+    def call(logits, target):
+        leaves = [each.detach().requires_grad_() for each in (logits, target)]
+        loss = gpuops.fused_cross_entropy(*leaves)
+        return loss, *torch.autograd.grad(loss, leaves)
+
+    def check(*results):
+        torch.testing.assert_close(list(map(host, results)), expected, rtol=1e-5, atol=1e-5)
+
+    return Case({"logits": values, "target": target}, call, check)
+
+
 def linear_loss(rows=9, width=50):
     given = head((rows,), 16, width)
     expected, exact, terms = linear_reference(given)
@@ -274,6 +291,7 @@ def round_trip(rows=9, width=50):
 OPS = {
     "fused_cross_entropy": partial(loss, single_pass=False),
     "fused_cross_entropy_": partial(loss, single_pass=True),
+    "fused_cross_entropy with probabilities": soft_loss,
     "linear_cross_entropy": linear_loss,
     "linear_log_probs": log_probs,
     "linear_distillation_loss": distillation,

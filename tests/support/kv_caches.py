@@ -47,7 +47,8 @@ class Tokens:
             self.q[:, start:end], self.k, self.v, start, window=cache.window, **options
         )
         assert_attention(result, expected)
-        assert cache.length == end
+        assert cache.cursor[-1] == end  # a cache from a TorchScript file has no `length`
+        assert getattr(cache, "length", end) == end
         return result
 
 

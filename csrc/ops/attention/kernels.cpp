@@ -41,7 +41,7 @@ shader::Indices bind_indices(Launch& launch, const Tensor& indices, int64_t othe
 shader::Problem bind_problem(Launch& launch, const Problem& problem, bridge::Chunk slots) {
   // Only `slots` are bound, but kernels count from slot 0.
   const auto bind_cache = [&](const Tensor& cache) -> Heads {
-    if (!cache.defined()) return {};
+    if (!cache.defined() || problem.textures != nullptr) return {};
     // Nothing is read then, but lavapipe loads even in a branch that no lane takes.
     if (slots.count == 0) return {launch.scratch(16)};
     Heads heads = bind(launch, bridge::read(cache, Layout::Strided)
@@ -63,7 +63,8 @@ shader::Problem bind_problem(Launch& launch, const Problem& problem, bridge::Chu
           .capacity = u32(problem.capacity()),
           .window = static_cast<int32_t>(problem.window),
           .mask = masked ? bind(launch, bridge::read(problem.key_mask)) : Heads{},
-          .mask_length = masked ? problem.key_mask.size(1) : 0};
+          .mask_length = masked ? problem.key_mask.size(1) : 0,
+          .pages = problem.textures != nullptr ? problem.textures->pages() : Pages{}};
 }
 
 Shape shape_of(const Problem& problem, const shader::Problem& bound, int64_t keys) {
@@ -78,11 +79,13 @@ Shape shape_of(const Problem& problem, const shader::Problem& bound, int64_t key
           .v_dim = v.size(3),
           .keys = keys,
           .capped = problem.softcap != 0,
-          .whole_vectors = has_whole_vectors(bound.k, k.size(3), k.element_size()) &&
-                           has_whole_vectors(bound.v, v.size(3), v.element_size()),
+          .whole_vectors = problem.textures != nullptr ||
+                           (has_whole_vectors(bound.k, k.size(3), k.element_size()) &&
+                            has_whole_vectors(bound.v, v.size(3), v.element_size())),
           .short_strides = (bound.k.token | bound.v.token | bound.k_scales.token |
                             bound.v_scales.token) <= UINT32_MAX,
-          .masked = bound.mask_length > 0};
+          .masked = bound.mask_length > 0,
+          .textures = problem.textures != nullptr ? problem.textures->variant() : ""};
 }
 
 void record_few_tokens(Launch& launch, const Shape& shape, Parameters p) {

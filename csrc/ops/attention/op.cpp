@@ -136,7 +136,7 @@ void run(const Checker& check, const Problem& problem, const std::array<Tensor, 
               problem.query.size(2));
   const KeyRange keys = find_keys(problem);
   std::optional<kv_cache::Update> update;
-  if (fresh[0].defined()) {
+  if (fresh[0].defined() && problem.textures == nullptr) {
     const at::TensorList scales =
         problem.scales[0].defined() ? at::TensorList(problem.scales) : at::TensorList();
     kv_cache::check_memory(check, problem.caches, scales,
@@ -154,6 +154,8 @@ void run(const Checker& check, const Problem& problem, const std::array<Tensor, 
   }
   bridge::Launch launch(result.device());
   if (update) update->record(launch);
+  if (problem.textures != nullptr)
+    problem.textures->record_write(launch, fresh, problem.positions.start);
   if (result.numel() > 0) record(launch, problem, keys, result);
   launch.finish();
 }
@@ -165,30 +167,14 @@ Tensor attend(const Tensor& query, const Tensor& k_cache, const Tensor& v_cache,
               std::optional<int64_t> window, bool ring, std::optional<double> softcap,
               const OptionalTensor& first_pos, const OptionalTensor& k_scales,
               const OptionalTensor& v_scales, const OptionalTensor& key_mask) {
-  const Checker check(kOp, "query", query);
   Problem problem{.query = query,
                   .caches = {k_cache, v_cache},
                   .scales = {or_undefined(k_scales), or_undefined(v_scales)},
                   .positions = kv_cache::positions_from<kMeta>(input_pos, ring),
                   .first_pos = or_undefined(first_pos),
-                  .key_mask = or_undefined(key_mask),
-                  .softcap = softcap.value_or(0)};
+                  .key_mask = or_undefined(key_mask)};
   const std::array fresh{or_undefined(key), or_undefined(value)};
-  check_shapes(check, problem, fresh);
-  check_options(scale, window, ring, softcap);
-  const std::array sizes{query.sym_size(0), query.sym_size(1), query.sym_size(2),
-                         v_cache.sym_size(3)};
-  if (kMeta) return at::empty_symint(sizes, query.options());
-
-  TORCH_CHECK(!ring || window <= problem.capacity() - problem.tokens() + 1, kOp,
-              ": expected a ring of at least window + seq - 1 positions, got ", problem.capacity(),
-              " for a window of ", window.value_or(0), " and ", problem.tokens(),
-              " token(s); pass fewer tokens at a time");
-  problem.window = std::min(window.value_or(INT64_MAX), problem.capacity());
-  problem.scale = scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))));
-  Tensor result = bridge::empty_beside(query, C10_AS_INTARRAYREF_SLOW(sizes), query.scalar_type());
-  run(check, problem, fresh, result);
-  return result;
+  return solve(std::move(problem), fresh, scale, window, softcap, kMeta);
 }
 
 template <class Position>
@@ -203,6 +189,29 @@ void define(torch::Library& m, const char* name, const char* position_type) {
 }
 
 }  // namespace
+
+Tensor solve(Problem problem, const std::array<Tensor, 2>& fresh, std::optional<double> scale,
+             std::optional<int64_t> window, std::optional<double> softcap, bool shapes_only) {
+  const Tensor& query = problem.query;
+  const bool ring = problem.positions.ring;
+  const Checker check(kOp, "query", query);
+  check_shapes(check, problem, fresh);
+  check_options(scale, window, ring, softcap);
+  const std::array sizes{query.sym_size(0), query.sym_size(1), query.sym_size(2),
+                         problem.caches[1].sym_size(3)};
+  if (shapes_only) return at::empty_symint(sizes, query.options());
+
+  TORCH_CHECK(!ring || window <= problem.capacity() - problem.tokens() + 1, kOp,
+              ": expected a ring of at least window + seq - 1 positions, got ", problem.capacity(),
+              " for a window of ", window.value_or(0), " and ", problem.tokens(),
+              " token(s); pass fewer tokens at a time");
+  problem.softcap = softcap.value_or(0);
+  problem.window = std::min(window.value_or(INT64_MAX), problem.capacity());
+  problem.scale = scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))));
+  Tensor result = bridge::empty_beside(query, C10_AS_INTARRAYREF_SLOW(sizes), query.scalar_type());
+  run(check, problem, fresh, result);
+  return result;
+}
 
 // Tensor positions come first, or the int overload would swallow a one-element tensor.
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/kv_cache/op.h"
+#include "ops/kv_cache/textures.h"
 
 namespace gpuops::ops::attention {
 
@@ -17,7 +18,8 @@ struct Problem {
   Tensor key_mask;
   int64_t window;  // at most the capacity
   double scale;
-  double softcap;  // 0 for none
+  double softcap;                                // 0 for none
+  const kv_cache::Textures* textures = nullptr;  // hold the caches, which are then only shapes
 
   int64_t batch() const { return query.size(0); }
   int64_t tokens() const { return query.size(1); }
@@ -30,6 +32,11 @@ struct KeyRange {
   bridge::Chunk slots;  // holds them all
   int64_t longest;      // at least the count of any one sequence
 };
+
+// Checks the problem, and completes it from the options. `fresh` are the keys and values to write
+// first, or undefined.
+Tensor solve(Problem problem, const std::array<Tensor, 2>& fresh, std::optional<double> scale,
+             std::optional<int64_t> window, std::optional<double> softcap, bool shapes_only);
 
 // Dispatches the kernels that fill the contiguous `result`. The arguments have been checked, except
 // for CUDA positions.

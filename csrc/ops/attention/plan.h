@@ -23,6 +23,7 @@ struct Shape {
   bool whole_vectors = true;  // in every head of the caches
   bool short_strides = true;  // those between a cache's tokens fit 32 bits
   bool masked = false;
+  std::string_view textures;  // the variant of attention.comp that reads such caches
 
   int64_t padded_dim() const { return round_up(std::max(k_dim, v_dim), 32); }
   shader::Constants constants(uint32_t threads) const {
@@ -48,7 +49,7 @@ inline int64_t allowed_extensions(const DeviceInfo& device) {
 inline std::optional<MatrixShape> find_matrices(const DeviceInfo& device, const Shape& shape,
                                                 uint32_t element) {
   const auto found = matrices_of(device, element);
-  const bool usable = found && shape.type != FLOAT32 &&
+  const bool usable = found && shape.type != FLOAT32 && shape.textures.empty() &&
                       (shape.cache_type == shape.type || shape.cache_type == INT8) &&
                       shape.v_dim % 8 == 0 && allowed_extensions(device) > 0 &&
                       std::max({found->m, found->n, found->k}) <= device.subgroup_size;
@@ -153,7 +154,7 @@ inline SplitPlan plan_few_tokens(const DeviceInfo& device, const Shape& shape) {
   const uint32_t room = std::bit_floor(u32(12 * kKiB / (round_up(shape.v_dim, 4) * 4 + 32)));
   const uint32_t teams = std::min(workgroup_size(device, few_cores ? 32 : 128) / lanes, room);
   const uint32_t units = std::min(std::bit_ceil(u32(shape.tokens * token_units)), teams);
-  Kernel kernel = shader::attention(shape.constants(teams * lanes));
+  Kernel kernel = shader::attention(shape.constants(teams * lanes), shape.textures);
   kernel.ROWS = ceil_div(shape.group, token_units);
   kernel.LANES = lanes;
   kernel.full_subgroups = lanes > 1;

@@ -45,11 +45,13 @@ void check_packed(const Checker& check, const Packed& packed, const c10::SymInt&
 
 // Quantizes some bound rows of `x`.
 void dispatch_quantize(bridge::Launch& launch, const Tensor& x, uint32_t scales,
-                       const packing::QuantizeParameters& p);
+                       const packing::QuantizeParameters& p, bool c4 = false);
 
-// Fills `packed`. `scale` and `offset` are float32 or undefined.
+// Fills `packed`. `scale` and `offset` are float32 or undefined. With `c4_columns`, `x` is
+// [quads, rows, 4], and each quad is contiguous and aligned.
 void record_quantize(bridge::Launch& launch, const Tensor& x, const Tensor& scale,
-                     const Tensor& offset, bool symmetric, const Packed& packed);
+                     const Tensor& offset, bool symmetric, const Packed& packed,
+                     std::optional<int64_t> c4_columns = {});
 
 // Fills the contiguous [M, K] `result`.
 void launch_dequantize(const Tensor& codes, const Tensor& scale, const Tensor& offset,

@@ -16,7 +16,7 @@ constexpr int64_t kPackColumns = product::PACK_COLUMNS;
 constexpr uint32_t kLeastKhrStep = 64;  // the padded rows must hold one
 
 inline auto plan_quantize(const DeviceInfo& device, uint32_t type, int64_t rows, int64_t columns,
-                          int64_t tile_columns) {
+                          int64_t tile_columns, bool c4 = false) {
   const int64_t row_bytes = columns * item_bytes(type);
   const int64_t vectors = ceil_div(row_bytes, 16);
   const uint32_t tile_bytes = u32(tile_columns * item_bytes(type));
@@ -32,8 +32,9 @@ inline auto plan_quantize(const DeviceInfo& device, uint32_t type, int64_t rows,
   const int64_t held = std::clamp<int64_t>(ceil_div(vectors, row_threads), 2, most_held);
   // More rows make the writes to a tile adjoin, and leave fewer workgroups to take turns.
   const bool roomy = held > 5 || (held == 4 && row_threads <= 128);
-  const int64_t wanted =
-      std::max<int64_t>(tuned("quantize.rows", roomy ? 4 : 2) * row_threads, 256);
+  // In the c4 layout, so do the reads of 64 bytes.
+  const int64_t wanted_rows = c4 ? 16 / item_bytes(type) : roomy ? 4 : 2;
+  const int64_t wanted = std::max<int64_t>(tuned("quantize.rows", wanted_rows) * row_threads, 256);
   const int64_t threads = workgroup_size(device, wanted, device.tuning.widest_group);
   const int64_t group_rows = std::max<int64_t>(1, threads / row_threads);
   auto kernel = packing::quantize_pack_int8(
@@ -44,7 +45,8 @@ inline auto plan_quantize(const DeviceInfo& device, uint32_t type, int64_t rows,
        .LANES = lanes,
        .HELD = held,
        .SUMS = sums,
-       .EXACT = row_bytes == 16 * held * (threads / group_rows) && columns % tile_columns == 0});
+       .EXACT = row_bytes == 16 * held * (threads / group_rows) && columns % tile_columns == 0,
+       .C4 = c4});
   kernel.full_subgroups = sums;
   return kernel;
 }

@@ -1,5 +1,5 @@
-// F.cross_entropy on the device: the fused loss for rows of logits with class indices, and torch's
-// composite for the other forms.
+// F.cross_entropy on the device. torch's composite takes what the fused loss cannot differentiate,
+// and words the errors.
 #include <ATen/autocast_mode.h>
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/cross_entropy_loss_native.h>
@@ -8,6 +8,7 @@
 #include "device/device.h"
 #include "device/registration.h"
 #include "ops/loss/autograd.h"
+#include "ops/loss/general.h"
 
 namespace gpuops::ops::cross_entropy {
 namespace {
@@ -15,31 +16,54 @@ namespace {
 // In the order of at::Reduction.
 constexpr std::array kReductions{"none", "mean", "sum"};
 
+// Of a tensor whose classes are last, in float32 and with them where torch has them.
+Tensor as_torch_takes(const Tensor& tensor) {
+  return tensor.is_floating_point() ? tensor.to(at::kFloat).movedim(-1, tensor.dim() > 1 ? 1 : 0)
+                                    : tensor;
+}
+
 struct TorchCrossEntropy : torch::autograd::Function<TorchCrossEntropy> {
-  static Tensor forward(AutogradContext* context, const Tensor& logits, const Inputs& in,
-                        int64_t reduction) {
+  static Tensor forward(AutogradContext* context, const Tensor& logits, const Tensor& target,
+                        const Inputs& in, int64_t reduction) {
+    const bool general = needs_general_kernel(in);
     context->saved_data["rest"] =
-        c10::ivalue::Tuple::create({in.target, or_none(in.weight), reduction,
-                                    in.options.ignore_index, in.options.label_smoothing});
+        c10::ivalue::Tuple::create({target.detach(), or_none(in.weight), reduction,
+                                    in.options.ignore_index, in.options.label_smoothing, general});
     Outputs outputs;
-    return CrossEntropy::forward(context, logits, in, &outputs);
+    return general ? GeneralCrossEntropy::forward(context, logits, target, in, &outputs, {})
+                   : CrossEntropy::forward(context, logits, in, &outputs);
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
-    if (!c10::GradMode::is_enabled() || !grads[0].defined()) {
-      return CrossEntropy::backward(context, std::move(grads));
-    }
-    // Under create_graph, the composite runs on the saved logits, put back into the graph.
-    const Tensor logits = context->get_saved_variables()[0].detach();
-    torch::autograd::impl::set_gradient_edge(logits,
-                                             torch::autograd::get_current_node()->next_edge(0));
     const c10::ArrayRef<c10::IValue> rest = context->saved_data["rest"].toTupleRef().elements();
+    variable_list gradients =
+        c10::GradMode::is_enabled() && grads[0].defined() ? by_composite(context, rest, grads)
+        : rest[5].toBool() ? GeneralCrossEntropy::backward(context, std::move(grads))
+                           : CrossEntropy::backward(context, std::move(grads));
+    gradients.resize(4);
+    return gradients;
+  }
+
+  // Under create_graph, the composite runs on the saved inputs, put back into the graph.
+  static variable_list by_composite(AutogradContext* context, c10::ArrayRef<c10::IValue> rest,
+                                    const variable_list& grads) {
+    const variable_list inputs{context->get_saved_variables()[0].detach(),
+                               rest[0].toTensor().detach()};
+    variable_list trained;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const torch::autograd::Edge& edge = torch::autograd::get_current_node()->next_edge(i);
+      if (!edge.is_valid()) continue;
+      torch::autograd::impl::set_gradient_edge(inputs[i], edge);
+      trained.push_back(inputs[i]);
+    }
     const OptionalTensor weight =
         rest[1].isNone() ? std::nullopt : OptionalTensor(rest[1].toTensor().to(at::kFloat));
-    const Tensor loss =
-        at::native::cross_entropy_loss_symint(logits.to(at::kFloat), rest[0].toTensor(), weight,
-                                              rest[2].toInt(), rest[3].toInt(), rest[4].toDouble());
-    return {torch::autograd::grad({loss}, {logits}, grads, true, true)[0], Tensor(), Tensor()};
+    const Tensor loss = at::native::cross_entropy_loss_symint(
+        as_torch_takes(inputs[0]), as_torch_takes(inputs[1]), weight, rest[2].toInt(),
+        rest[3].toInt(), rest[4].toDouble());
+    variable_list gradients = torch::autograd::grad({loss}, trained, grads, true, true);
+    if (!inputs[0].requires_grad()) gradients.insert(gradients.begin(), Tensor());
+    return gradients;
   }
 };
 
@@ -47,33 +71,48 @@ bool is_plain(const Tensor& tensor, c10::Device device) {
   return !is_traced(tensor) && !tensor._fw_grad(0).defined() && tensor.device() == device;
 }
 
+bool is_target_for(const Tensor& logits, const Tensor& target, const c10::SymInt& ignore_index) {
+  if (is_float_type(target.scalar_type()))
+    return target.sizes() == logits.sizes() && ignore_index < 0;
+  c10::DimVector rows(logits.sizes());
+  rows.erase(rows.begin() + (logits.dim() > 1 ? 1 : 0));
+  return (target.dtype() == at::kLong || target.dtype() == at::kByte) &&
+         target.sizes().equals(rows);
+}
+
 Tensor cross_entropy_loss(const Tensor& logits, const Tensor& target,
                           const OptionalTensor& given_weight, int64_t reduction,
                           c10::SymInt ignore_index, double smoothing) {
   const Tensor weight = or_undefined(given_weight);
   const c10::Device device = logits.device();
-  const at::ScalarType type =
-      at::autocast::is_autocast_enabled(device::kType) ? at::kFloat : logits.scalar_type();
-  const bool fits = is_plain(logits, device) && is_plain(target, device) && logits.dim() == 2 &&
+  const bool autocast = at::autocast::is_autocast_enabled(device::kType);
+  const at::ScalarType type = autocast ? at::kFloat : logits.scalar_type();
+  const int64_t class_dim = logits.dim() > 1 ? 1 : 0;
+  const bool fits = is_plain(logits, device) && is_plain(target, device) && logits.dim() > 0 &&
                     logits.numel() > 0 && is_float_type(logits.scalar_type()) &&
-                    target.dtype() == at::kLong && target.dim() == 1 &&
-                    target.size(0) == logits.size(0) && smoothing >= 0 && smoothing <= 1;
+                    is_target_for(logits, target, ignore_index) && smoothing >= 0 && smoothing <= 1;
   if (!fits || (weight.defined() &&
                 (!is_plain(weight, device) || weight.requires_grad() || weight.dtype() != type))) {
     return at::native::cross_entropy_loss_symint(logits, target, given_weight, reduction,
                                                  std::move(ignore_index), smoothing);
   }
-  const Inputs in{.logits = logits,
-                  .target = target,
+  const auto classes_last = [&](const Tensor& tensor) {
+    return tensor.is_floating_point() && tensor.dim() > 2 ? tensor.movedim(class_dim, -1) : tensor;
+  };
+  const Inputs in{.logits = classes_last(logits),
+                  .target = classes_last(target),
                   .weight = weight,
                   .options = {.ignore_index = ignore_index.expect_int(),
                               .reduction = kReductions.at(reduction),
                               .label_smoothing = smoothing,
                               .logit_scale = 1,
                               .group = {"", 0, 1}}};
-  const bool differentiated = c10::GradMode::is_enabled() && logits.requires_grad();
-  return (differentiated ? TorchCrossEntropy::apply(logits, in, reduction) : call_forward(in).loss)
-      .to(type);
+  const bool differentiated =
+      c10::GradMode::is_enabled() && (logits.requires_grad() || target.requires_grad());
+  const Tensor loss = differentiated ? TorchCrossEntropy::apply(in.logits, in.target, in, reduction)
+                      : needs_general_kernel(in) ? call_general(in, {}).loss
+                                                 : call_forward(in).loss;
+  return loss.to(target.is_floating_point() ? c10::promoteTypes(type, target.scalar_type()) : type);
 }
 
 }  // namespace

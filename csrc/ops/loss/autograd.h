@@ -1,10 +1,17 @@
-// The autograd node that fused_cross_entropy and the device's F.cross_entropy share.
+// What the loss's autograd nodes and the device's F.cross_entropy share.
 #pragma once
 
 #include "ops/autograd.h"
 #include "ops/loss/op.h"
 
 namespace gpuops::ops::cross_entropy {
+
+// In backward, whether the saved logits can take their gradient. If so, it marks them as changed.
+bool may_overwrite(AutogradContext* context, const Tensor& logits, const Tensor& upstream);
+// Raises in a single pass's second backward. `saved` is any tensor that only the node holds.
+void use_stored_gradient(AutogradContext* context, const Tensor& saved);
+// False on the device, where comparing would take a wait. The kernel compares instead.
+bool is_known_to_equal(const Tensor& upstream, double scale);
 
 // Forward only reads. Backward overwrites the logits if by then it alone can see them.
 struct CrossEntropy : torch::autograd::Function<CrossEntropy> {

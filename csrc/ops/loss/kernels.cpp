@@ -49,43 +49,6 @@ int64_t reduction_groups(const Launch& launch, int64_t count) {
   return std::max<int64_t>(1, ceil_div(count, reduction_threads(launch) * shader::PER_THREAD));
 }
 
-// A tree in a fixed order, so the same values give the same bits.
-void sum(Launch& launch, Address values, int64_t count, Address result, Address divisor) {
-  const int64_t groups = reduction_groups(launch, count);
-  const Address sums = groups == 1 ? result : launch.scratch(groups * 4);
-  launch.dispatch(
-      shader::sum({.THREADS = reduction_threads(launch)}),
-      {.values = values, .sums = sums, .divisor = groups == 1 ? divisor : 0, .count = u32(count)},
-      groups);
-  if (groups > 1) sum(launch, sums, groups, result, divisor);
-}
-
-// Returns the address of the mean's denominator, or 0.
-Address prepare_targets(Launch& launch, const Inputs& in, Address weight, Address state) {
-  const int64_t groups = reduction_groups(launch, in.target.numel());
-  const Address normalizer = launch.dense(bridge::read(in.normalizer));
-  const shader::TargetParameters parameters{
-      .target = launch.dense(bridge::read(in.target)),
-      .weight = weight,
-      .state = state,
-      .sums = launch.scratch(groups * 4),
-      .fault = launch.fault_slot("fused_cross_entropy: target {} is outside the {} classes"),
-      .ignore_index = in.options.ignore_index,
-      .rows = u32(in.target.numel()),
-      .classes = u32(in.slice.total),
-      .first_class = u32(in.slice.first),
-      .own_classes = u32(in.logits.size(-1))};
-  launch.dispatch(shader::cross_entropy_targets({.THREADS = reduction_threads(launch),
-                                                 .WEIGHT_TYPE = float_type(in.weight),
-                                                 .INDEX_BYTES = in.target.element_size()}),
-                  parameters, groups);
-  if (in.options.reduction != "mean" || normalizer != 0) return normalizer;
-  if (groups == 1) return parameters.sums;
-  const Address total = launch.scratch(4);
-  sum(launch, parameters.sums, groups, total, 0);
-  return total;
-}
-
 void launch_backward(const Tensor& upstream, const Tensor& logits, const Tensor& state,
                      const Tensor& weight, const Transform& transform, const Tensor& gradient,
                      bool rescale) {
@@ -212,6 +175,42 @@ void launch_sharded_loss(const Inputs& in, const std::optional<SinglePass>& sing
 }
 
 }  // namespace
+
+// A tree in a fixed order, so the same values give the same bits.
+void sum(Launch& launch, Address values, int64_t count, Address result, Address divisor) {
+  const int64_t groups = reduction_groups(launch, count);
+  const Address sums = groups == 1 ? result : launch.scratch(groups * 4);
+  launch.dispatch(
+      shader::sum({.THREADS = reduction_threads(launch)}),
+      {.values = values, .sums = sums, .divisor = groups == 1 ? divisor : 0, .count = u32(count)},
+      groups);
+  if (groups > 1) sum(launch, sums, groups, result, divisor);
+}
+
+Address prepare_targets(Launch& launch, const Inputs& in, Address weight, Address state) {
+  const int64_t groups = reduction_groups(launch, in.target.numel());
+  const Address normalizer = launch.dense(bridge::read(in.normalizer));
+  const shader::TargetParameters parameters{
+      .target = launch.dense(bridge::read(in.target)),
+      .weight = weight,
+      .state = state,
+      .sums = launch.scratch(groups * 4),
+      .fault = launch.fault_slot("fused_cross_entropy: target {} is outside the {} classes"),
+      .ignore_index = in.options.ignore_index,
+      .rows = u32(in.target.numel()),
+      .classes = u32(in.slice.total),
+      .first_class = u32(in.slice.first),
+      .own_classes = u32(in.logits.size(-1))};
+  launch.dispatch(shader::cross_entropy_targets({.THREADS = reduction_threads(launch),
+                                                 .WEIGHT_TYPE = float_type(in.weight),
+                                                 .INDEX_BYTES = in.target.element_size()}),
+                  parameters, groups);
+  if (in.options.reduction != "mean" || normalizer != 0) return normalizer;
+  if (groups == 1) return parameters.sums;
+  const Address total = launch.scratch(4);
+  sum(launch, parameters.sums, groups, total, 0);
+  return total;
+}
 
 void launch_loss(const Inputs& in, const std::optional<SinglePass>& single_pass, const Tensor& loss,
                  const Tensor& state, const Tensor& stats) {

@@ -86,13 +86,11 @@ struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows
                         Results* results) {
     *results = call_forward(problem, {}, {});
     const Inputs& in = problem.loss;
-    const Options& o = in.options;
     context->save_for_backward({input, head, problem.bias, in.target, in.weight,
                                 problem.teacher.input, problem.teacher.head});
-    context->saved_data["options"] =
-        c10::ivalue::Tuple::create({o.ignore_index, o.label_smoothing, o.z_loss, o.softcap,
-                                    o.logit_scale, o.group.name, o.group.rank, o.group.size,
-                                    static_cast<int64_t>(problem.criterion), problem.teacher.beta});
+    context->saved_data["options"] = in.options.saved();
+    context->saved_data["criterion"] = static_cast<int64_t>(problem.criterion);
+    context->saved_data["beta"] = problem.teacher.beta;
     context->saved_data["chunk_rows"] = problem.chunk_rows;
     return loss_of(context, *results, wanted);
   }
@@ -101,15 +99,8 @@ struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows
     const Tensor& upstream = grads[0];
     if (!upstream.defined()) return variable_list(6);
     const variable_list saved = context->get_saved_variables();
-    const c10::ArrayRef<c10::IValue> o = context->saved_data["options"].toTupleRef().elements();
-    const Options options{o[0].toInt(),
-                          "none",
-                          o[1].toDouble(),
-                          o[2].toDouble(),
-                          o[3].toOptional<double>(),
-                          o[4].toDouble(),
-                          {o[5].toStringRef(), o[6].toInt(), o[7].toInt()}};
-    const auto criterion = static_cast<Criterion>(o[8].toInt());
+    const Options options = Options::loaded(context->saved_data["options"]);
+    const auto criterion = static_cast<Criterion>(context->saved_data["criterion"].toInt());
     const Problem problem{saved[0],
                           saved[1],
                           saved[2],
@@ -119,7 +110,7 @@ struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows
                            .stats = criterion == Criterion::LogProbs},
                           context->saved_data["chunk_rows"].toOptional<int64_t>(),
                           criterion,
-                          {saved[5], saved[6], o[9].toDouble()}};
+                          {saved[5], saved[6], context->saved_data["beta"].toDouble()}};
     const Results results = [&] {
       const at::NoGradGuard no_grad;
       return call_forward(problem, wanted_of(context), upstream);

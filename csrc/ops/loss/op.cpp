@@ -39,6 +39,28 @@ void check_options(const char* op, const Options& options) {
               options.logit_scale);
 }
 
+// Only the losses that are given logits take probabilities.
+void check_target(const Checker& check, const Inputs& in, c10::SymIntArrayRef rows) {
+  const Tensor& target = in.target;
+  const bool has_logits = in.logits.defined();
+  if (has_logits && target.is_floating_point() && target.dim() == in.logits.dim()) {
+    check.floating("target", target);
+    check.shape("target", target, in.logits.sym_sizes());
+    TORCH_CHECK(in.options.ignore_index < 0, check.op(),
+                ": expected no ignore_index with probabilities for a target, got ",
+                in.options.ignore_index);
+    TORCH_CHECK(!in.options.group.exists(), check.op(),
+                ": expected class numbers for a target with a process_group, got probabilities");
+    return;
+  }
+  check.tensor("target", target);
+  const at::ScalarType type = target.scalar_type();
+  TORCH_CHECK(type == at::kLong || type == at::kInt || type == at::kByte, check.op(),
+              ": expected target to be int64 or int32, got ", dtype_name(type), "; uint8 works too",
+              has_logits ? ", and so do probabilities with the shape of logits" : "");
+  check.shape("target", target, rows);
+}
+
 template <bool kMeta, bool kSinglePass>
 std::vector<Tensor> forward(const Arguments& arguments) {
   Inputs in = inputs_from(arguments);
@@ -48,17 +70,14 @@ std::vector<Tensor> forward(const Arguments& arguments) {
         SinglePass{arguments["grad_scale"].toOptional<double>(), arguments["guarded"].toBool()};
   check_inputs(in, kSinglePass);
   const Checker check(op_name(kSinglePass), "logits", in.logits);
+  TORCH_CHECK(!in.target.is_floating_point(), check.op(), ": expected class numbers for a target");
   if (!kMeta) prepare(check, in, in.logits.size(-1));
   const Outputs out = empty_outputs(in);
   const at::TensorOptions words = in.logits.options().dtype(at::kInt);
   const Tensor state = at::empty_symint({in.target.sym_numel(), kStateWords}, words);
   if (kMeta) return {out.loss, state, out.lse, out.prediction};
 
-  if (single_pass) {
-    check.writable("logits", in.logits);
-    check.disjoint("logits", in.logits, "weight", in.weight);
-    check.disjoint("logits", in.logits, "normalizer", in.normalizer);
-  }
+  if (single_pass) check_overwritable(check, in);
   const Tensor stats = in.stats ? at::empty({in.target.numel(), 2}, words) : Tensor();
   launch_loss(in, single_pass, out.loss, state, stats);
   if (in.stats) unpack_stats(stats, out.lse, out.prediction);
@@ -91,6 +110,22 @@ Outputs outputs_from(const std::vector<Tensor>& results) {
 }
 
 }  // namespace
+
+c10::IValue Options::saved() const {
+  return c10::ivalue::Tuple::create({ignore_index, reduction, label_smoothing, z_loss, softcap,
+                                     logit_scale, group.name, group.rank, group.size});
+}
+
+Options Options::loaded(const c10::IValue& saved) {
+  const c10::ArrayRef<c10::IValue> o = saved.toTupleRef().elements();
+  return {o[0].toInt(),
+          o[1].toStringRef(),
+          o[2].toDouble(),
+          o[3].toDouble(),
+          o[4].toOptional<double>(),
+          o[5].toDouble(),
+          {o[6].toStringRef(), o[7].toInt(), o[8].toInt()}};
+}
 
 const char* op_name(bool single_pass) {
   return single_pass ? "fused_cross_entropy_" : "fused_cross_entropy";
@@ -145,10 +180,19 @@ void check_inputs(const Inputs& in, bool single_pass) {
                        in.logits.sym_size(-1));
 }
 
+c10::SymIntArrayRef row_sizes(const Inputs& in) {
+  return in.target.sym_sizes().slice(0, in.target.dim() - (in.target.is_floating_point() ? 1 : 0));
+}
+
+void check_overwritable(const Checker& check, const Inputs& in) {
+  check.writable("logits", in.logits);
+  check.disjoint("logits", in.logits, "weight", in.weight);
+  check.disjoint("logits", in.logits, "normalizer", in.normalizer);
+}
+
 void check_loss_arguments(const Checker& check, const Inputs& in, c10::SymIntArrayRef rows,
                           const c10::SymInt& classes) {
-  check.index("target", in.target);
-  check.shape("target", in.target, rows);
+  check_target(check, in, rows);
   if (in.weight.defined()) {
     check.floating("weight", in.weight);
     check.shape("weight", in.weight, {classes});
@@ -173,9 +217,10 @@ void prepare(const Checker& check, Inputs& in, int64_t classes) {
   in.slice = exchange_class_counts(check.op(), in.options.group, classes, in.target);
   const int64_t total = in.slice.total;
   check.dimension("classes", total);
-  check.dimension("rows", in.target.numel());
-  if (!in.target.is_cpu()) return;  // the kernel checks CUDA targets, to avoid a wait
-  Tensor distinct = in.target;      // an expanded target may be too large to copy
+  check.dimension("rows", c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(row_sizes(in))));
+  // The kernel checks CUDA targets, to avoid a wait.
+  if (!in.target.is_cpu() || in.target.is_floating_point()) return;
+  Tensor distinct = in.target;  // an expanded target may be too large to copy
   for (int64_t d = 0; d < distinct.dim(); ++d) {
     if (distinct.stride(d) == 0 && distinct.size(d) > 1) distinct = distinct.narrow(d, 0, 1);
   }
@@ -190,7 +235,7 @@ Outputs empty_outputs(const Inputs& in) {
   const auto empty = [&](c10::SymIntArrayRef sizes, at::ScalarType dtype) {
     return at::empty_symint(sizes, in.target.options().dtype(dtype));
   };
-  const c10::SymIntArrayRef rows = in.target.sym_sizes();
+  const c10::SymIntArrayRef rows = row_sizes(in);
   const c10::SymInt none = 0;
   return {.loss = empty(in.options.reduction == "none" ? rows : c10::SymIntArrayRef(), at::kFloat),
           .lse = empty(in.stats ? rows : none, at::kFloat),

@@ -35,9 +35,12 @@ struct Options {
   ProcessGroup group;
 
   Transform transform() const { return {label_smoothing > 0, softcap, logit_scale}; }
+  // As autograd keeps them.
+  c10::IValue saved() const;
+  static Options loaded(const c10::IValue& saved);
 };
 
-// `weight` and `normalizer` may be undefined.
+// `weight` and `normalizer` may be undefined. A floating `target` holds probabilities.
 struct Inputs {
   Tensor logits;
   Tensor target;
@@ -72,6 +75,10 @@ Arguments arguments_of(const Inputs& inputs);
 // Detaches the weight and the normalizer, and makes the latter float32.
 Inputs without_gradients(Inputs inputs);
 void check_inputs(const Inputs& inputs, bool single_pass);
+// The shape of an unreduced loss.
+c10::SymIntArrayRef row_sizes(const Inputs& inputs);
+// For the single pass, on real tensors.
+void check_overwritable(const Checker& check, const Inputs& inputs);
 // All of `inputs` but the logits.
 void check_loss_arguments(const Checker& check, const Inputs& inputs, c10::SymIntArrayRef rows,
                           const c10::SymInt& classes);
@@ -90,6 +97,12 @@ Tensor call_backward(const Tensor& upstream, const Tensor& logits, const Tensor&
 
 // kernels.cpp: the launches, on real and checked tensors.
 
+// result = the sum of `count` floats, over the float at `divisor` unless that is 0.
+void sum(bridge::Launch& launch, Address values, int64_t count, Address result, Address divisor);
+// Checks the targets, and writes them to `state` unless that is 0. Returns the address of the
+// mean's denominator, or 0.
+Address prepare_targets(bridge::Launch& launch, const Inputs& inputs, Address weight,
+                        Address state);
 // `stats` is int32 [rows, 2], or undefined.
 void launch_loss(const Inputs& inputs, const std::optional<SinglePass>& single_pass,
                  const Tensor& loss, const Tensor& state, const Tensor& stats);

@@ -128,6 +128,9 @@ void copy_for_kernels(const Tensor& to, const Tensor& from) {
 
 std::vector<int64_t> read_indices(const Tensor& indices) {
   const Tensor host = readable(indices).cpu().contiguous();
+  if (host.scalar_type() == at::kByte) {
+    return {host.const_data_ptr<uint8_t>(), host.const_data_ptr<uint8_t>() + host.numel()};
+  }
   if (host.scalar_type() == at::kInt) {
     return {host.const_data_ptr<int32_t>(), host.const_data_ptr<int32_t>() + host.numel()};
   }

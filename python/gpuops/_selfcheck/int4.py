@@ -63,7 +63,7 @@ def linear(
 BFLOAT16 = torch.bfloat16
 CASES = [
     *cases("quantize_pack_int4", round_trip, dtype=FLOATS, shape=(40, 256)),
-    *cases("quantize_pack_int4", round_trip, dtype=BFLOAT16, shape=(40, 251)),
+    *cases("dequantize_int4", round_trip, dtype=BFLOAT16, shape=(40, 251)),
     *cases("int4_linear", linear, dtype=FLOATS, rows=[1, 6], columns=576),
     *cases("int4_linear", linear, dtype=BFLOAT16, rows=[1, 6], columns=75, group_size=16),
     *cases("int4_linear", linear, dtype=BFLOAT16, rows=[1, 6], columns=4096, model_size=True),

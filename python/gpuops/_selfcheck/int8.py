@@ -26,10 +26,13 @@ def quantize(
     shape: tuple[int, int],
     coop_k: int = 32,
     transposed: bool = False,
+    layout: str = "rows",
 ) -> Reference:
     x = torch.randn(shape).to(dtype)
     placed = gpuops.resident(x.t().contiguous().to(device)).t() if transposed else x.to(device)
-    packed = gpuops.quantize_pack_int8(placed, coop_k=coop_k)
+    if layout == "c4":
+        placed = x.unflatten(1, (-1, 4)).transpose(0, 1).contiguous().to(device)
+    packed = gpuops.quantize_pack_int8(placed, coop_k=coop_k, layout=layout)
 
     def reference() -> list[Comparison]:
         codes, scale, offset = unpacked(packed)
@@ -99,6 +102,13 @@ products = partial(cases, "int8_linear", linear)
 # Llama 3 8B's keys, queries, and the two sides of its MLP.
 MODEL_WEIGHTS = [(1024, 4096), (4096, 4096), (14336, 4096), (4096, 14336)]
 CASES = [
+    *cases(
+        "quantize_pack_int8",
+        quantize,
+        dtype=[torch.float32, torch.bfloat16],
+        shape=(70, 4096),
+        layout="c4",
+    ),
     *quantized(dtype=FLOATS, shape=[(5, 100), (70, 4096)]),
     *quantized(dtype=torch.bfloat16, shape=(70, 14336)),
     *quantized(dtype=[torch.float32, torch.float16], shape=(70, 99), coop_k=12, transposed=True),

@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 import gpuops
 from gpuops._selfcheck.case import FLOATS, Reference, cases
@@ -36,6 +37,28 @@ def int8_update(device: str, dtype: torch.dtype, dim: int, tokens: int) -> Refer
     ]
 
 
+def texture(device: str, dtype: torch.dtype, dim: int, tokens: int) -> Reference:
+    cache = gpuops.nn.KVCache(BATCH, 300, HEADS, dim, dtype=dtype, device=device, storage="texture")
+    q, k, v = (
+        torch.randn(BATCH, n, h, dim).to(dtype) for n, h in [(tokens, 8), *[(290, HEADS)] * 2]
+    )
+    cache.update(k[:, :-tokens].to(device), v[:, :-tokens].to(device))
+    result = cache.attend(q.to(device), k[:, -tokens:].to(device), v[:, -tokens:].to(device))
+    stored = cache.state_dict()
+
+    def reference() -> list[Comparison]:
+        query, keys, values = (each.transpose(1, 2).double() for each in (q, k, v))
+        seen = torch.ones(tokens, 290, dtype=torch.bool).tril(290 - tokens)
+        exact = F.scaled_dot_product_attention(query, keys, values, seen, enable_gqa=True)
+        return [
+            Comparison("the attention", result, exact.transpose(1, 2), 1e-5),
+            Comparison("the keys", stored["keys"], k),
+            Comparison("the values", stored["values"], v),
+        ]
+
+    return reference
+
+
 def round_trip(device: str, dtype: torch.dtype, step: int) -> Reference:
     values = torch.randn(70, 300).to(dtype)
     copy = gpuops.to_host(gpuops.resident(values.to(device))[:, ::step])
@@ -51,5 +74,7 @@ CASES = [
     *updates(dtype=[torch.float32, torch.bfloat16], dim=3, tokens=5),
     *int8_updates(dtype=FLOATS, dim=128, tokens=3),
     *int8_updates(dtype=FLOATS, dim=[64, 128, 256], tokens=[1, 100], model_size=True),
+    *cases("KVCache texture", texture, dtype=FLOATS[:2], dim=[22, 128], tokens=1),
+    *cases("KVCache texture", texture, dtype=torch.float16, dim=64, tokens=40),
     *cases("resident", round_trip, dtype=[torch.float32, torch.bfloat16], step=[1, 3]),
 ]

@@ -100,6 +100,50 @@ def loss(
     return reference
 
 
+def general(
+    device: str,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    soft: bool,
+    single_pass: bool = False,
+    options: str = "none",
+) -> Reference:
+    """Classes in dimension 1, with class numbers or `soft` probabilities for a target."""
+    given = {name: value for name, value in OPTIONS[options].items() if name != "z_loss"}
+    values, rows = (2 * torch.randn(shape)).to(dtype), (shape[0], *shape[2:])
+    target = torch.randn(shape).softmax(1).to(dtype) if soft else torch.randint(shape[1], rows)
+    logits, placed = values.to(device, copy=True), target.to(device, copy=True)
+    op = gpuops.fused_cross_entropy_ if single_pass else gpuops.fused_cross_entropy
+    leaves = [] if single_pass else [t.requires_grad_() for t in (logits, placed)[: 1 + soft]]
+    results = op(logits, placed, class_dim=1, **given)
+    result = results[0] if "return_stats" in given else results
+    gradients = [logits] if single_pass else torch.autograd.grad(result, leaves)
+
+    def reference() -> list[Comparison]:
+        exact_leaves = [t.double().requires_grad_() for t in (values, target)[: 1 + soft]]
+        x = exact_leaves[0] * given.get("logit_scale", 1)
+        if softcap := given.get("softcap"):
+            x = softcap * torch.tanh(x / softcap)
+        smoothing = given.get("label_smoothing", 0.0)
+        exact = F.cross_entropy(x, exact_leaves[1] if soft else target, label_smoothing=smoothing)
+        expected = torch.autograd.grad(exact, exact_leaves)
+        share = x.detach().softmax(1) * shape[1] / values.numel()
+        return [
+            Comparison("the loss", result, exact, NOISE * exact.detach()),
+            *(
+                Comparison(
+                    f"gradient {i}",
+                    found,
+                    wanted,
+                    NOISE * (2 * share + wanted.abs() + i * share.max()),
+                )
+                for i, (found, wanted) in enumerate(zip(gradients, expected, strict=False))
+            ),
+        ]
+
+    return reference
+
+
 def cases_of(op: str) -> list[Case]:
     of = partial(cases, op, partial(loss, op))
     short, long = (40, 50), (6, 33001)
@@ -114,4 +158,13 @@ def cases_of(op: str) -> list[Case]:
     ]
 
 
-CASES = [*cases_of("fused_cross_entropy"), *cases_of("fused_cross_entropy_")]
+generals = partial(cases, "fused_cross_entropy", general)
+IMAGES, SOFT_ROWS = (2, 21, 8, 12), (5, 9000)
+CASES = [
+    *cases_of("fused_cross_entropy"),
+    *cases_of("fused_cross_entropy_"),
+    *generals(dtype=FLOATS, shape=IMAGES, soft=False, single_pass=True),
+    *generals(dtype=torch.bfloat16, shape=[IMAGES, SOFT_ROWS], soft=True),
+    *generals(dtype=torch.bfloat16, shape=(2, 300, 7), soft=[False, True], options="all"),
+    *generals(dtype=torch.float32, shape=SOFT_ROWS, soft=True, single_pass=True, options="all"),
+]

@@ -47,7 +47,7 @@ def collect(op: Any, reads_first: bool, first: Any, *rest: Any) -> Any:
     copy_back(first, staged)
     done: torch.futures.Future[Any] = torch.futures.Future()
     done.set_result(tree_leaves(first))
-    work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
+    work = torch._C._distributed_c10d._create_work_from_future(done).boxed()  # type: ignore[attr-defined]
     return (first, work) if has_results else work
 
 

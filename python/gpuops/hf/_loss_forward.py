@@ -46,7 +46,9 @@ class WithFusedLoss:
         options = moved(self._options, logits.device)
         target = aligned(next_tokens(labels, self._shift_labels, options["ignore_index"]), logits)
         if self._runs_head:
-            return gpuops.fused_cross_entropy(logits, target, **without_chunking(options))
+            return gpuops.fused_cross_entropy(
+                logits, target, class_dim=-1, **without_chunking(options)
+            )
         head = self._model.lm_head
         return gpuops.linear_cross_entropy(
             self._hidden, head.weight, target, linear_bias=head.bias, **options

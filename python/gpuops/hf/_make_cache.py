@@ -10,7 +10,7 @@ from gpuops.hf._architectures import BY_DECODER, Architecture, decoder_of, stock
 from gpuops.hf._attention import IMPLEMENTATIONS
 from gpuops.hf._cache import ResidentCache, ResidentLayer, store_for
 from gpuops.hf._config import unshare_config
-from gpuops.nn._kv_cache.cache import check_size
+from gpuops.nn._kv_cache.checks import check_size
 
 REFUSED_SETTINGS = ("add_cross_attention", "use_bidirectional_attention", "output_attentions")
 

@@ -3,6 +3,7 @@
 from gpuops.nn._int4 import Int4Linear
 from gpuops.nn._int8.linear import Int8Linear
 from gpuops.nn._kv_cache.cache import KVCache
+from gpuops.nn._kv_cache.texture import TextureCache as _TextureCache  # noqa: F401
 from gpuops.nn._loss import CrossEntropyLoss
 
 __all__ = ["CrossEntropyLoss", "Int4Linear", "Int8Linear", "KVCache"]

@@ -15,7 +15,7 @@ ScriptState = tuple[Tensor, Tensor, Tensor | None, Tensor, bool]
 
 
 class Int4Form(StoredForm):
-    """The setting is the group size. docs/quantized-models.md describes the form."""
+    """The setting is the group size. docs/int4.md describes the form."""
 
     layer, width, codes = "Int4Linear", "int4", "4-bit codes"
     version = 1

@@ -1,12 +1,12 @@
 """The fused cross-entropy as a module."""
 
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
 import torch
 from torch import Tensor
 
 from gpuops._native import ops
-from gpuops.ops.loss import CrossEntropyStats, group_arguments
+from gpuops.ops.loss import CrossEntropyStats, chosen_class_dim, group_arguments
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -29,12 +29,14 @@ OPTIONS = (
 class CrossEntropyLoss(torch.nn.Module):
     """`fused_cross_entropy` as a module, or with `inplace`, `fused_cross_entropy_`.
 
-    Classes are the last dimension of the logits, unlike in `torch.nn.CrossEntropyLoss`.
+    Classes are the last dimension of the logits. `class_dim=1` reads them as
+    `torch.nn.CrossEntropyLoss` does.
     """
 
     weight: Tensor | None
     normalizer: Tensor | None
     softcap: float | None
+    class_dim: int | None
     # Constants, so that TorchScript compiles one branch and gives forward one return type.
     return_stats: Final[bool]
     inplace: Final[bool]
@@ -53,6 +55,7 @@ class CrossEntropyLoss(torch.nn.Module):
         return_stats: bool = False,
         process_group: "ProcessGroup | None" = None,
         inplace: bool = False,
+        class_dim: int | None = None,
     ) -> None:
         super().__init__()
         self.register_buffer("weight", weight)
@@ -70,6 +73,7 @@ class CrossEntropyLoss(torch.nn.Module):
         self.logit_scale = float(logit_scale)
         self.return_stats = return_stats
         self.inplace = inplace
+        self.class_dim = class_dim
         group = {} if process_group is None else group_arguments(process_group)
         self.group: str = str(group.get("group", ""))
         self.rank: int = group.get("rank", 0)
@@ -95,6 +99,7 @@ class CrossEntropyLoss(torch.nn.Module):
                 group=self.group,
                 rank=self.rank,
                 ranks=self.ranks,
+                class_dim=self.class_dim,
             )
         else:
             loss, lse, prediction = torch.ops.gpuops._fused_cross_entropy_stats(
@@ -112,6 +117,7 @@ class CrossEntropyLoss(torch.nn.Module):
                 group=self.group,
                 rank=self.rank,
                 ranks=self.ranks,
+                class_dim=self.class_dim,
             )
         if self.return_stats:
             return loss, CrossEntropyStats(lse, prediction)
@@ -122,7 +128,11 @@ class CrossEntropyLoss(torch.nn.Module):
         """TorchScript can neither name an overload nor parse `**`, so it has calls of its own."""
         op = ops._fused_cross_entropy_stats_ if self.inplace else ops._fused_cross_entropy_stats
         options = {name: getattr(self, name) for name in OPTIONS}
+        options["class_dim"] = chosen_class_dim(logits, target, self.class_dim)
         return op.default(logits, target, self.weight, stats=self.return_stats, **options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"class_dim": None} | state)  # earlier releases' pickles lack it
 
 
 # Stored files name the class by this path, so it must be the public one.

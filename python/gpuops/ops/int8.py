@@ -39,17 +39,31 @@ def quantize_pack_int8(
     coop_m: int = 64,
     coop_k: int = 32,
     symmetric: bool = False,
+    layout: str = "rows",
+    columns: int | None = None,
 ) -> PackedInt8:
     """Quantizes the rows of `x` `[..., K]` and lays the codes out in `coop_m x coop_k` tiles.
 
     A code is `clamp(round_half_even((x - offset) / scale), -128, 127)`. `scale` and `offset` are
     `[M]` or one element. Without them each row's are computed from its range, or with `symmetric`
     from its largest magnitude.
+
+    With `layout="c4"`, `x` is `[ceil(K / 4), M, 4]`, and `x[j, m, i]` is in column `4 * j + i` of
+    row `m`. `columns` is then `K`, if that is not a multiple of 4. Lanes past it may hold anything.
     """
     data, partial_sums, scale, offset = ops.quantize_pack_int8.default(
-        x, scale, offset, coop_m=coop_m, coop_k=coop_k, symmetric=symmetric
+        x,
+        scale,
+        offset,
+        coop_m=coop_m,
+        coop_k=coop_k,
+        symmetric=symmetric,
+        layout=layout,
+        columns=columns,
     )
-    return PackedInt8(data, partial_sums, scale, offset, x.shape[-1])
+    if columns is None:
+        columns = 4 * x.shape[0] if layout == "c4" else x.shape[-1]
+    return PackedInt8(data, partial_sums, scale, offset, columns)
 
 
 def dequantize_int8(packed: PackedInt8, dtype: torch.dtype = torch.float32) -> Tensor:

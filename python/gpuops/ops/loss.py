@@ -1,5 +1,7 @@
 """The fused cross-entropy loss, alone and together with the head's matrix product."""
 
+import functools
+import warnings
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, overload
 
 import torch
@@ -38,6 +40,27 @@ def group_arguments(process_group: "ProcessGroup") -> dict[str, Any]:
     }
 
 
+def chosen_class_dim(logits: Tensor, target: Tensor, class_dim: int | None) -> int | None:
+    """Warns as the op would, but through Python's warnings, which the op's do not reach."""
+    if class_dim is not None or torch.compiler.is_compiling():
+        return class_dim
+    is_dense = all(isinstance(each, Tensor) and not each.is_nested for each in (logits, target))
+    if is_dense and logits.dim() > 2:
+        shape, rows = logits.shape, target.shape
+        if rows == shape or rows == shape[:-1] == shape[:1] + shape[2:]:
+            warn_of_two_readings()
+    return -1
+
+
+@functools.cache
+def warn_of_two_readings() -> None:
+    warnings.warn(
+        "fused_cross_entropy: the classes are taken to be the last dimension of the logits, but "
+        "torch would take dimension 1, and the shapes fit both; pass class_dim=-1 or class_dim=1",
+        stacklevel=4,
+    )
+
+
 # The keywords of all three losses, in their order.
 SHARED = "ignore_index", "reduction", "label_smoothing", "z_loss", "softcap", "logit_scale"
 
@@ -70,6 +93,7 @@ def fused_cross_entropy(
     weight: Tensor | None = None,
     *,
     return_stats: Literal[False] = False,
+    class_dim: int | None = None,
     **options: Unpack[LossOptions],
 ) -> Tensor: ...
 @overload
@@ -79,6 +103,7 @@ def fused_cross_entropy(
     weight: Tensor | None = None,
     *,
     return_stats: Literal[True],
+    class_dim: int | None = None,
     **options: Unpack[LossOptions],
 ) -> tuple[Tensor, CrossEntropyStats]: ...
 def fused_cross_entropy(
@@ -95,8 +120,11 @@ def fused_cross_entropy(
     normalizer: Tensor | float | None = None,
     return_stats: bool = False,
     process_group: "ProcessGroup | None" = None,
+    class_dim: int | None = None,
 ) -> Tensor | tuple[Tensor, CrossEntropyStats]:
     """The float32 cross-entropy of `logits` `[..., V]` and class numbers `target` `[...]`.
+
+    A floating `target` with the shape of `logits` holds probabilities, and gets a gradient too.
 
     Always safe. Backward writes the gradient over the logits if nothing else can see them by
     then, and into a new tensor otherwise.
@@ -113,10 +141,13 @@ def fused_cross_entropy(
         return_stats: Also return each row's log-sum-exp and argmax.
         process_group: Each rank holds a consecutive slice of the classes and of `weight`, in
             rank order. Targets are global class numbers, the same on every rank.
+        class_dim: The dimension of `logits` that holds the classes; 1 reads `[N, C, ...]` as torch
+            does. None means the last, and warns once if torch's reading would fit too.
     """
     forms = ops.fused_cross_entropy, ops._fused_cross_entropy_stats
     shared = ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
-    own = {"logits": logits, "target": target, "weight": weight}
+    class_dim = chosen_class_dim(logits, target, class_dim)
+    own = {"logits": logits, "target": target, "weight": weight, "class_dim": class_dim}
     return call_loss(forms, own, shared, normalizer, return_stats, process_group)
 
 
@@ -128,6 +159,7 @@ def fused_cross_entropy_(
     *,
     return_stats: Literal[False] = False,
     grad_scale: float | None = None,
+    class_dim: int | None = None,
     **options: Unpack[LossOptions],
 ) -> Tensor: ...
 @overload
@@ -138,6 +170,7 @@ def fused_cross_entropy_(
     *,
     return_stats: Literal[True],
     grad_scale: float | None = None,
+    class_dim: int | None = None,
     **options: Unpack[LossOptions],
 ) -> tuple[Tensor, CrossEntropyStats]: ...
 def fused_cross_entropy_(
@@ -155,6 +188,7 @@ def fused_cross_entropy_(
     return_stats: bool = False,
     process_group: "ProcessGroup | None" = None,
     grad_scale: float | None = None,
+    class_dim: int | None = None,
 ) -> Tensor | tuple[Tensor, CrossEntropyStats]:
     """`fused_cross_entropy` in a single pass that consumes `logits`.
 
@@ -166,6 +200,7 @@ def fused_cross_entropy_(
     forms = ops.fused_cross_entropy_, ops._fused_cross_entropy_stats_
     shared = ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
     own = {"logits": logits, "target": target, "weight": weight, "grad_scale": grad_scale}
+    own["class_dim"] = chosen_class_dim(logits, target, class_dim)
     return call_loss(forms, own, shared, normalizer, return_stats, process_group)
 
 

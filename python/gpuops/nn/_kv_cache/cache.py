@@ -9,7 +9,8 @@ from torch import Tensor
 
 from gpuops.nn._kv_cache.append import append, attend_at, converted, move, traced_append
 from gpuops.nn._kv_cache.center import centered, refuse_softcap, traced_centered
-from gpuops.nn._kv_cache.format import FIELDS, FLOATS, as_vectors, restore, stored_form
+from gpuops.nn._kv_cache.checks import check_dtype, check_size
+from gpuops.nn._kv_cache.format import FIELDS, as_vectors, restore, stored_form
 from gpuops.nn._kv_cache.gather import checked_sources, gather
 from gpuops.nn._kv_cache.tracing import check_readable, makes_graph
 from gpuops.nn._residency import kept, readable, resident_copy, resident_zeros
@@ -33,11 +34,14 @@ class KVCache(torch.nn.Module):
         window: Makes it a ring, which is never full: a token sees this many positions at most.
         center_keys: Stores each key less the mean of its sequence's first keys, so that a large
             bias costs no precision. It rules out a `softcap`.
+        storage: "buffer", or "texture" for 3-D storage images, which cannot be int8.
 
     Attributes:
         k_cache, v_cache, k_scales, v_scales: As `cached_attention` takes them.
         key_offsets: With `center_keys`, those means: float32 `[max_batch, heads, dim]`.
     """
+
+    _storage_kind = "buffer"
 
     k_cache: Tensor
     v_cache: Tensor
@@ -59,8 +63,18 @@ class KVCache(torch.nn.Module):
         window: int | None = None,
         center_keys: bool = False,
         device: torch.device | str | int | None = None,
+        storage: str = "buffer",
     ) -> None:
+        if type(self) is KVCache and storage == "texture":
+            from gpuops.nn._kv_cache.texture import TextureCache  # it derives from this class
+
+            self.__class__ = TextureCache
         super().__init__()
+        if storage != self._storage_kind:
+            raise ValueError(
+                "KVCache: expected storage to be 'buffer' or, except in a subclass, 'texture', "
+                f"got {storage!r}"
+            )
         v_dim = dim if v_dim is None else v_dim
         for name, size in {"max_batch": max_batch, "max_seq": max_seq, "heads": heads}.items():
             check_size(name, size)
@@ -85,17 +99,22 @@ class KVCache(torch.nn.Module):
         device: torch.device,
     ) -> None:
         with torch.inference_mode(False):
-            tensors: list[Tensor | None] = [
-                resident_zeros([*shape, size], dtype, device) for size in (dim, v_dim)
-            ]
-            for _ in "kv":
-                quantized = dtype == torch.int8
-                tensors.append(resident_zeros(shape, torch.float32, device) if quantized else None)
-            tensors.append(torch.zeros(3, dtype=torch.int64, device="cpu"))
+            tensors = self._new_storage([*shape, dim], [*shape, v_dim], dtype, device)
+            tensors["cursor"] = torch.zeros(3, dtype=torch.int64, device="cpu")
             offsets = torch.zeros(shape[0], shape[2], dim, dtype=torch.float32, device=device)
-            tensors.append(offsets if center_keys else None)
-        for name, tensor in zip(BUFFERS, tensors, strict=True):
+            tensors["key_offsets"] = offsets if center_keys else None
+        for name, tensor in tensors.items():
             self.register_buffer(name, tensor, persistent=False)
+
+    def _new_storage(
+        self, k_shape: list[int], v_shape: list[int], dtype: torch.dtype, device: torch.device
+    ) -> dict[str, Tensor | None]:
+        caches = [resident_zeros(shape, dtype, device) for shape in (k_shape, v_shape)]
+        is_int8 = dtype == torch.int8
+        scales = [
+            resident_zeros(k_shape[:3], torch.float32, device) if is_int8 else None for _ in "kv"
+        ]
+        return dict(zip(STORAGE, [*caches, *scales], strict=True))
 
     @property
     def length(self) -> int:
@@ -172,15 +191,17 @@ class KVCache(torch.nn.Module):
     def reorder(self, index: Tensor) -> None:
         """Makes sequence `i` a copy of sequence `index[i]`. The batch becomes `len(index)`."""
         batch, oldest, length = self._counters()
-        caches = as_vectors(self._storage())
-        max_batch = caches[0].size(0)
+        max_batch = self._storage()[0].size(0)
         sources = checked_sources(index, batch if length > 0 else max_batch, max_batch)
         if length > 0:
-            gather([cache[:, :length] for cache in caches], sources)
+            self._gather(sources, batch, length)
             offsets = self.key_offsets
             if offsets is not None:
                 offsets[: len(sources)] = torch.stack([offsets[source] for source in sources])
             move(self.cursor, len(sources), oldest, length)
+
+    def _gather(self, sources: list[int], batch: int, length: int) -> None:
+        gather([cache[:, :length] for cache in as_vectors(self._storage())], sources)
 
     def _append(
         self,
@@ -246,16 +267,16 @@ class KVCache(torch.nn.Module):
         return counters
 
     def extra_repr(self) -> str:
-        sizes = ", ".join(str(size) for size in self.k_cache.shape)
-        v_dim = self.v_cache.size(3)
-        centering = "" if self.key_offsets is None else ", center_keys=True"
-        dtype = self.k_cache.dtype
-        return f"{sizes}, dtype={dtype}, v_dim={v_dim}, window={self.window}{centering}"
+        keys, values = self._storage()[:2]
+        sizes = ", ".join(str(size) for size in keys.shape)
+        others = "" if self.key_offsets is None else ", center_keys=True"
+        others += "" if self._storage_kind == "buffer" else f", storage={self._storage_kind}"
+        return f"{sizes}, dtype={keys.dtype}, v_dim={values.size(3)}, window={self.window}{others}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "KVCache":
         # fn would round the scales and read video memory, so it is only asked for its target.
-        self._convert_to(fn(self.k_cache.new_empty(0)))
-        own = [id(self._buffers[name]) for name in BUFFERS]
+        self._convert_to(fn(self._storage()[0].new_empty(0)))
+        own = [id(self._buffers.get(name)) for name in BUFFERS]
         super()._apply(lambda tensor: tensor if id(tensor) in own else fn(tensor), recurse)
         return self
 
@@ -264,17 +285,19 @@ class KVCache(torch.nn.Module):
         if not quantized:
             check_dtype(target.dtype)
         dtype = torch.int8 if quantized else target.dtype
-        if (target.device, dtype) == (self.k_cache.device, self.k_cache.dtype):
+        keys, values = self._storage()[:2]
+        if (target.device, dtype) == (keys.device, keys.dtype):
             return
-        *shape, dim = self.k_cache.shape
-        stored = None if target.is_meta or self.k_cache.is_meta else self._stored()
-        before, center_keys = dict(self._buffers), self.key_offsets is not None
+        *shape, dim = keys.shape
+        stored = None if target.is_meta or keys.is_meta else self._stored()
+        before = vars(self) | {"_buffers": dict(self._buffers)}
         try:
-            self._allocate(shape, dim, self.v_cache.size(3), dtype, center_keys, target.device)
+            center_keys = self.key_offsets is not None
+            self._allocate(shape, dim, values.size(3), dtype, center_keys, target.device)
             if stored is not None:
                 self._restore(stored)
         except BaseException:
-            self._buffers.update(before)
+            vars(self).update(before)
             raise
 
     def _stored(self) -> dict[str, Tensor]:
@@ -311,7 +334,7 @@ class KVCache(torch.nn.Module):
             return
         keys = stored.get("keys")
         assigning = local_metadata.get("assign_to_params_buffers", False)
-        if assigning and self.k_cache.is_meta and isinstance(keys, Tensor):
+        if assigning and self._storage()[0].is_meta and isinstance(keys, Tensor):
             self.to_empty(device=keys.device)
         try:
             self._restore(stored)
@@ -353,7 +376,7 @@ class KVCache(torch.nn.Module):
 
     def _pickled_state(self) -> dict[str, Any]:
         others = {name: tensor for name, tensor in self._buffers.items() if name not in BUFFERS}
-        contents = {"shape": list(self.k_cache.shape[:3]), "stored": self._stored()}
+        contents = {"shape": list(self._storage()[0].shape[:3]), "stored": self._stored()}
         return super().__getstate__() | {"_buffers": others, "_contents": contents}
 
     def _restore_pickled(self, state: dict[str, Any]) -> None:
@@ -366,21 +389,6 @@ class KVCache(torch.nn.Module):
             self._restore(contents["stored"])
         except ValueError as error:
             raise ValueError(f"KVCache: {error}") from None
-
-
-def check_size(name: str, size: int, most: int | None = None) -> None:
-    if not isinstance(size, int):
-        raise TypeError(f"KVCache: expected {name} to be an int, got {type(size).__name__}")
-    if size < 1 or (most is not None and size > most):
-        wanted = "of 1 or more" if most is None else f"from 1 to {most}"
-        raise ValueError(f"KVCache: expected {name} {wanted}, got {size}")
-
-
-def check_dtype(dtype: torch.dtype) -> None:
-    if dtype not in FLOATS:
-        raise TypeError(
-            f"KVCache: expected dtype to be float32, float16, bfloat16 or int8, got {dtype!r}"
-        )
 
 
 # Stored files name the class by this path, so it must be the public one.
