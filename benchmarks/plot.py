@@ -1,4 +1,4 @@
-"""Draws gpuops' speed relative to the quickest peer, from the results of `python -m benchmarks`."""
+"""Draws gpuops' speed relative to its peers, from the results of the two benchmarks."""
 
 import argparse
 import json
@@ -9,6 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results"
 # Mid tones, which show on white and on black.
 INK, WIN, LOSS = "#78828c", "#2f8fd8", "#dd7a22"
 
@@ -25,12 +26,22 @@ class Bar(NamedTuple):
     peer: str
 
 
+# A label for each case of `benchmarks.device` that is shown.
+WHOLE_MODELS = {
+    "Training GPT-2": "train GPT-2 (optimized)",
+    "Training a 135M Llama": "train small Llama (optimized)",
+    "LoRA on a 1B Llama": "train 1B LoRA (optimized)",
+    "Decoding a 1B Llama": "decode 1B (optimized)",
+    "Decoding it in int8": "decode 1B (optimized int8)",
+    "Decoding it in 4 bits": "decode 1B (optimized int4)",
+    "Its 512-token prompt": "prompt 1B (optimized)",
+}
 LOSS_CUDA = "loss cuda 8192x128256 bfloat16"
 SINGLE_PASS = "fused_cross_entropy_"
 IN_PLACE = f"{SINGLE_PASS}, resident"
 # A heading, the time that is compared, and the cases under it.
 GROUPS = {
-    ("Whole call, CUDA tensors", "call_us"): [
+    ("One op, on CUDA tensors", "call_us"): [
         Headline("Loss, 8192 x 128256, in place", LOSS_CUDA, IN_PLACE),
         Headline("Loss, 8192 x 128256, copied", LOSS_CUDA, f"{SINGLE_PASS}, torch's allocator"),
         Headline("Loss, 16 x 128256, in place", "loss cuda 16x128256 bfloat16", IN_PLACE),
@@ -40,7 +51,7 @@ GROUPS = {
             "linear_cross_entropy",
         ),
     ],
-    ("Whole call, CPU tensors", "call_us"): [
+    ("One op, on CPU tensors", "call_us"): [
         Headline("Loss, 2048 x 50257", "loss cpu 2048x50257 float32", SINGLE_PASS),
         Headline("Loss, 16 x 50257", "loss cpu 16x50257 float32", SINGLE_PASS),
         Headline(
@@ -49,7 +60,7 @@ GROUPS = {
         Headline("Int8 linear, 1 row", "int8 cpu 1x4096x14336 float32", "int8_linear"),
         Headline("Int8 linear, 512 rows", "int8 cpu 512x4096x14336 float32", "int8_linear"),
     ],
-    ("Kernel only, against CUDA", "kernel_us"): [
+    ("One kernel, against CUDA", "kernel_us"): [
         Headline(
             "Quantize, 16384 x 4096", "quantize kernel 16384x4096 bfloat16", "quantize_pack_int8"
         ),
@@ -94,6 +105,23 @@ def bar(headline: Headline, time: str, cases: dict[str, Any]) -> Bar | None:
     return Bar(headline.label, times[peer] / times[headline.contender], peer)
 
 
+def whole_model_bars(report: dict[str, Any]) -> list[Bar]:
+    """One for each peer. torch runs the stock model, and llama.cpp one of the same width."""
+    bars = []
+    for label, title in WHOLE_MODELS.items():
+        stock = title.split(" (")[0]
+        peers = {
+            "CPU": report.get("cpu", {}).get(stock),
+            "CUDA eager": report["cuda"].get(stock),
+            "llama.cpp": report["llama.cpp"].get(title),
+        }
+        ours = report["vulkan"].get(title)
+        measured = [(name, peer) for name, peer in peers.items() if ours and peer]
+        for index, (name, peer) in enumerate(measured):
+            bars.append(Bar("" if index else label, peer["seconds"] / ours["seconds"], name))
+    return bars
+
+
 def draw(groups: dict[str, list[Bar]], device: str) -> Figure:
     lines = sum(1 + len(bars) for bars in groups.values())
     figure = Figure(figsize=(7.5, 0.6 + 0.23 * lines), layout="constrained")
@@ -112,7 +140,7 @@ def draw(groups: dict[str, list[Bar]], device: str) -> Figure:
     speeds = [each.speed for bars in groups.values() for each in bars]
     axes.set_xscale("log", base=2)
     axes.set(xlim=(min(*speeds, 1) / 1.2, max(*speeds, 1) * 6), ylim=(lines - 0.3, -0.5), yticks=[])
-    axes.set_xlabel(f"Speed relative to the quickest peer, {device}")
+    axes.set_xlabel(f"Speed relative to the peer that each bar names, {device}")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color=INK, linewidth=0.8)
     axes.spines[["left", "right", "top"]].set_visible(False)
@@ -121,17 +149,21 @@ def draw(groups: dict[str, list[Bar]], device: str) -> Figure:
 
 def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
-    parser.add_argument("json", type=Path, nargs="?", default=ROOT / "benchmarks/results/h100.json")
+    parser.add_argument("json", type=Path, nargs="?", default=RESULTS / "h100.json")
+    parser.add_argument("models", type=Path, nargs="?", default=RESULTS / "h100-device.json")
     parser.add_argument("--output", type=Path, default=ROOT / "docs/peers.svg")
     arguments = parser.parse_args(command_line)
     report = json.loads(arguments.json.read_text())
-    groups = {
-        heading: bars
+    models = json.loads(arguments.models.read_text())
+    if models["device"]["name"] != report["device"]["name"]:
+        parser.error(f"{arguments.json} and {arguments.models} are from different GPUs")
+    groups = {"Whole models, after optimize": whole_model_bars(models)} | {
+        heading: [found for each in headlines if (found := bar(each, time, report["cases"]))]
         for (heading, time), headlines in GROUPS.items()
-        if (bars := [found for each in headlines if (found := bar(each, time, report["cases"]))])
     }
+    groups = {heading: bars for heading, bars in groups.items() if bars}
     if not groups:
-        parser.error(f"{arguments.json} has none of the headline cases")
+        parser.error("the results have none of the headline cases")
 
     style = matplotlib.rcParams
     style["text.color"] = style["axes.labelcolor"] = INK

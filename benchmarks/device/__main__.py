@@ -67,9 +67,14 @@ def show(measured: dict[str, dict[str, Result]], with_kernels: bool) -> bool:
     copy_rate = max(((copy.traffic_bytes or 0) / copy.seconds for copy in copies), default=0)
     for title, result in ours.items():
         print(f"{title:<42}{describe(result, eager[title], copy_rate)}")
-        for name, peers in ("Liger", liger), ("llama.cpp", measured["llama.cpp"]):
-            if title in peers:
-                print(f"{'':<57}{', '.join(compare(result, peers[title], name))}")
+        others = {
+            "Liger": liger.get(title),
+            "llama.cpp": measured["llama.cpp"].get(title),
+            "CPU": measured["cpu"].get(title.split(" (")[0]),
+        }
+        for name, peer in others.items():
+            if peer:
+                print(f"{'':<57}{', '.join(compare(result, peer, name))}")
         by_time = sorted(result.kernels.items(), key=lambda item: -item[1][1])
         for name, (count, microseconds) in by_time if with_kernels else []:
             print(f"  {name:<40}{microseconds / 1e3:10.4f} ms in {count}")
@@ -86,6 +91,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("benchmark-device.json"))
     parser.add_argument("--kernels", action="store_true", help="also list each model's kernels")
     parser.add_argument("--llama-bench", type=Path, help="llama.cpp's program, to time as a peer")
+    parser.add_argument("--cpu", action="store_true", help="also time the models on the CPU")
     arguments = parser.parse_args()
 
     small, program = on_software(), arguments.llama_bench
@@ -93,6 +99,7 @@ def main() -> None:
     measured = {
         "vulkan": measure("vulkan", arguments.only, small),
         "cuda": measure("cuda", arguments.only, small) if HAS_CUDA else {},
+        "cpu": measure("cpu", arguments.only, small) if arguments.cpu else {},
         "llama.cpp": llama_cpp.measure(program, workload.config, workload.tokens)
         if program
         else {},

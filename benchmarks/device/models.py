@@ -1,6 +1,5 @@
 """Stock transformers models with random weights that are the same on every device."""
 
-import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -137,11 +136,13 @@ def train(workload: Workload, timer: Timer) -> Result:
     """The median of seven steps after three. The losses of all ten are checked."""
     model = build(workload, timer.device, training=True)
     step = training_step(model, random_tokens(workload, timer.device))
-    losses = [step() for _ in range(3)]
-    timer.module.reset_peak_memory_stats()
-    seconds = statistics.median(timer.seconds(lambda: losses.append(step())) for _ in range(7))
-    checked = [loss.item() for loss in losses]
-    return Result(seconds, checked, 0.01, timer.module.max_memory_allocated(), timer.kernels(step))
+    on_gpu = timer.device != "cpu"
+    losses = [step() for _ in range(3 if on_gpu else 1)]
+    if on_gpu:
+        timer.module.reset_peak_memory_stats()
+    seconds = timer.median_seconds(lambda: losses.append(step()), 7)
+    peak = timer.module.max_memory_allocated() if on_gpu else None
+    return Result(seconds, [loss.item() for loss in losses], 0.01, peak, timer.kernels(step))
 
 
 def generate(workload: Workload, timer: Timer, count: int) -> Result:
@@ -159,7 +160,7 @@ def generate(workload: Workload, timer: Timer, count: int) -> Result:
 
     def seconds_for(new: int) -> float:
         run(new)
-        return statistics.median(timer.seconds(lambda: run(new)) for _ in range(5))
+        return timer.median_seconds(lambda: run(new), 5)
 
     options = {"return_dict_in_generate": True, "output_logits": True}
     logits = run(4, sequence_bias=[[[7], 1e4]], **options).logits[-1][0, :256].tolist()

@@ -1,5 +1,6 @@
 """Times work on a torch device."""
 
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -34,6 +35,11 @@ class Timer:
         if until_done:
             self.module.synchronize()
         return time.perf_counter() - start
+
+    def median_seconds(self, work: Callable[[], object], repeats: int) -> float:
+        """Once on the CPU, where a step takes seconds."""
+        repeats = 1 if self.device == "cpu" else repeats
+        return statistics.median(self.seconds(work) for _ in range(repeats))
 
     def kernels(self, work: Callable[[], object]) -> dict[str, tuple[int, float]]:
         if self.device != "vulkan":

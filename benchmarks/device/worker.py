@@ -33,6 +33,8 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
         add(f"train {name}", models.train, workload, ["", *ours[:1], *quantized])
     for title, count in ("decode 1B", 4 if small else 64), ("prompt 1B", 0):
         add(title, partial(models.generate, count=count), models.DECODING, ["", *ours, int4])
+    if device == "cpu":
+        return {title: measure for title, measure in found.items() if "(" not in title}
     # Liger changes transformers' own functions, so it comes after the stock models.
     for name in ["small Llama", "1B LoRA"] if not ours and find_spec("liger_kernel") else []:
         add(f"train {name}", models.train, models.TRAINING[name], ["Liger"])
@@ -53,7 +55,8 @@ def main(device: str, pattern: str, size: str) -> None:
             print(f"{device}: {title}", file=sys.stderr)
             print(f"\n{MARK}{json.dumps([title, asdict(measure(timer))])}", flush=True)
             gc.collect()
-            timer.module.empty_cache()
+            if device != "cpu":
+                timer.module.empty_cache()
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import inspect
 import operator
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -85,23 +84,18 @@ def use_small_downloads(monkeypatch, folder):
 
 
 @contextlib.contextmanager
-def assumed(page):
-    """What the page's examples take for granted."""
-    names = {"torch": torch, "gpuops": gpuops}
-    if page.name == "placement.md":
-        names["model"] = SimpleNamespace(head=torch.nn.Linear(64, 1000))
-        names["hidden"], names["labels"] = torch.randn(8, 16, 64), torch.randint(1000, (8, 16))
+def process_group_if_needed(page):
     distributed = any("torch.distributed" in code for code in examples(page))
     if distributed:
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield names
+    yield
     if distributed:
         dist.destroy_process_group()
 
 
 def run_examples(path, folder):
-    page, before = Path(path), gpuops.stats()["dispatches"]
-    with pytest.MonkeyPatch.context() as monkeypatch, assumed(page) as names:
+    page, names, before = Path(path), {}, gpuops.stats()["dispatches"]
+    with pytest.MonkeyPatch.context() as monkeypatch, process_group_if_needed(page):
         use_small_downloads(monkeypatch, folder)
         for number, code in enumerate(examples(page), 1):
             exec(compile(code, f"{page.name}, example {number}", "exec"), names)

@@ -39,7 +39,7 @@ def patch_loss(model: Model, **loss_options: Any) -> Model:
     `Trainer`'s evaluation. Calls without labels are unchanged. Patching again replaces the options.
 
     Args:
-        model: A language model that docs/hugging-face.md lists, or a PEFT model of one.
+        model: A language model that docs/fine-tuning.md lists, or a PEFT model of one.
         loss_options: Any of `weight`, `ignore_index`, `reduction`, `label_smoothing`, `z_loss`,
             `softcap`, `logit_scale`, `normalizer` and `chunk_rows`.
     """

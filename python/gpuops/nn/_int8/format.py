@@ -1,4 +1,4 @@
-"""The stored form of `Int8Linear`, which docs/quantized-models.md describes."""
+"""The stored form of `Int8Linear`, which docs/int8.md describes."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The stored form of `KVCache`, which docs/generation.md describes."""
+"""The stored form of `KVCache`, which docs/kv-cache.md describes."""
 
 from collections.abc import Mapping
 from typing import Any
