@@ -44,7 +44,10 @@ def make_mask(earlier: str, **arguments: Any) -> Any:
         window is None and arguments["mask_function"] is not causal_mask_function
     )
     if not getattr(config, "is_causal", True):
-        raise ValueError("make_cache: expected a causal mask, got a bidirectional one")
+        raise ValueError(
+            "make_cache: expected a causal mask, got a bidirectional one; "
+            "use transformers' own cache"
+        )
     cache, batch = key_count.cache, arguments["batch_size"]
     if config.num_hidden_layers != len(cache.layers):
         raise ValueError(
@@ -102,7 +105,10 @@ def attend(
             "checkpointing; call model.eval()"
         )
     if options.get("output_attentions"):
-        raise ValueError("make_cache: output_attentions needs scores, which are never stored")
+        raise ValueError(
+            "make_cache: output_attentions needs scores, which are never stored; "
+            "use transformers' own cache to get them"
+        )
     layer = key.layer
     if isinstance(attention_mask, OverlaidMask):
         return attend_overlaid(earlier, module, query, key, attention_mask.mask, **options)
@@ -130,7 +136,10 @@ def attend_overlaid(
     overwritten = mask.size(-1) - keys.size(2)  # by a ring
     unseen = mask[..., :overwritten]
     if overwritten and (unseen if mask.dtype == torch.bool else unseen == 0).any():
-        raise ValueError("make_cache: expected a mask within the sliding window, got a wider one")
+        raise ValueError(
+            "make_cache: expected a mask within the sliding window, got a wider one; "
+            "use transformers' own cache"
+        )
     result = attend_as_before(
         earlier, module, query, keys, values, mask[..., overwritten:], **options
     )

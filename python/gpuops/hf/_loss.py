@@ -59,7 +59,10 @@ def without_peft(model: Any) -> Any:
     if not hasattr(model, "get_base_model"):
         return model
     if model.active_peft_config.peft_type == "CPT":
-        raise TypeError("patch_loss: PEFT's CPT computes a loss of its own from the logits")
+        raise TypeError(
+            "patch_loss: PEFT's CPT computes a loss of its own from the logits, "
+            "so leave this model unpatched"
+        )
     return model.get_base_model()
 
 
@@ -70,7 +73,10 @@ def architecture_of(model_class: type) -> Architecture:
         author = inspect.unwrap(vars(owner)["forward"]).__module__
         if author == owner.__module__:
             return BY_MODEL[owner.__name__]
-        raise TypeError(f"patch_loss: {author} has replaced the forward of {owner.__name__}")
+        raise TypeError(
+            f"patch_loss: {author} has replaced the forward of {owner.__name__}; "
+            "use either that library's loss or this one"
+        )
     raise TypeError(
         f"patch_loss: cannot tell what the forward of {model_class.__module__}."
         f"{model_class.__name__} does to its logits; expected one of transformers' "

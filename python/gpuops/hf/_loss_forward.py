@@ -90,7 +90,7 @@ def check_stock_loss(model: Any) -> None:
     if getattr(model, "_loss_function", by_type) is not ForCausalLMLoss:
         raise TypeError(
             f"patch_loss: this {type(model).__name__} has a custom loss_function, "
-            "which the patch would bypass"
+            "which the patch would bypass; remove it, or leave this model unpatched"
         )
 
 

@@ -12,6 +12,7 @@ from gpuops.hf._cache import ResidentCache, ResidentLayer, store_for
 from gpuops.hf._config import unshare_config
 from gpuops.nn._kv_cache.checks import check_size
 
+CURE = "use transformers' own cache"
 REFUSED_SETTINGS = ("add_cross_attention", "use_bidirectional_attention", "output_attentions")
 
 
@@ -46,7 +47,9 @@ def make_cache(
 def without_adapters(model: Any) -> Any:
     if hasattr(model, "get_base_model"):
         if model.active_peft_config.is_prompt_learning:
-            raise TypeError("make_cache: PEFT's prompt learning puts its own tokens in the cache")
+            raise TypeError(
+                f"make_cache: PEFT's prompt learning puts its own tokens in the cache; {CURE}"
+            )
         model = model.get_base_model()
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
@@ -70,9 +73,13 @@ def attention_modules(name: str, decoder: Any, wanted: str) -> list[Any]:
     config = decoder.config
     for setting in REFUSED_SETTINGS:
         if getattr(config, setting, False):
-            raise TypeError(f"make_cache: this {name} has {setting} set, which is not supported")
+            raise TypeError(
+                f"make_cache: this {name} has {setting} set, which is not supported; {CURE}"
+            )
     if not getattr(config, "is_causal", True):
-        raise TypeError(f"make_cache: this {name} has is_causal=False, which is not supported")
+        raise TypeError(
+            f"make_cache: this {name} has is_causal=False, which is not supported; {CURE}"
+        )
     found = [module for module in decoder.modules() if stock_class_name(module) == wanted]
     if not found or [each.layer_idx for each in found] != list(range(config.num_hidden_layers)):
         raise TypeError(

@@ -79,4 +79,7 @@ def check_model(model: Any) -> None:
         settings is not None
         and (method := dict(settings).get("quant_method")) not in METHODS.values()
     ):
-        raise TypeError(f"quantize: this {type(model).__name__} is already quantized by {method}")
+        raise TypeError(
+            f"quantize: this {type(model).__name__} is already quantized by {method}; "
+            "start from the float checkpoint"
+        )

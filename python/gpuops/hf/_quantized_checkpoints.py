@@ -137,7 +137,10 @@ def check_and_settle(name: str, layer: QuantizedLinear) -> None:
     if any(tensor.is_meta for tensor in state.values()):
         raise offloaded(name)
     if missing := [key for key in state if not getattr(state[key], "_is_hf_initialized", False)]:
-        raise RuntimeError(f"gpuops: the checkpoint has no {', '.join(missing)} for {name}")
+        raise RuntimeError(
+            f"gpuops: the checkpoint has no {', '.join(missing)} for {name}; "
+            "restore its files, or quantize the float model again"
+        )
     try:
         layer.load_state_dict(state, assign=True)
     except RuntimeError as error:
