@@ -32,6 +32,11 @@ inline std::vector<bridge::Chunk> weight_pieces(const Tensor& like, int64_t rows
                         tuned("dequantized_bytes", 256 * kMiB) / row_bytes);
 }
 
+// Covers the rows of a product's input and result with pieces that each fit one allocation.
+inline std::vector<bridge::Chunk> row_pieces(const Tensor& input, const Tensor& result) {
+  return matmul::pieces(input.device(), input.size(0), std::max(input.size(1), result.size(1)));
+}
+
 inline Tensor dequantized(Dequantize dequantize, bridge::Chunk rows, int64_t columns,
                           const Tensor& like) {
   Tensor floats = bridge::empty_for_kernels({rows.count, columns}, like.options());
@@ -47,11 +52,14 @@ Tensor gradient_through(const Tensor& upstream, const c10::SymInt& columns, Dequ
   if (upstream.numel() == 0) return gradient.zero_();
   const int64_t width = gradient.size(-1);
   const Tensor rows = as_matrix(upstream);
+  const Tensor results = gradient.view({-1, width});
   const auto pieces = weight_pieces(upstream, rows.size(1), width);
-  matmul::ProductSum sum(gradient.view({-1, width}), std::ssize(pieces));
-  for (const bridge::Chunk piece : pieces) {
-    sum.add(rows.narrow(1, piece.first, piece.count),
-            dequantized(dequantize, piece, width, upstream));
+  for (const auto [first, count] : row_pieces(rows, results)) {
+    matmul::ProductSum sum(results.narrow(0, first, count), std::ssize(pieces));
+    for (const bridge::Chunk piece : pieces) {
+      sum.add(rows.narrow(0, first, count).narrow(1, piece.first, piece.count),
+              dequantized(dequantize, piece, width, upstream));
+    }
   }
   return gradient;
 }
@@ -108,6 +116,10 @@ struct FrozenLinear : torch::autograd::Function<Node> {
     }
     return gradients;
   }
+
+ private:
+  FrozenLinear() = default;
+  friend Node;
 };
 
 }  // namespace gpuops::ops

@@ -247,3 +247,11 @@ def test_the_module_is_traced(soft, inplace, trace):
         target = torch.rand(shape) if soft else torch.randint(shape[1], shape[::2])
         losses = module(leaf * 2, target), F.cross_entropy(leaf * 2, target)
         assert_close(*((loss, torch.autograd.grad(loss, leaf)) for loss in losses))
+
+
+def test_the_single_pass_on_images_refuses_a_second_backward():
+    logits = torch.randn(2, 5, 3, 4, requires_grad=True).clone()
+    loss = gpuops.fused_cross_entropy_(logits, torch.randint(5, (2, 3, 4)), class_dim=1)
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="one backward only"):
+        loss.backward()

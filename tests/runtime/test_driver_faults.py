@@ -200,3 +200,18 @@ def keep_within_small_limits():
 
 def test_the_least_limits_that_vulkan_allows_and_less(driver):
     driver.run(keep_within_small_limits)
+
+
+def differentiate_rows_beyond_one_allocation():
+    faults(max_allocation_bytes=8 * MIB)
+    linear = torch.nn.Linear(3000, 20)
+    for kind in (gpuops.nn.Int8Linear, gpuops.nn.Int4Linear):
+        layer, x = kind.from_float(linear), torch.randn(768, 3000, requires_grad=True)
+        upstream = torch.randn(768, 20)
+        layer(x).backward(upstream)
+        expected = upstream.double() @ gpuops.to_host(layer.dequantize()).double()
+        torch.testing.assert_close(x.grad.double(), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_a_quantized_layer_has_a_gradient_larger_than_one_allocation(driver):
+    driver.run(differentiate_rows_beyond_one_allocation)

@@ -18,7 +18,7 @@ Tensor screened(const char* name, const Tensor& tensor) {
   return materialized(tensor);
 }
 
-const Tensor& checked_keys(const Tensor& keys, const Tensor& values) {
+Tensor checked_keys(const Tensor& keys, const Tensor& values) {
   const Checker check(kName, "keys", keys);
   check.floating("keys", keys);
   check.dtype("values", values, keys.scalar_type());

@@ -76,16 +76,19 @@ Tensor dequantize(const Tensor& data, const Tensor& scale, c10::SymInt columns,
 
 // Each piece of the floating weight is freed after its product.
 void multiply_by_pieces(const Tensor& x, const Packed& weight, Tensor bias, const Tensor& result) {
-  const Tensor rows = matmul::ready(as_matrix(x));
+  const Tensor rows = as_matrix(x);
   const Tensor results = result.view({-1, result.size(-1)});
   if (bias.defined()) bias = (x.is_cuda() ? bias.to(x.scalar_type()) : readable(bias)).unsqueeze(0);
   const auto fill = [&](bridge::Chunk piece, const Tensor& floats) {
     launch_dequantize(weight.part(piece), floats);
   };
-  for (const bridge::Chunk piece : weight_pieces(x, results.size(1), weight.columns)) {
-    matmul::product(results.narrow(1, piece.first, piece.count), rows,
-                    dequantized(fill, piece, weight.columns, x).t(),
-                    bias.defined() ? bias.narrow(1, piece.first, piece.count) : bias);
+  for (const auto [first, count] : row_pieces(rows, results)) {
+    const Tensor input = matmul::ready(rows.narrow(0, first, count));
+    for (const bridge::Chunk piece : weight_pieces(x, results.size(1), weight.columns)) {
+      matmul::product(results.narrow(0, first, count).narrow(1, piece.first, piece.count), input,
+                      dequantized(fill, piece, weight.columns, x).t(),
+                      bias.defined() ? bias.narrow(1, piece.first, piece.count) : bias);
+    }
   }
 }
 

@@ -24,7 +24,7 @@ Tensor as_float32(const OptionalTensor& tensor) {
 }
 
 std::pair<c10::SymInt, c10::SymInt> matrix_shape(const Tensor& x, std::string_view layout,
-                                                 const std::optional<c10::SymInt>& columns) {
+                                                 std::optional<c10::SymInt> columns) {
   if (layout == "rows") {
     TORCH_CHECK(!columns, kOp, ": expected columns only with layout='c4', got it with 'rows'");
     c10::SymInt rows = 1;
@@ -36,7 +36,7 @@ std::pair<c10::SymInt, c10::SymInt> matrix_shape(const Tensor& x, std::string_vi
               ": expected x to have shape [ceil(K / 4), M, 4] with layout='c4', got ",
               x.sym_sizes());
   const c10::SymInt most = x.sym_size(0) * 4;
-  const c10::SymInt given = columns.value_or(most);
+  const c10::SymInt given = std::move(columns).value_or(most);
   TORCH_SYM_CHECK(given.sym_le(most).sym_and(given.sym_gt(most - 4)).sym_and(given.sym_ge(0)), kOp,
                   ": expected columns to end in the last of x's ", x.sym_size(0), " quads, got ",
                   given);
@@ -72,7 +72,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize(const Tensor& x, const Optio
   check_tile(kOp, coop_m, coop_k);
   TORCH_CHECK(scale || !offset, kOp, ": expected a scale with the offset, got None");
   TORCH_CHECK(!symmetric || !offset, kOp, ": expected no offset with symmetric=True, got one");
-  const auto [rows, columns] = matrix_shape(x, layout, c4_columns);
+  const auto [rows, columns] = matrix_shape(x, layout, std::move(c4_columns));
   check_per_row(check, "scale", scale, rows);
   check_per_row(check, "offset", offset, rows);
   if (!kMeta) {

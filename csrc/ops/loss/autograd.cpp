@@ -48,9 +48,8 @@ struct SinglePassCrossEntropy : torch::autograd::Function<SinglePassCrossEntropy
   static variable_list backward(AutogradContext* context, variable_list grads) {
     const Tensor& upstream = grads[0];
     if (!upstream.defined()) return variable_list(4);
-    const variable_list saved = context->get_saved_variables();
+    const variable_list saved = saved_for_only_backward(context);
     const Tensor& state = saved[1];
-    use_stored_gradient(context, state);
     const SinglePass scale{context->saved_data["grad_scale"].toOptional<double>(),
                            context->saved_data["guarded"].toBool()};
     if (!is_stored_for(upstream, state, scale)) {
@@ -198,12 +197,14 @@ bool may_overwrite(AutogradContext* context, const Tensor& logits, const Tensor&
   return may;
 }
 
-void use_stored_gradient(AutogradContext* context, const Tensor& saved) {
+variable_list saved_for_only_backward(AutogradContext* context) {
   TORCH_CHECK(!context->saved_data["used"].toBool(),
               "fused_cross_entropy_ allows one backward only, since that uses up the stored "
               "gradient; use fused_cross_entropy to go through the graph a second time");
+  variable_list saved = context->get_saved_variables();
   context->saved_data["used"] = true;
-  saved.unsafeGetTensorImpl()->bump_version();  // compiled autograd sets `used` on a copy
+  saved.back().unsafeGetTensorImpl()->bump_version();  // compiled autograd sets `used` on a copy
+  return saved;
 }
 
 bool is_known_to_equal(const Tensor& upstream, double scale) {

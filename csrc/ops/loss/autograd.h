@@ -8,8 +8,8 @@ namespace gpuops::ops::cross_entropy {
 
 // In backward, whether the saved logits can take their gradient. If so, it marks them as changed.
 bool may_overwrite(AutogradContext* context, const Tensor& logits, const Tensor& upstream);
-// Raises in a single pass's second backward. `saved` is any tensor that only the node holds.
-void use_stored_gradient(AutogradContext* context, const Tensor& saved);
+// Raises in a single pass's second backward. Only the node may hold the last saved tensor.
+variable_list saved_for_only_backward(AutogradContext* context);
 // False on the device, where comparing would take a wait. The kernel compares instead.
 bool is_known_to_equal(const Tensor& upstream, double scale);
 

@@ -86,9 +86,7 @@ std::vector<Tensor> gradients(const Arguments& arguments) {
   return {or_empty(gradient), or_empty(target_gradient)};
 }
 
-Tensor stored_gradient(AutogradContext* context, const Tensor& upstream, const Tensor& stored,
-                       const Tensor& denominator, double grad_scale) {
-  use_stored_gradient(context, denominator);
+Tensor stored_gradient(const Tensor& upstream, const Tensor& stored, double grad_scale) {
   if (stored.numel() > 0 && !is_known_to_equal(upstream, grad_scale))
     launch_general_rescale(materialized(upstream), stored, grad_scale);
   return stored;
@@ -137,13 +135,15 @@ variable_list GeneralCrossEntropy::backward(AutogradContext* context, variable_l
   const Tensor& upstream = grads[0];
   variable_list results(5);
   if (!upstream.defined()) return results;
-  const variable_list saved = context->get_saved_variables();
+  const auto grad_scale = context->saved_data["grad_scale"].toOptional<double>();
+  const variable_list saved =
+      grad_scale ? saved_for_only_backward(context) : context->get_saved_variables();
   const Tensor& logits = saved[0];
   const GeneralState state{saved[3], saved[4]};
   const Wanted wanted{context->saved_data["to_logits"].toBool(),
                       context->saved_data["to_target"].toBool()};
-  if (const auto grad_scale = context->saved_data["grad_scale"].toOptional<double>()) {
-    results[0] = stored_gradient(context, upstream, logits, state.denominator, *grad_scale);
+  if (grad_scale) {
+    results[0] = stored_gradient(upstream, logits, *grad_scale);
   } else if (Inputs in{
                  logits, saved[1], saved[2], {}, Options::loaded(context->saved_data["options"])};
              !wanted[1] && may_overwrite(context, logits, upstream)) {
