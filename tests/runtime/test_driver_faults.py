@@ -177,6 +177,7 @@ def keep_within_small_limits():
             assert grown["submissions"] > 1, name
 
     _C.set_tuning("submission_bytes", 20_000)
+    _C.set_tuning("submission_flops", 500_000)  # which is what cuts a matrix product
     for (name, make), place in itertools.product(OPS.items(), PLACEMENTS.values()):
         case = make(200, 120)
         inputs = case.placed(place)
