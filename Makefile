@@ -1,8 +1,8 @@
 SHELL := bash
 ACTIVATE := . .venv/bin/activate &&
 
-.PHONY: setup demo test test-transformers test-debian test-vendors test-portability test-install \
-	lint format benchmark clean
+.PHONY: setup demo test test-wide test-transformers test-debian test-vendors test-portability \
+	test-install lint format benchmark clean
 
 setup:
 	scripts/setup
@@ -12,6 +12,9 @@ demo: setup
 
 test: setup
 	$(ACTIVATE) scripts/test
+
+test-wide: setup
+	$(ACTIVATE) scripts/test-wide
 
 test-transformers: setup
 	$(ACTIVATE) scripts/test-transformers

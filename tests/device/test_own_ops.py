@@ -58,7 +58,9 @@ def test_every_form_of_torchs_cross_entropy_is_fused(form, reduction):
         actual = loss_and_gradients(tensors, "vulkan", False, **options)
     names = " ".join(kernel.name for kernel in profile.kernels)
     assert "cross_entropy" in names and "normalize_" not in names
-    torch.testing.assert_close(actual, loss_and_gradients(tensors, "cpu", False, **options))
+    # The CPU's weighted mean with smoothing fails on uint8 targets.
+    widened = [each if each.is_floating_point() else each.long() for each in tensors]
+    torch.testing.assert_close(actual, loss_and_gradients(widened, "cpu", False, **options))
 
 
 @pytest.mark.parametrize("form", ["images", "image probabilities", "one row"])

@@ -32,8 +32,9 @@ def test_texels_keep_every_bit_and_attention_reads_them(place, tune, dtype, dim,
     v[0, 0, 0, 0] = torch.finfo(dtype).tiny / 4
     cache.update(place(k[:, :130]), place(v[:, :130]))
     for start, end in [(130, 139), (139, 140)]:
+        tokens = [place(each[:, start:end]) for each in (q, k, v)]
         with gpuops.profile() as profile:
-            result = cache.attend(*(place(each[:, start:end]) for each in (q, k, v)))
+            result = cache.attend(*tokens)
         assert_attention(result, attention_reference(q[:, start:end], k, v, start))
         names = {kernel.name.rstrip("1236") for kernel in profile.kernels} - {"attention_merge"}
         assert names == {"texture_copy_texture", "attention_texture"}

@@ -33,7 +33,9 @@ def lone_rank(device: str) -> Iterator[Any]:
     """A process group of one, which opens no socket."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    torch.distributed.init_process_group(f"{device}:fake", store=FakeStore(), rank=0, world_size=1)
+    # vulkan tensors are staged through the CPU's backend.
+    backends = ",".join(f"{each}:fake" for each in sorted({"cpu", device}))
+    torch.distributed.init_process_group(backends, store=FakeStore(), rank=0, world_size=1)
     try:
         yield torch.distributed.group.WORLD
     finally:
