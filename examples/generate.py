@@ -48,8 +48,10 @@ def load(arguments: argparse.Namespace) -> Any:
         arguments.model,
         dtype=arguments.dtype,
         device_map=arguments.device,
-        quantization_config=gpuops.hf.QuantizationConfig(bits=bits, skip=()) if bits else None,
+        quantization_config=gpuops.hf.QuantizationConfig(bits=bits) if bits else None,
     )
+    if bits:  # the head, which loses too much in 4 bits
+        gpuops.hf.quantize(model, bits=8, skip=())
     return gpuops.hf.optimize(model)
 
 
@@ -134,7 +136,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name, or a folder")
     width = parser.add_mutually_exclusive_group().add_argument
     width("--int8", action="store_true", help="quantize the linear layers, the head too")
-    width("--int4", action="store_true", help="the same in 4 bits")
+    width("--int4", action="store_true", help="the same in 4 bits, but with the head in 8")
     add("--int8-cache", action="store_true", help="quantize the keys and values")
     add("--tokens", type=int, default=100, help="the most tokens to generate (%(default)s)")
     add("--temperature", type=float, default=0.0, help="0, the default, is greedy")

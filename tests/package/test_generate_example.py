@@ -9,6 +9,8 @@ import transformers
 from corpus import python_prose
 from hf_models import exact_copy, tiny_model
 
+import gpuops
+
 pytestmark = pytest.mark.filterwarnings("error:`past_key_values`")
 PROMPT = "The name of a class"
 
@@ -53,6 +55,15 @@ def test_the_int8_options(saved, capsys, monkeypatch, device):
     model, cache = reported
     assert model.lm_head.weight.dtype == cache.layers[0].store.k_cache.dtype == torch.int8
     assert cache.get_seq_length() > 1 and "Output: 2 tokens" in capsys.readouterr().out
+
+
+def test_the_int4_option_keeps_the_head_in_8_bits(saved, monkeypatch):
+    reported = []
+    monkeypatch.setattr(generate, "report_memory", lambda *arguments: reported.extend(arguments))
+    generate.main([PROMPT, "--model", saved[0], "--int4", "--tokens", "2", "--device", "cpu"])
+    model, _ = reported
+    assert isinstance(model.lm_head, gpuops.nn.Int8Linear)
+    assert isinstance(model.model.layers[0].mlp.up_proj, gpuops.nn.Int4Linear)
 
 
 @pytest.mark.parametrize(
