@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.figure import Figure
 
+from benchmarks.device.timing import without_variant
+
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 # Mid tones, which show on white and on black.
@@ -109,7 +111,7 @@ def whole_model_bars(report: dict[str, Any]) -> list[Bar]:
     """One for each peer. torch runs the stock model, and llama.cpp one of the same width."""
     bars = []
     for label, title in WHOLE_MODELS.items():
-        stock = title.split(" (")[0]
+        stock = without_variant(title)
         peers = {
             "CPU": report.get("cpu", {}).get(stock),
             "CUDA eager": report["cuda"].get(stock),

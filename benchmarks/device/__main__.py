@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.__main__ import describe_machine
 from benchmarks.device import llama_cpp, models
-from benchmarks.device.timing import MARK, Result
+from benchmarks.device.timing import MARK, Result, without_variant
 from benchmarks.harness import HAS_CUDA, on_software
 
 
@@ -54,7 +54,7 @@ def describe(ours: Result, peer: Result | None, copy_rate: float) -> str:
 
 def title_on_cuda(title: str) -> str:
     """CUDA runs the stock model, whatever the variant."""
-    return title.split(" (")[0] + (" (rounded to int4)" if "int4" in title else "")
+    return without_variant(title) + (" (rounded to int4)" if "int4" in title else "")
 
 
 def show(measured: dict[str, dict[str, Result]], with_kernels: bool) -> bool:
@@ -70,7 +70,7 @@ def show(measured: dict[str, dict[str, Result]], with_kernels: bool) -> bool:
         others = {
             "Liger": liger.get(title),
             "llama.cpp": measured["llama.cpp"].get(title),
-            "CPU": measured["cpu"].get(title.split(" (")[0]),
+            "CPU": measured["cpu"].get(without_variant(title)),
         }
         for name, peer in others.items():
             if peer:

@@ -13,6 +13,11 @@ import gpuops
 MARK = "result "  # starts a worker's line, since libraries print too
 
 
+def without_variant(title: str) -> str:
+    """A case's title ends with its variant in brackets, if it has one."""
+    return title.split(" (")[0]
+
+
 @dataclass
 class Result:
     seconds: float
