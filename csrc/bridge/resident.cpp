@@ -29,7 +29,8 @@ class HostAllocation {
       if (!info.features.mapped_video && !info.features.unified_memory) {
         TORCH_WARN_ONCE("gpuops cannot map the video memory of ", info.name,
                         " (resizable BAR is off), so resident tensors lie in system memory and "
-                        "kernels reach them at bus speed.");
+                        "kernels reach them at bus speed. Turn it on in the firmware, or use the "
+                        "vulkan device.");
       }
       block_.emplace(context.resident_pool.allocate(size_));
     }
@@ -62,7 +63,9 @@ class UnmappedAllocation {
       : size_(std::max<size_t>(bytes, 1)),
         block_(context_for(c10::kCPU).video_pool.allocate(size_)),
         data_(platform::reserve_addresses(size_)) {
-    TORCH_CHECK_WITH(OutOfMemoryError, data_ != nullptr, "gpuops: out of address space");
+    TORCH_CHECK_WITH(
+        OutOfMemoryError, data_ != nullptr,
+        "gpuops: the process is out of address space; raise or remove its `ulimit -v`");
     resident_ranges().add(data_, {.size = size_,
                                   .device_type = c10::kCPU,
                                   .context = &context_for(c10::kCPU),

@@ -70,7 +70,9 @@ std::optional<vulkan::Span> Stream::locate(const View& view) {
 }
 
 vulkan::Span Stream::stage(const Boxes& /*boxes*/, Scope& /*scope*/) {
-  TORCH_CHECK(false, "gpuops: a tensor's address is not a multiple of its element size");
+  TORCH_CHECK(false,
+              "gpuops: a tensor's address is not a multiple of its element size; make it with "
+              "torch.empty and copy the bytes in");
 }
 
 vulkan::Block Stream::allocate(uint64_t bytes) {

@@ -17,8 +17,8 @@ struct NoSecondDerivative : torch::autograd::Function<NoSecondDerivative> {
 
   static variable_list backward(AutogradContext* /*context*/, const variable_list& /*grads*/) {
     TORCH_CHECK(false,
-                "gpuops' losses and int8_linear have no second derivative, nor have int4_linear, "
-                "rms_norm and gated_activation; use torch.nn.functional to differentiate twice");
+                "gpuops' losses, int8_linear, int4_linear, rms_norm and gated_activation "
+                "have no second derivative; use torch.nn.functional to differentiate twice");
   }
 };
 

@@ -25,17 +25,19 @@ bool has_real_memory(const Tensor& tensor) {
 }  // namespace
 
 bool wants_grad(std::string_view op, const Tensor& tensor) {
-  TORCH_CHECK(!tensor._fw_grad(0).defined(), op, " does not support forward-mode differentiation");
+  TORCH_CHECK(!tensor._fw_grad(0).defined(), op,
+              " does not support forward-mode differentiation; use torch's own ops for that");
   return c10::GradMode::is_enabled() && tensor.requires_grad();
 }
 
 void check_dense(std::string_view op, std::string_view name, const Tensor& tensor) {
-  TORCH_CHECK(!tensor.is_nested(), op, ": expected ", name, " to be dense, got a nested tensor");
+  TORCH_CHECK(!tensor.is_nested(), op, ": expected ", name,
+              " to be dense, got a nested tensor; call to_padded_tensor first");
   TORCH_CHECK(tensor.layout() == at::kStrided, op, ": expected ", name, " to be dense, got a ",
-              tensor.layout(), " tensor");
+              tensor.layout(), " tensor; call to_dense first");
   TORCH_CHECK(!tensor.is_quantized(), op, ": expected ", name,
               " to be an ordinary tensor, got one of torch's quantized type ",
-              dtype_name(tensor.scalar_type()));
+              dtype_name(tensor.scalar_type()), "; call dequantize first");
 }
 
 Checker::Checker(const char* op, const char* first_name, const Tensor& first)

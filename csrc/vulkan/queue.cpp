@@ -135,7 +135,8 @@ void Queue::dispatch(const Specialization& kernel, std::span<const std::byte> pu
       tuned("max_groups_per_axis",
             std::min<int64_t>(kMaxGroupsPerAxis, device_.physical().max_grid_width)));
   const uint64_t height = ceil_div(groups, widest);
-  if (height > kMaxGroupsPerAxis) throw Error("gpuops: too many workgroups for one dispatch");
+  if (height > kMaxGroupsPerAxis)
+    throw Error("gpuops: too many workgroups for one dispatch; split the tensor");
   const uint64_t width = ceil_div(groups, height);
 
   const DeviceApi& api = device_.api();

@@ -77,7 +77,9 @@ Textures::Image Textures::make_image(uint32_t item_bytes, Extent extent) const {
   api.GetImageMemoryRequirements(device_.handle(), made.image.get(), &needs);
   const std::vector<uint32_t> types = memory_types(
       device_.physical().memory, device_.info().features, Placement::Video, needs.memoryTypeBits);
-  if (types.empty()) throw Error("gpuops: " + device_.info().name + " has no memory for textures");
+  if (types.empty())
+    throw Error("gpuops: " + device_.info().name +
+                " has no memory for textures; use storage='buffer'");
   made.memory = std::make_unique<Memory>(device_, needs.size, types.front(), nullptr);
   check(api.BindImageMemory(device_.handle(), made.image.get(), made.memory->handle(), 0),
         "vkBindImageMemory");

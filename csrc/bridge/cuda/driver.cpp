@@ -17,15 +17,19 @@ Driver open_driver() {
               "gpuops cannot take the GPU tensors of a ROCm build of torch. Pass CPU tensors: they "
               "reach the same GPU through Vulkan.");
   void* library = platform::open_library("libcuda.so.1");
-  TORCH_CHECK(library != nullptr, "gpuops: cannot open the CUDA driver, libcuda.so.1");
+  TORCH_CHECK(
+      library != nullptr,
+      "gpuops: cannot open the CUDA driver, libcuda.so.1; put its folder on LD_LIBRARY_PATH");
   Driver api;
 #define GPUOPS_LOAD(name)                                                                        \
   api.name =                                                                                     \
       reinterpret_cast<decltype(api.name)>(platform::find_symbol(library, C10_STRINGIZE(name))); \
-  TORCH_CHECK(api.name != nullptr, "gpuops: the CUDA driver is too old: it lacks " #name);
+  TORCH_CHECK(api.name != nullptr,                                                               \
+              "gpuops: the CUDA driver is too old: it lacks " #name "; update it");
   GPUOPS_CUDA_FUNCTIONS(GPUOPS_LOAD)
 #undef GPUOPS_LOAD
-  TORCH_CHECK(api.cuInit(0) == CUDA_SUCCESS, "gpuops: the CUDA driver failed to start");
+  TORCH_CHECK(api.cuInit(0) == CUDA_SUCCESS,
+              "gpuops: the CUDA driver failed to start; check it with nvidia-smi");
   return api;
 }
 

@@ -16,7 +16,8 @@ void check_operand(const Checker& check, const char* name, const Packed& packed,
   check_packed(check, packed, columns);
   TORCH_CHECK(packed.data.sym_size(2) == kPackRows && packed.data.sym_size(3) == kPackColumns, kOp,
               ": expected ", name, " to be packed with the default tile, ", kPackRows, " x ",
-              kPackColumns, ", got ", packed.data.sym_size(2), " x ", packed.data.sym_size(3));
+              kPackColumns, ", got ", packed.data.sym_size(2), " x ", packed.data.sym_size(3),
+              "; pack it without coop_m and coop_k");
   TORCH_SYM_CHECK(columns.sym_le(kMaxColumns), kOp, ": expected at most ", kMaxColumns,
                   " columns, beyond which the int32 sums could overflow, got ", columns);
 }

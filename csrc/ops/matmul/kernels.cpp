@@ -80,7 +80,7 @@ Bound bound_at(const bridge::Strided& place, const Matrices& matrices) {
     TORCH_CHECK(std::max(matrices.sizes[d], d == kBatch ? 0 : bound.strides[d]) < kMaxDimension,
                 "gpuops: a matrix product's sizes and strides must be below ", kMaxDimension,
                 ", got sizes ", at::IntArrayRef(matrices.sizes), " and strides ",
-                at::IntArrayRef(matrices.strides));
+                at::IntArrayRef(matrices.strides), "; split the matrix");
   }
   return bound;
 }

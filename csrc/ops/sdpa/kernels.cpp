@@ -141,7 +141,8 @@ Address record_mask_ranges(Launch& launch, const TilePlan& plan, const shader::M
 void record_tiles(Launch& launch, const TilePlan& plan, const Operands& operands, Parameters p) {
   TORCH_CHECK(!launch.device().tuning.short_loops || plan.iterations <= kShortLoop,
               "scaled_dot_product_attention: a sequence of ", plan.other_rows,
-              " is too long for this device, whose driver may cut long loops short");
+              " is too long for this device, whose driver may cut long loops short; shorten it, or "
+              "use the CPU");
   p.operands = launch.constants(operands);
   p.band = u32(plan.band);
   p.own_rows = u32(plan.own_rows);
