@@ -154,6 +154,7 @@ def cached(x):
         (lambda: lambda x: captured(x.neg), "Another capture"),
         (lambda: cached, "KVCache: .* position as a constant"),
         (lambda: stepped(torch.optim.AdamW, True), "counts its steps on the host"),
+        (lambda: stepped(torch.optim.Adagrad, True, lr_decay=0.1), "counts its steps on the host"),
         (lambda: stepped(torch.optim.SGD, False, momentum=0.9), "take one step before"),
     ],
 )

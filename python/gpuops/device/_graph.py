@@ -56,6 +56,16 @@ def is_current_stream_capturing() -> bool:
     return _C.is_capturing()
 
 
+def counts_on_the_host(optimizer: Optimizer) -> bool:
+    """torch's optimizers mostly say so in their settings. The others show it in their state."""
+    states = optimizer.state.values()
+    counts = (state["step"] for state in states if isinstance(state, dict) and "step" in state)
+    return any(not torch.is_tensor(count) or count.is_cpu for count in counts) or any(
+        not (group.get("capturable", True) or group.get("fused"))
+        for group in optimizer.param_groups
+    )
+
+
 @contextmanager
 def optimizers_checked() -> Iterator[None]:
     """Refuses the steps whose replay would be wrong."""
@@ -67,12 +77,12 @@ def optimizers_checked() -> Iterator[None]:
         if threading.get_ident() != thread:
             return
         states_before = len(optimizer.state)
-        for group in optimizer.param_groups:
-            if "capturable" in group and not (group["capturable"] or group.get("fused")):
-                raise RuntimeError(
-                    f"graph: this {type(optimizer).__name__} counts its steps on the host, which a "
-                    "replay would not do; make it with fused=True"
-                )
+        if counts_on_the_host(optimizer):
+            raise RuntimeError(
+                f"graph: this {type(optimizer).__name__} counts its steps on the host, which a "
+                "replay would not do; make it with fused=True or capturable=True, or call its "
+                "step after each replay"
+            )
 
     def after(optimizer: Optimizer, *_: Any) -> None:
         if threading.get_ident() == thread and len(optimizer.state) > states_before:
