@@ -302,6 +302,18 @@ def test_a_head_that_does_more_is_run(device, alter):
         assert_same_training_step(model, reference, make_batch(device))
 
 
+def test_a_hook_for_all_modules_sees_the_head():
+    model = tiny_model()
+    reference = exact_copy(model)
+
+    def double_logits(module, _, result):
+        return 2 * result if module in (model.lm_head, reference.lm_head) else result
+
+    hook = torch.nn.modules.module.register_module_forward_hook(double_logits)
+    with hook, pytest.warns(UserWarning, match="lm_head has hooks"):
+        assert_same_training_step(patch_loss(model), reference, make_batch())
+
+
 def test_subclasses_are_judged_by_their_forward():
     class Keeps(transformers.LlamaForCausalLM):
         pass

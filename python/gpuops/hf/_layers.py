@@ -166,8 +166,7 @@ def gate_and_project(gate: Tensor, up: Tensor, act_fn: nn.Module, down_proj: nn.
 
 def is_watched(module: nn.Module) -> bool:
     """Whether anything would notice that the module is not called."""
-    everyones = nn.modules.module._has_any_global_hook()
-    return bool(everyones or has_hooks(module) or "forward" in vars(module))
+    return has_hooks(module) or "forward" in vars(module)
 
 
 def project_twice(first: Any, second: Any, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from torch.nn import Module
+from torch.nn.modules.module import Module, _has_any_global_hook
 
 # Makes the new methods for a class. Pickles name it.
 Members = Callable[[Any], dict[str, Any]]
@@ -42,6 +42,7 @@ def has_hooks(module: Module) -> bool:
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
+        or _has_any_global_hook()
     )
 
 
