@@ -251,6 +251,25 @@ def test_beams_assistants_and_embedded_prompts():
     assert torch.equal(assisted.cpu(), reference.generate(**inputs, max_new_tokens=7))
 
 
+def test_layers_that_peft_has_replicated_replay(captures):
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", layer_replication=[(0, 2), (1, 2)], init_lora_weights=False
+    )
+    model, reference = pair(change=lambda model: peft.get_peft_model(model, config).eval())
+    assert_generates_alike(model, reference, prompt())
+    assert len(captures) == 1
+
+
+def test_a_model_with_an_offloaded_layer_keeps_transformers_cache(tmp_path):
+    reference = decoder("llama")[0]
+    reference.save_pretrained(tmp_path)
+    parts = "lm_head", "model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb"
+    places = dict.fromkeys(parts, "vulkan") | {"model.layers.1": "cpu"}
+    model = optimize(type(reference).from_pretrained(tmp_path, device_map=places))
+    with pytest.warns(UserWarning, match="slower cache.*offloaded layer 1"):
+        assert_generates_alike(model, reference, prompt())
+
+
 def test_threads_generate_with_one_model_at_once():
     (model, reference), prompts = pair(), [prompt() for _ in range(3)]
     model.generate(**on_device(prompts[0]), max_new_tokens=2)

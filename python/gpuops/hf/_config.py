@@ -3,10 +3,11 @@
 import copy
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 
 def unshare_config(model: Any) -> None:
     copies: dict[int, Any] = {}
-    copy.deepcopy(model.config, copies)
     for module in model.modules():
-        if id(config := vars(module).get("config")) in copies:
-            module.config = copies[id(config)]
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            module.config = copy.deepcopy(config, copies)

@@ -38,9 +38,12 @@ def make_cache(
     check_size("max_seq", max_seq)
     dtype = decoder.dtype if dtype is None else dtype
     layers = [layer_for(each, architecture, max_batch, max_seq, dtype) for each in attentions]
-    if decoder.config._attn_implementation != implementation:
+    # A layer that was copied, or taken from another model, has a config of its own.
+    readers = decoder, *attentions
+    if any(each.config._attn_implementation != implementation for each in readers):
         unshare_config(model)
-        decoder.config._attn_implementation = implementation
+        for each in readers:
+            each.config._attn_implementation = implementation
     return ResidentCache(layers)
 
 
@@ -109,6 +112,12 @@ def layer_for(
     holder = config if architecture.all_layers_slide else attention
     window = getattr(holder, "sliding_window", None)
     is_capped = getattr(attention, "attn_logit_softcapping", None) is not None
+    device = next(iter([*attention.parameters(), *attention.buffers()])).device
+    if device.type == "meta" and any(hasattr(each, "_hf_hook") for each in attention.modules()):
+        raise TypeError(
+            f"make_cache: a device_map has offloaded layer {attention.layer_idx}, which is not "
+            f"supported; quantize the model so that it fits, or {CURE}"
+        )
     store = store_for(
         max_batch,
         max_seq,
@@ -117,6 +126,6 @@ def layer_for(
         window,
         dtype=dtype,
         center_keys=dtype == torch.int8 and not is_capped,
-        device=next(iter([*attention.parameters(), *attention.buffers()])).device,
+        device=device,
     )
     return ResidentLayer(store, window)
