@@ -32,14 +32,16 @@ def train(model: SmallGPT, text: Tensor, steps: int) -> None:
         logits = model(inputs)
         report = step in (1, steps) or step % max(1, steps // 10) == 0
         if report:  # before gpuops replaces the logits with their gradient
-            expected = F.cross_entropy(logits.detach().flatten(0, 1), targets.flatten())
+            # On the CPU, since the device's F.cross_entropy is gpuops' own.
+            expected = F.cross_entropy(logits.detach().cpu().flatten(0, 1), targets.cpu().flatten())
 
         loss = gpuops.fused_cross_entropy_(logits, targets)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        value = loss.item()  # waits, or the progress bar would run ahead of the device
         if report:
-            tqdm.write(f"{step:>6} {loss.item():>12.6f} {expected.item():>16.6f}")
+            tqdm.write(f"{step:>6} {value:>12.6f} {expected.item():>16.6f}")
 
 
 @torch.no_grad()
@@ -86,7 +88,7 @@ def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="a text file (default: Python's own reference)")
     parser.add_argument("--encoding", help="the file's encoding (default: UTF-8)")
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, help="(default: 1000, or 250 on a software driver)")
     parser.add_argument("--length", type=int, default=300, help="characters to generate")
     parser.add_argument(
         "--device", choices=["vulkan", "cpu", "cuda"], default="vulkan", help="torch's device"
@@ -108,11 +110,13 @@ def main(command_line: list[str] | None = None) -> None:
     numbers = {character: i for i, character in enumerate(alphabet)}
     text = torch.tensor([numbers[character] for character in prose], device=arguments.device)
     model = SmallGPT(len(alphabet), CONTEXT).to(arguments.device)
-    kernels_on = gpuops.current_device().name
+    gpu = gpuops.current_device()
     print(f"{len(prose):,} characters of {len(alphabet)} kinds; ", end="")
-    print(f"{arguments.device} tensors; kernels on {kernels_on}\n")
+    print(f"{arguments.device} tensors; kernels on {gpu.name}\n")
 
-    train(model, text, arguments.steps)
+    is_slow = arguments.device == "vulkan" and gpu.kind == "software"
+    usual_steps = 250 if is_slow else 1000
+    train(model, text, usual_steps if arguments.steps is None else arguments.steps)
     quantized = model.quantized()
     tokens = generate(quantized, text[:16], arguments.length)
     print("\nGenerated through KVCache and Int8Linear:\n")
