@@ -94,7 +94,8 @@ DEVICE_KERNELS(m) {
               torch::CppFunction::makeFromBoxedFunction<&call_as_for_cuda>());
   }
   // torch's composites for these would raise, or would call a CPU kernel by another way.
-  for (const char* name : {"convolution", "_convolution", "convolution_backward", "mode"}) {
+  for (const char* name :
+       {"convolution", "_convolution", "convolution_backward", "mode", "mode.values"}) {
     m.library().impl(name, torch::CppFunction::makeFromBoxedFunction<&fall_back>());
   }
 }

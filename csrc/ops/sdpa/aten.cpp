@@ -67,6 +67,10 @@ int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor& val
                       context.userEnabledMemEfficientSDP() || context.userEnabledCuDNNSDP();
   const char* need = wanted ? unmet_need(query, key, value, or_undefined(mask), enable_gqa)
                             : "one of the fused backends to be enabled";
+  // torch has no batching rule or forward derivative for the overrideable ops.
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode)) {
+    need = "a call outside torch.func's transforms";
+  }
   if (need == nullptr) return static_cast<int64_t>(at::SDPBackend::overrideable);
   TORCH_CHECK(context.userEnabledMathSDP(), kOp,
               ": the math backend is disabled, and the fused kernel needs ", need);

@@ -28,6 +28,8 @@ def register() -> None:
     # Autograd makes its devices' threads at the first backward, which may have been before this
     # import. Ops return at once, so the caller's own thread serves as well.
     torch._C._set_multithreading_enabled(False)
+    # That path would send nn.Transformer's layers to the CPU, or need nested tensors on the device.
+    torch.backends.mha.set_fastpath_enabled(False)
     adapt_libraries()
     if torch.distributed.is_available():
         from gpuops.device._distributed import register_collectives
