@@ -33,18 +33,19 @@ def attention(
             (HEADS * GROUP, queries, 1),
         ]
     )
-    bias = (torch.randn(queries, keys) * biased).to(dtype)
+    future = torch.full((queries, keys), -torch.inf if training else 0).triu(1)
+    bias = (torch.randn(queries, keys) * biased + future).to(dtype)
     inputs = [t.to(device).requires_grad_(training) for t in (query, key, value)]
     mask = bias.to(device).requires_grad_(dropout > 0) if biased else None
     q, k, v = inputs
-    result = F.scaled_dot_product_attention(q, k, v, mask, dropout, training, enable_gqa=True)
+    is_causal = training and not biased  # torch takes either that or a mask
+    result = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, enable_gqa=True)
     gradients = torch.autograd.grad(result, inputs, gradient.to(device)) if training else None
 
     def reference() -> list[Comparison]:
         q, do = query.double() * dim**-0.5, gradient.double()
         k, v = (t.double().repeat_interleave(GROUP, 1) for t in (key, value))
-        future = torch.full((queries, keys), -torch.inf if training else 0).triu(1)
-        weights = (q @ k.mT + bias + future).softmax(-1)
+        weights = (q @ k.mT + bias).softmax(-1)
         # Matrix kernels round the weights to the query's type.
         noise = 1e-5 + torch.finfo(dtype).eps
         exact, terms = weights @ v, weights @ v.abs()
