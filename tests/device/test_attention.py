@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from placement import FLOATS
+from sdpa_reference import exact_attention, grouped_attention
 from strategies import fuzzed, sizes, specializing
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -40,19 +41,6 @@ def problem(queries, keys, dtype=torch.float32, heads=(4, 2), dims=(32, 32), bat
     return [torch.randn(batch, *shape).to(dtype).transpose(1, 2) for shape in shapes]
 
 
-def exact_attention(query, key, value, attn_mask=None, is_causal=False, scale=None, kept=1):
-    group = query.shape[1] // key.shape[1]
-    key, value = (t.repeat_interleave(group, 1) for t in (key, value))
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if attn_mask is not None:
-        boolean = attn_mask.dtype == torch.bool
-        scores = scores + (attn_mask.double().log() if boolean else attn_mask)
-    if is_causal:
-        scores = scores + torch.ones(scores.shape[-2:]).tril().log()
-    blind = scores.isneginf().all(-1, keepdim=True)
-    return (scores.masked_fill(blind, 0).softmax(-1) * ~blind * kept) @ value
-
-
 def with_gradients(attend, tensors, convert):
     """The last of `tensors` is the result's gradient."""
     *inputs, gradient = (convert(t) for t in tensors)
@@ -66,7 +54,7 @@ def on_device(tensor):
 
 def fused(tensors, convert=on_device, **options):
     options = {name: on_device(value) for name, value in options.items()}
-    return with_gradients(lambda *t: sdpa(*t, enable_gqa=True, **options), tensors, convert)
+    return with_gradients(lambda *t: grouped_attention(*t, **options), tensors, convert)
 
 
 def exact(tensors, **options):
