@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.__main__ import describe_machine
-from benchmarks.device import llama_cpp, models
+from benchmarks.device import llama_cpp
 from benchmarks.device.timing import MARK, Result, without_variant
 from benchmarks.harness import HAS_CUDA, on_software
 
@@ -95,14 +95,12 @@ def main() -> None:
     arguments = parser.parse_args()
 
     small, program = on_software(), arguments.llama_bench
-    workload = models.shrunk(models.DECODING) if small else models.DECODING
+    ours = measure("vulkan", arguments.only, small)
     measured = {
-        "vulkan": measure("vulkan", arguments.only, small),
+        "vulkan": ours,
         "cuda": measure("cuda", arguments.only, small) if HAS_CUDA else {},
         "cpu": measure("cpu", arguments.only, small) if arguments.cpu else {},
-        "llama.cpp": llama_cpp.measure(program, workload.config, workload.tokens)
-        if program
-        else {},
+        "llama.cpp": llama_cpp.measure(program, ours, small) if program else {},
     }
     report = describe_machine() | {name: as_json(results) for name, results in measured.items()}
     arguments.json.write_text(json.dumps(report, indent=1) + "\n")

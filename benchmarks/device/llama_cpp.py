@@ -4,11 +4,13 @@ import json
 import statistics
 import subprocess
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy
 
+from benchmarks.device import models
 from benchmarks.device.timing import Result
 
 FORMATS = {"optimized": "F16", "optimized int8": "Q8_0", "optimized int4": "Q4_0"}
@@ -59,16 +61,28 @@ def write_gguf(path: Path, config: Any, format_name: str) -> None:
     file.close()
 
 
-def measure(program: Path, config: Any, prompt: int) -> dict[str, Result]:
-    """Under the titles of the cases that they are peers of. It does not sample tokens."""
-    works = {"prompt": f"-p {prompt} -n 0 -ub {prompt}", "decode": f"-p 0 -n 64 -d {prompt}"}
+def quickest_seconds(program: Path, model: Path, prompt: int, count: int) -> float:
+    """For each of `count` tokens, or with 0 for the prompt at its best batch size."""
+    batches = ",".join(str(size) for size in (512, 1024, 2048, 4096) if size <= max(prompt, 512))
+    work = f"-p 0 -n {count} -d {prompt}" if count else f"-p {prompt} -n 0 -b 4096 -ub {batches}"
+    options = f"-ngl 99 -fa 1 -o json {work}".split()
+    runs = json.loads(subprocess.check_output([program, "-m", model, *options]))
+    return float(min(statistics.median(run["samples_ns"]) for run in runs)) / 1e9 / max(count, 1)
+
+
+def measure(program: Path, titles: Collection[str], small: bool) -> dict[str, Result]:
+    """The peers of those cases that have one, under their titles. It does not sample tokens."""
+    size = models.shrunk if small else lambda workload: workload
     results = {}
     for variant, format_name in FORMATS.items():
+        works = {f"{name} ({variant})": work for name, work in models.GENERATION.items()}
+        works = {title: work for title, work in works.items() if title in titles}
+        if not works:
+            continue
         with tempfile.TemporaryDirectory() as folder:
-            write_gguf(model := Path(folder, "model.gguf"), config, format_name)
-            for work, flags in works.items():
-                options = f"-ngl 99 -fa 1 -o json {flags}".split()
-                [run] = json.loads(subprocess.check_output([program, "-m", model, *options]))
-                seconds = statistics.median(run["samples_ns"]) / 1e9 / max(run["n_gen"], 1)
-                results[f"{work} 1B ({variant})"] = Result(seconds, [], 0)
+            model = Path(folder, "model.gguf")
+            write_gguf(model, size(models.DECODING).config, format_name)
+            for title, (workload, count) in works.items():
+                seconds = quickest_seconds(program, model, size(workload).tokens, count)
+                results[title] = Result(seconds, [], 0)
     return results

@@ -22,6 +22,7 @@ def llama(width: int, inner: int, layers: int, heads: int, kv_heads: int, vocabu
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
         vocab_size=vocabulary,
+        max_position_embeddings=8192,
         tie_word_embeddings=True,
     )
 
@@ -47,6 +48,12 @@ TRAINING = {
     "1B LoRA": Workload(LLAMA_1B, torch.bfloat16, 4, 1024, lora_rank=16),
 }
 DECODING = Workload(LLAMA_1B, torch.bfloat16, 1, 512)
+# Each with the number of tokens that are timed after the first. With 0, the prompt is timed.
+GENERATION = {
+    "decode 1B": (DECODING, 64),
+    "prompt 1B": (DECODING, 0),
+    "long prompt 1B": (replace(DECODING, tokens=4096), 0),
+}
 
 
 def shrunk(workload: Workload) -> Workload:

@@ -31,10 +31,11 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
     for name, workload in models.TRAINING.items():
         quantized = [int4] if workload.lora_rank else []
         add(f"train {name}", models.train, workload, ["", *ours[:1], *quantized])
-    for title, count in ("decode 1B", 4 if small else 64), ("prompt 1B", 0):
-        add(title, partial(models.generate, count=count), models.DECODING, ["", *ours, int4])
+    for title, (workload, count) in models.GENERATION.items():
+        measure = partial(models.generate, count=min(count, 4) if small else count)
+        add(title, measure, workload, ["", *ours, int4])
     if device == "cpu":
-        return {title: measure for title, measure in found.items() if "(" not in title}
+        return {title: each for title, each in found.items() if not re.search(r"\(|long", title)}
     # Liger changes transformers' own functions, so it comes after the stock models.
     for name in ["small Llama", "1B LoRA"] if not ours and find_spec("liger_kernel") else []:
         add(f"train {name}", models.train, models.TRAINING[name], ["Liger"])
