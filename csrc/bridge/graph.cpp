@@ -6,6 +6,7 @@
 
 #include "bridge/context.h"
 #include "bridge/devices.h"
+#include "bridge/fusion.h"
 #include "bridge/interrupt.h"
 
 namespace gpuops::bridge {
@@ -23,6 +24,8 @@ Graph::Graph(c10::Device device)
 
 Graph::~Graph() {
   if (captured_here == this) captured_here = nullptr;
+  // The encoded runs are the parent's to destroy.
+  if (in_forked_child()) std::ignore = new auto(std::move(commands_));
   context_.stream.pool.dissolve(arena_);
 }
 
@@ -44,9 +47,37 @@ void Graph::end_capture() {
   }
 }
 
-void Graph::add(Dispatch dispatch) {
-  if (dispatch.seed_at >= 0) dispatch.generator = last_generator_;
-  commands_.emplace_back(std::move(dispatch));
+bool Graph::add(vulkan::Dispatch dispatch, int seed_at) {
+  // Attention has a seed even without dropout.
+  if (seed_at >= 0 && last_generator_ >= 0) {
+    end_run();
+    commands_.emplace_back(RandomDispatch{std::move(dispatch), seed_at, last_generator_});
+    return false;
+  }
+  if (commands_.empty() || !std::holds_alternative<Run>(commands_.back()))
+    commands_.emplace_back(Run());
+  std::vector<vulkan::Dispatch>& run = std::get<Run>(commands_.back()).dispatches;
+  if (!run.empty() && fuse(run.back(), dispatch)) return true;
+  run.push_back(std::move(dispatch));
+  return false;
+}
+
+void Graph::add(const Fill& fill) {
+  end_run();
+  commands_.emplace_back(fill);
+}
+
+void Graph::add(Pause pause) {
+  since_pause_.load += pause.load;
+  since_pause_.traffic += pause.traffic;
+  // What the stream already holds may be nearly a submission too, so a run takes half of one.
+  const auto traffic = static_cast<double>(since_pause_.traffic);
+  if (context_.stream.fills_submission(2 * since_pause_.load, 2 * traffic)) end_run();
+}
+
+void Graph::end_run() {
+  if (since_pause_.load > 0 || since_pause_.traffic > 0)
+    commands_.emplace_back(std::exchange(since_pause_, {}));
 }
 
 vulkan::Block Graph::allocate(uint64_t bytes) {
@@ -92,23 +123,29 @@ void Graph::replay() {
   const Stream::Op op(stream);
   stream.unordered = Footprint::unknown();
   const auto encode = c10::overloaded(
-      [&](const Dispatch& dispatch) {
-        std::span<const std::byte> push = dispatch.push;
-        std::vector<std::byte> redrawn;
-        if (dispatch.generator >= 0) {
-          push = redrawn = dispatch.push;
-          std::array<uint64_t, 2> state{};
-          std::memcpy(&state, &redrawn[dispatch.seed_at], sizeof state);
-          const auto [seed, offset] = states[dispatch.generator];
-          state = {seed, offset + state[1] - draws_[dispatch.generator].first};
-          std::memcpy(&redrawn[dispatch.seed_at], &state, sizeof state);
+      [&](Run& run) {
+        stream.count_command();
+        if (vulkan::profiling()) {
+          for (const auto& [kernel, push, groups, independent] : run.dispatches)
+            queue.dispatch(kernel, push, groups, independent);
+          return;
         }
-        queue.dispatch(dispatch.kernel, push, dispatch.groups, dispatch.independent);
+        if (!run.encoded) run.encoded = queue.encode(run.dispatches);
+        queue.run(run.encoded);
+      },
+      [&](const RandomDispatch& random) {
+        auto [kernel, push, groups, independent] = random.dispatch;
+        std::array<uint64_t, 2> state{};
+        std::memcpy(&state, &push[random.seed_at], sizeof state);
+        const auto [seed, offset] = states[random.generator];
+        state = {seed, offset + state[1] - draws_[random.generator].first};
+        std::memcpy(&push[random.seed_at], &state, sizeof state);
+        queue.dispatch(kernel, push, groups, independent);
         stream.count_command();
       },
       [&](const Fill& fill) { queue.fill(fill.to, fill.bytes, fill.word); },
       [&](Pause pause) { stream.pause(pause.load, pause.traffic); });
-  for (const auto& command : commands_) std::visit(encode, command);
+  for (auto& command : commands_) std::visit(encode, command);
   if (queue.is_recording()) stream.flush();
 }
 

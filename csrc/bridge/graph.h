@@ -1,7 +1,7 @@
 // `torch.vulkan.Graph`: the commands of one thread's ops, kept instead of run, to be replayed.
 //
-// A replay encodes them into the stream again. That costs about a microsecond each, and leaves the
-// watchdog's budget, profiles and the pipeline cache as they are for any op.
+// The first replay encodes each run of dispatches for all the later ones. A run ends where the
+// stream may have to submit, so the watchdog's budget is as for any op.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -13,20 +13,16 @@
 #include "vulkan/kernel.h"
 #include "vulkan/pool.h"
 
+namespace gpuops::vulkan {
+struct Sequence;
+}  // namespace gpuops::vulkan
+
 namespace gpuops::bridge {
 
 class Context;
 
 class Graph {
  public:
-  struct Dispatch {
-    vulkan::Specialization kernel;
-    std::vector<std::byte> push;
-    int64_t groups;
-    bool independent;
-    int seed_at;  // where in `push` a generator's seed and then its offset lie, or -1
-    int generator = -1;
-  };
   struct Fill {
     vulkan::Span to;
     uint64_t bytes;
@@ -51,9 +47,11 @@ class Graph {
   GPUOPS_API static Graph* capturing();
   static Graph* capturing_on(const Context& context);
 
-  void add(Dispatch dispatch);
-  void add(const Fill& fill) { commands_.emplace_back(fill); }
-  void add(Pause pause) { commands_.emplace_back(pause); }
+  // `seed_at` is where in the push constants a generator's seed and then its offset lie, or -1.
+  // Returns whether the dispatch became part of the one before it.
+  bool add(vulkan::Dispatch dispatch, int seed_at);
+  void add(const Fill& fill);
+  void add(Pause pause);
   // Memory that nothing outside the graph is given until the graph is destroyed.
   vulkan::Block allocate(uint64_t bytes);
   // The same, written now and never again.
@@ -64,6 +62,16 @@ class Graph {
   Footprint unordered = Footprint::unknown();  // as the stream's
 
  private:
+  struct Run {
+    std::vector<vulkan::Dispatch> dispatches;
+    std::shared_ptr<const vulkan::Sequence> encoded;
+  };
+  // Its push constants differ in each replay.
+  struct RandomDispatch {
+    vulkan::Dispatch dispatch;
+    int seed_at;
+    int generator;
+  };
   // A replay draws from the generator's offset at that time, as the capture did from `first`.
   struct Draws {
     at::Generator generator;
@@ -72,9 +80,12 @@ class Graph {
     uint64_t count = 0;
   };
 
+  void end_run();
+
   Context& context_;
   uint64_t arena_;
-  std::vector<std::variant<Dispatch, Fill, Pause>> commands_;
+  std::vector<std::variant<Run, RandomDispatch, Fill, Pause>> commands_;
+  Pause since_pause_{};
   std::vector<vulkan::Block> constants_;
   std::vector<Draws> draws_;
   int last_generator_ = -1;

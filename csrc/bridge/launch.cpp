@@ -275,14 +275,16 @@ void Launch::record(const vulkan::Specialization& kernel, std::span<const std::b
   bool independent = recorded_ ? order == Order::Independent : is_streamed();
   independent &= !std::exchange(must_wait_, false);
   recorded_ = true;
-  if (is_streamed()) {
+  if (is_streamed())
     independent &= !unordered().conflicts_with(footprint_) && tuned("stream.overlap", 1) != 0;
-    if (!independent) unordered().clear();
-  }
   if (graph_ != nullptr) {
-    graph_->add(Graph::Dispatch{kernel, {push.begin(), push.end()}, groups, independent, seed_at});
+    // No barrier follows the dispatch that this one joins.
+    const bool joined =
+        graph_->add({kernel, {push.begin(), push.end()}, groups, independent}, seed_at);
+    if (!independent && !joined) unordered().clear();
     return;
   }
+  if (is_streamed() && !independent) unordered().clear();
   for (const Scope* bound : {&scopes_->whole, &scopes_->pending}) {
     for (const auto& buffer : bound->buffers) context_.queue.use(buffer);
   }

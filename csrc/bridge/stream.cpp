@@ -80,17 +80,21 @@ vulkan::Block Stream::allocate(uint64_t bytes) {
   return graph != nullptr ? graph->allocate(bytes) : pool.allocate(bytes);
 }
 
+bool Stream::fills_submission(double load, double traffic) {
+  const double flops = traffic * vulkan::kFlopsPerByte;
+  return std::max(load, flops / context_.submission_flops(2 * flops / kMostLoad)) >= kMostLoad;
+}
+
 void Stream::pause(double load, int64_t traffic) {
   load_ += load;
   traffic_ += static_cast<double>(traffic);
   // What comes next may be given the memory of this scratch.
   context_.queue.separate();
-  const double flops = traffic_ * vulkan::kFlopsPerByte;
-  load = std::max(load_, flops / context_.submission_flops(2 * flops / kMostLoad));
+  const bool is_full = fills_submission(load_, traffic_);
   if (commands_ >= kCommandsPerSubmission) context_.queue.retire_completed();
   const Ticket in_flight = context_.queue.submitted() - context_.queue.retired();
   const int64_t most_commands = in_flight > 1 ? kCommandsWhileBusy : kCommandsPerSubmission;
-  if (load >= kMostLoad || (in_flight == 0 && traffic_ >= kEagerBytes) ||
+  if (is_full || (in_flight == 0 && traffic_ >= kEagerBytes) ||
       commands_ >= vulkan::tuned("stream.commands", most_commands)) {
     flush();
   }

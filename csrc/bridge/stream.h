@@ -42,6 +42,8 @@ class Stream final : public Link {
   vulkan::Block allocate(uint64_t bytes);
 
   void count_command() { ++commands_; }
+  // Whether so much work should be submitted before any more.
+  bool fills_submission(double load, double traffic);
   // Submits if enough has gathered, with this much more. A load is a share of one submission's
   // budget, and traffic is in bytes.
   void pause(double load = 0, int64_t traffic = 0);

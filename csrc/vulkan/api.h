@@ -51,6 +51,7 @@ void check(VkResult result, const char* call);
   X(CmdBindPipeline) \
   X(CmdCopyBuffer) \
   X(CmdDispatch) \
+  X(CmdExecuteCommands) \
   X(CmdFillBuffer) \
   X(CmdPipelineBarrier) \
   X(CmdPushConstants) \

@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <vector>
 
 #include "vulkan/platform.h"
 
@@ -35,6 +36,14 @@ struct Specialization {
   }
 };
 
+// A kernel's call, kept for later.
+struct Dispatch {
+  Specialization kernel;
+  std::vector<std::byte> push;
+  int64_t groups;
+  bool independent;  // of the dispatches since the last barrier
+};
+
 template <uint32_t Id, class Type>
   requires(Id < kMaxConstants)
 struct Constant {
@@ -47,6 +56,9 @@ struct Constant {
   uint32_t value;
 };
 
+template <class Constants>
+using IdsAndValues = std::array<std::array<uint32_t, 2>, sizeof(Constants) / 8>;
+
 template <class Parameters, class Constants>
 struct Kernel : Constants {
   std::string_view shader;
@@ -56,9 +68,8 @@ struct Kernel : Constants {
   bool full_subgroups = false;
 
   Specialization specialization() const {
-    using Pairs = std::array<std::array<uint32_t, 2>, sizeof(Constants) / 8>;
     Specialization made{shader, variant, full_subgroups};
-    for (const auto [id, value] : std::bit_cast<Pairs, Constants>(*this))
+    for (const auto [id, value] : std::bit_cast<IdsAndValues<Constants>, Constants>(*this))
       made.constants[id] = value;
     return made;
   }
@@ -70,6 +81,12 @@ struct Shader {
 
   Kernel<Parameters, Constants> operator()(Constants values, std::string_view variant = {}) const {
     return {values, name, variant};
+  }
+  // The inverse of `Kernel::specialization`.
+  Kernel<Parameters, Constants> kernel_of(const Specialization& made) const {
+    auto pairs = std::bit_cast<IdsAndValues<Constants>>(Constants{});
+    for (auto& [id, value] : pairs) value = made.constants[id];
+    return {std::bit_cast<Constants>(pairs), name, made.variant, made.full_subgroups};
   }
 };
 

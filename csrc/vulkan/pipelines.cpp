@@ -37,15 +37,17 @@ VkPipelineLayout Pipelines::layout(const Specialization& kernel) {
   return texture_layout_.get();
 }
 
-VkPipeline Pipelines::get(const Specialization& kernel, uint64_t user, uint64_t completed) {
+const std::shared_ptr<const Pipelines::Pipeline>& Pipelines::get(const Specialization& kernel,
+                                                                 uint64_t user,
+                                                                 uint64_t completed) {
   auto found = cache_.find(kernel);
   if (found == cache_.end()) {
     make_room(completed);
-    found = cache_.emplace(kernel, Entry{compile(kernel)}).first;
+    found = cache_.emplace(kernel, Entry{std::make_shared<Pipeline>(compile(kernel))}).first;
     ++counters.pipelines;
   }
   found->second.last_user = user;
-  return found->second.pipeline.get();
+  return found->second.pipeline;
 }
 
 void Pipelines::make_room(uint64_t completed) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 
 #include "vulkan/device.h"
 #include "vulkan/kernel.h"
@@ -14,18 +15,20 @@ class Pipelines {
  public:
   static constexpr uint32_t kPushBytes = 128;  // the most that Vulkan guarantees
 
+  using Pipeline = Owned<VkPipeline, &DeviceApi::DestroyPipeline>;
+
   explicit Pipelines(const Device& device);
 
   VkPipelineLayout layout(const Specialization& kernel);
   // For the submission numbered `user`. Those up to `completed` need their pipelines no more.
-  VkPipeline get(const Specialization& kernel, uint64_t user, uint64_t completed);
+  const std::shared_ptr<const Pipeline>& get(const Specialization& kernel, uint64_t user,
+                                             uint64_t completed);
 
  private:
-  using Pipeline = Owned<VkPipeline, &DeviceApi::DestroyPipeline>;
   using Layout = Owned<VkPipelineLayout, &DeviceApi::DestroyPipelineLayout>;
 
   struct Entry {
-    Pipeline pipeline;
+    std::shared_ptr<const Pipeline> pipeline;
     uint64_t last_user = 0;
   };
 

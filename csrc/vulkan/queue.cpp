@@ -2,45 +2,15 @@
 
 #include <algorithm>
 
-#include "vulkan/arithmetic.h"
 #include "vulkan/counters.h"
-#include "vulkan/settings.h"
 
 namespace gpuops::vulkan {
 namespace {
 
-constexpr int64_t kMaxGroupsPerAxis = 65535;
 // A host that runs far ahead of the GPU would otherwise pile up command buffers.
 constexpr size_t kMaxInFlight = 256;
 
-constexpr VkPipelineStageFlags kWork =
-    VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
-constexpr VkAccessFlags kWrites = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
-constexpr VkAccessFlags kAccesses =
-    kWrites | VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_READ_BIT;
-
-void barrier(const Device& device, VkCommandBuffer commands, VkPipelineStageFlags stages,
-             VkAccessFlags accesses) {
-  const VkMemoryBarrier memory{.sType = VK_STRUCTURE_TYPE_MEMORY_BARRIER,
-                               .srcAccessMask = kWrites,
-                               .dstAccessMask = accesses};
-  device.api().CmdPipelineBarrier(commands, kWork, stages, 0, 1, &memory, 0, nullptr, 0, nullptr);
-}
-
 }  // namespace
-
-Queue::Batch::Batch(const Device& device) : stopwatch(device) {
-  const VkCommandPoolCreateInfo create{.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
-                                       .flags = VK_COMMAND_POOL_CREATE_TRANSIENT_BIT,
-                                       .queueFamilyIndex = device.queue_family()};
-  pool = {device, device.api().CreateCommandPool, create, "vkCreateCommandPool"};
-  const VkCommandBufferAllocateInfo allocate{
-      .sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
-      .commandPool = pool.get(),
-      .commandBufferCount = 1};
-  check(device.api().AllocateCommandBuffers(device.handle(), &allocate, &commands),
-        "vkAllocateCommandBuffers");
-}
 
 Queue::Queue(const Device& device, std::function<void()> reclaim)
     : device_(device),
@@ -59,24 +29,19 @@ Queue::Batch& Queue::recording() {
 void Queue::begin_recording() {
   if (in_flight_.size() >= kMaxInFlight) wait(in_flight_.front()->ticket);
   if (idle_.empty()) idle_.push_back(std::make_unique<Batch>(device_));
-  const Batch& batch = *idle_.back();
-  check(device_.api().ResetCommandPool(device_.handle(), batch.pool.get(), 0),
-        "vkResetCommandPool");
-  const VkCommandBufferBeginInfo begin{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
-                                       .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
-  check(device_.api().BeginCommandBuffer(batch.commands, &begin), "vkBeginCommandBuffer");
+  idle_.back()->commands.begin(VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT);
   recording_ = std::move(idle_.back());
   idle_.pop_back();
   phase_ = Phase::Start;
 }
 
 VkCommandBuffer Queue::enter(Phase phase, bool may_overlap) {
-  VkCommandBuffer commands = recording().commands;
+  const CommandBuffer& commands = recording().commands;
   // The first command needs a barrier only if an earlier submission may still be running.
   const bool ordered = phase_ == Phase::Start ? in_flight_.empty() : phase == phase_ && may_overlap;
-  if (!ordered) barrier(device_, commands, kWork, kAccesses);
+  if (!ordered) commands.barrier();
   phase_ = phase;
-  return commands;
+  return commands.handle();
 }
 
 void Queue::use(const std::shared_ptr<const Buffer>& buffer) {
@@ -95,8 +60,8 @@ void Queue::transfer_ownership(const Buffer& buffer, bool acquire) {
       .dstQueueFamilyIndex = acquire ? device_.queue_family() : VK_QUEUE_FAMILY_EXTERNAL,
       .buffer = buffer.handle(),
       .size = VK_WHOLE_SIZE};
-  device_.api().CmdPipelineBarrier(recording_->commands, kWork, kWork, 0, 0, nullptr, 1, &transfer,
-                                   0, nullptr);
+  device_.api().CmdPipelineBarrier(recording_->commands.handle(), kWork, kWork, 0, 0, nullptr, 1,
+                                   &transfer, 0, nullptr);
 }
 
 void Queue::copy(const Span& from, const Span& to, uint64_t bytes, Phase phase) {
@@ -130,53 +95,68 @@ void Queue::write(const Span& to, std::span<const std::byte> bytes) {
 void Queue::dispatch(const Specialization& kernel, std::span<const std::byte> push, uint64_t groups,
                      bool independent, const std::shared_ptr<const Textures>& textures) {
   if (groups == 0) return;
-  // Shaders number their workgroups row by row (`group_index`) and ignore the surplus.
-  const auto widest = static_cast<uint64_t>(
-      tuned("max_groups_per_axis",
-            std::min<int64_t>(kMaxGroupsPerAxis, device_.physical().max_grid_width)));
-  const uint64_t height = ceil_div(groups, widest);
-  if (height > kMaxGroupsPerAxis)
-    throw Error("gpuops: too many workgroups for one dispatch; split the tensor");
-  const uint64_t width = ceil_div(groups, height);
-
-  const DeviceApi& api = device_.api();
-  VkPipeline pipeline = retrying([&] { return pipelines_.get(kernel, submitted_ + 1, retired()); });
+  const Grid grid(device_, groups);
+  VkPipeline pipeline = pipeline_of(kernel)->get();
   const bool timed = profiling();
   VkCommandBuffer commands = enter(Phase::Dispatch, independent && !timed);
-  api.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
   VkPipelineLayout layout = pipelines_.layout(kernel);
+  recording_->commands.bind(pipeline, layout, push);
   if (kernel.uses_textures()) {
-    recording_->textures.push_back(textures);
+    recording_->objects.push_back(textures);
     VkDescriptorSet descriptors = textures->descriptors();
-    api.CmdBindDescriptorSets(commands, VK_PIPELINE_BIND_POINT_COMPUTE, layout, 0, 1, &descriptors,
-                              0, nullptr);
+    device_.api().CmdBindDescriptorSets(commands, VK_PIPELINE_BIND_POINT_COMPUTE, layout, 0, 1,
+                                        &descriptors, 0, nullptr);
   }
-  api.CmdPushConstants(commands, layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
-                       static_cast<uint32_t>(push.size()), push.data());
   if (timed) retrying([&] { recording_->stopwatch.before(commands, kernel, groups); });
-  api.CmdDispatch(commands, static_cast<uint32_t>(width), static_cast<uint32_t>(height), 1);
+  recording_->commands.dispatch(grid);
   if (timed) recording_->stopwatch.after(commands);
   ++counters.dispatches;
 }
 
+const std::shared_ptr<const Pipelines::Pipeline>& Queue::pipeline_of(const Specialization& kernel) {
+  return *retrying([&] { return &pipelines_.get(kernel, submitted_ + 1, retired()); });
+}
+
+std::shared_ptr<const Sequence> Queue::encode(std::span<const Dispatch> dispatches) {
+  const auto sequence = std::make_shared<Sequence>(
+      Sequence{.commands = CommandBuffer(device_, VK_COMMAND_BUFFER_LEVEL_SECONDARY)});
+  const CommandBuffer& commands = sequence->commands;
+  commands.begin(VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT);
+  for (const auto& [kernel, push, groups, independent] : dispatches) {
+    if (!independent && !sequence->pipelines.empty()) commands.barrier();
+    VkPipeline pipeline = sequence->pipelines.emplace_back(pipeline_of(kernel))->get();
+    commands.bind(pipeline, pipelines_.layout(kernel), push);
+    commands.dispatch(Grid(device_, groups));
+  }
+  commands.end();
+  return sequence;
+}
+
+void Queue::run(const std::shared_ptr<const Sequence>& sequence) {
+  recording().objects.push_back(sequence);
+  VkCommandBuffer inner = sequence->commands.handle();
+  device_.api().CmdExecuteCommands(enter(Phase::Dispatch, false), 1, &inner);
+  counters.dispatches += sequence->pipelines.size();
+}
+
 void Queue::prepare(const std::shared_ptr<const Textures>& textures) {
-  recording().textures.push_back(textures);
+  recording().objects.push_back(textures);
   textures->record_first_use(enter(Phase::Separated, false));
 }
 
 void Queue::stamp(const std::shared_ptr<const Timestamp>& timestamp) {
-  recording().timestamps.push_back(timestamp);
+  recording().objects.push_back(timestamp);
   timestamp->write(enter(Phase::Separated, false));
 }
 
 void Queue::end_recording() {
   const Batch& batch = recording();
-  barrier(device_, batch.commands, VK_PIPELINE_STAGE_HOST_BIT,
-          VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT);
+  batch.commands.barrier(VK_PIPELINE_STAGE_HOST_BIT,
+                         VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT);
   for (const auto& buffer : batch.buffers) {
     if (buffer->shared_with_other_api()) transfer_ownership(*buffer, false);
   }
-  check(device_.api().EndCommandBuffer(batch.commands), "vkEndCommandBuffer");
+  batch.commands.end();
 }
 
 Queue::Ticket Queue::submit(const Handshake* handshake) {
@@ -195,13 +175,14 @@ Queue::Ticket Queue::submit(const Handshake* handshake) {
       .pWaitSemaphoreValues = &start,
       .signalSemaphoreValueCount = 1 + waits,
       .pSignalSemaphoreValues = signals.data()};
+  VkCommandBuffer commands = batch.commands.handle();
   const VkSubmitInfo info{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
                           .pNext = &values,
                           .waitSemaphoreCount = waits,
                           .pWaitSemaphores = &semaphores[1],
                           .pWaitDstStageMask = &stage,
                           .commandBufferCount = 1,
-                          .pCommandBuffers = &batch.commands,
+                          .pCommandBuffers = &commands,
                           .signalSemaphoreCount = 1 + waits,
                           .pSignalSemaphores = semaphores.data()};
   retrying([&] {
@@ -244,8 +225,7 @@ void Queue::retire(Ticket completed) {
 
 void Queue::recycle(std::unique_ptr<Batch> batch) {
   batch->buffers.clear();
-  batch->textures.clear();
-  batch->timestamps.clear();
+  batch->objects.clear();
   batch->stopwatch.clear();
   idle_.push_back(std::move(batch));
 }

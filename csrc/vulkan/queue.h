@@ -7,11 +7,18 @@
 #include <span>
 
 #include "vulkan/buffer.h"
+#include "vulkan/commands.h"
 #include "vulkan/pipelines.h"
 #include "vulkan/profiler.h"
 #include "vulkan/timeline.h"
 
 namespace gpuops::vulkan {
+
+// Dispatches that are encoded once, and then cost the host no more than one command.
+struct Sequence {
+  std::vector<std::shared_ptr<const Pipelines::Pipeline>> pipelines;  // of each dispatch
+  CommandBuffer commands;
+};
 
 class Queue {
  public:
@@ -51,6 +58,9 @@ class Queue {
   void download(const Span& from, const Span& to, uint64_t bytes);
   void dispatch(const Specialization& kernel, std::span<const std::byte> push, uint64_t groups,
                 bool independent, const std::shared_ptr<const Textures>& textures = {});
+  std::shared_ptr<const Sequence> encode(std::span<const Dispatch> dispatches);
+  // A profile does not see its kernels.
+  void run(const std::shared_ptr<const Sequence>& sequence);
   // Makes new textures ready for kernels.
   void prepare(const std::shared_ptr<const Textures>& textures);
   void stamp(const std::shared_ptr<const Timestamp>& timestamp);
@@ -82,13 +92,12 @@ class Queue {
   enum class Phase : uint8_t { Start, Upload, Dispatch, Download, Separated };
 
   struct Batch {
-    explicit Batch(const Device& device);
+    explicit Batch(const Device& device)
+        : commands(device, VK_COMMAND_BUFFER_LEVEL_PRIMARY), stopwatch(device) {}
 
-    Owned<VkCommandPool, &DeviceApi::DestroyCommandPool> pool;
-    VkCommandBuffer commands = VK_NULL_HANDLE;
+    CommandBuffer commands;
     std::vector<std::shared_ptr<const Buffer>> buffers;
-    std::vector<std::shared_ptr<const Textures>> textures;
-    std::vector<std::shared_ptr<const Timestamp>> timestamps;
+    std::vector<std::shared_ptr<const void>> objects;  // the others that its commands use
     Stopwatch stopwatch;
     Ticket ticket = 0;
   };
@@ -96,6 +105,7 @@ class Queue {
   Batch& recording();
   void begin_recording();
   void end_recording();
+  const std::shared_ptr<const Pipelines::Pipeline>& pipeline_of(const Specialization& kernel);
   VkCommandBuffer enter(Phase phase, bool may_overlap);
   void copy(const Span& from, const Span& to, uint64_t bytes, Phase phase);
   void transfer_ownership(const Buffer& buffer, bool acquire);

@@ -41,6 +41,16 @@ void store_items(Address row, uint vector, uint width, bool whole, Items items) 
   if (first < width) Vector(at(row, vector, 16)).value = bits;
 }
 
+// What `load_items` would find after `store_items`.
+Items as_stored(Items items) {
+  uvec4 bits = uvec4(0);
+  FOR_QUADS(q) {
+    set_quad(bits, q, items[q]);
+    items[q] = get_quad(bits, q);
+  }
+  return items;
+}
+
 float dot_of(Items a, Items b) {
   return dot(a[0], b[0]) + (VECTOR_QUADS > 1 ? dot(a[1], b[1]) : 0);
 }

@@ -7,6 +7,8 @@ BEGIN_CONSTANTS;
 CONSTANT(3, bool, GELU, false);  // its approximation by tanh; otherwise SiLU
 CONSTANT(4, bool, BACKWARD, false);
 CONSTANT(5, bool, WHOLE_VECTORS, true);
+// Forward alone, with whole vectors. A graph sets it; see csrc/bridge/fusion.cpp.
+CONSTANT(6, uint, ROTATION, 0);  // the block of hadamard.glsl, which makes the second result
 END_CONSTANTS;
 
 struct Parameters {
@@ -26,6 +28,7 @@ END_FAMILY;
 #include "../common/rows.glsl"
 // After floats.glsl
 #include "../common/row_items.glsl"
+#include "../common/hadamard.glsl"
 
 PUSH_CONSTANTS(Parameters);
 
@@ -37,8 +40,13 @@ void main() {
   uint vectors = ceil_div(p.width, VECTOR_ITEMS);
   uint thread = group_index() * THREADS + gl_LocalInvocationIndex;
   uint row = thread / vectors;
-  if (row >= p.rows) return;
   uint vector = thread - row * vectors;
+  if (row >= p.rows) {
+    if (ROTATION == 0) return;
+    // It must still meet the barriers, and stores nothing past a row's end.
+    row = 0;
+    vector = vectors;
+  }
   Items gate = load_items(TYPE, row_address(p.gate, row), vector, p.width, WHOLE_VECTORS);
   Items up = load_items(TYPE, row_address(p.up, row), vector, p.width, WHOLE_VECTORS);
   Items upstream =
@@ -57,5 +65,9 @@ void main() {
   uint64_t start = uint64_t(row) * p.width * ITEM_BYTES;
   store_items(p.results[0] + start, vector, p.width, WHOLE_VECTORS, gate);
   if (BACKWARD) store_items(p.results[1] + start, vector, p.width, WHOLE_VECTORS, up);
+  if (ROTATION > 0) {
+    store_items(p.results[1] + start, vector, p.width, true,
+                rotated(as_stored(gate), gl_LocalInvocationIndex));
+  }
 }
 #endif

@@ -9,10 +9,12 @@
 #include "../common/rows.glsl"
 // After floats.glsl
 #include "../common/row_items.glsl"
+#include "../common/hadamard.glsl"
 
 PUSH_CONSTANTS(Parameters);
 
 const uint TEAMS = THREADS / LANES;
+const bool TWO_INPUTS = BACKWARD || ADDS;
 const uint TEAM_PARTS = LANES / SHUFFLED;
 
 // Two in turn, so that a row needs one barrier.
@@ -81,12 +83,19 @@ void main() {
     // A team with no row still meets the barriers.
     uint row = first_row + turn * TEAMS + thread / LANES;
     Address x_row = row_address(p.x, min(row, p.rows - 1));
-    Address upstream_row = BACKWARD ? row_address(p.upstream, min(row, p.rows - 1)) : x_row;
+    Address upstream_row = TWO_INPUTS ? row_address(p.upstream, min(row, p.rows - 1)) : x_row;
     Items x[HELD];
     Items upstream[HELD];
     [[unroll]] for (uint i = 0; i < HELD; ++i) {
       x[i] = load(x_row, first + i * LANES);
-      upstream[i] = BACKWARD ? load(upstream_row, first + i * LANES) : x[i];
+      upstream[i] = TWO_INPUTS ? load(upstream_row, first + i * LANES) : x[i];
+    }
+    uint64_t start = uint64_t(row) * p.width * ITEM_BYTES;
+    // A team with no row stores nothing.
+    uint width = row < p.rows ? p.width : 0;
+    [[unroll]] for (uint i = 0; ADDS && i < HELD; ++i) {
+      x[i] = as_stored(x[i] + upstream[i]);
+      store_items(p.parts + start, first + i * LANES, width, true, x[i]);
     }
     vec2 sums = vec2(0);
     [[unroll]] for (uint i = 0; SLICES == 1 && i < HELD; ++i)
@@ -96,14 +105,16 @@ void main() {
     vec2 means = over_team(sums, turn) / float(p.width);
     float scale = inversesqrt(means.x + p.epsilon);
 
-    Address result = p.result + uint64_t(row) * p.width * ITEM_BYTES;
     [[unroll]] for (uint i = 0; i < HELD; ++i) {
-      if (row >= p.rows) continue;
+      if (ROTATION == 0 && row >= p.rows) continue;
       Items y = x[i] * scale;
       if (WEIGHT_GRADIENT) weight_sums[i] += matrixCompMult(upstream[i], y);
       y = BACKWARD ? (matrixCompMult(upstream[i], weights[i]) - y * (means.y * scale)) * scale
                    : matrixCompMult(y, weights[i]);
-      store_items(result, first + i * LANES, p.width, WHOLE_VECTORS, y);
+      store_items(p.result + start, first + i * LANES, width, WHOLE_VECTORS, y);
+      if (ROTATION > 0)
+        store_items(p.rotated + start, first + i * LANES, width, true,
+                    rotated(as_stored(y), thread));
     }
   }
   [[unroll]] for (uint i = 0; WEIGHT_GRADIENT && i < HELD; ++i)

@@ -12,6 +12,9 @@ CONSTANT(7, uint, LANES, 1);     // threads for a row
 CONSTANT(8, uint, SHUFFLED, 1);  // those of them that are in one subgroup
 CONSTANT(9, uint, HELD, 1);      // vectors in a thread's registers
 CONSTANT(10, uint, SLICES, 1);   // workgroups for a row that is wider than that
+// Forward alone, with whole vectors and one slice. A graph sets them; see csrc/bridge/fusion.cpp.
+CONSTANT(11, bool, ADDS, false);  // it normalizes x + upstream, which it also stores in `parts`
+CONSTANT(12, uint, ROTATION, 0);  // the block of hadamard.glsl, which turns `result` into `rotated`
 END_CONSTANTS;
 
 struct Parameters {
@@ -20,6 +23,7 @@ struct Parameters {
   Address weight;
   Address result;  // contiguous
   Address parts;   // of the weight's gradient: float32 [bundle, width rounded up to 8]
+  Address rotated;
   uint rows;
   uint width;
   uint turns;  // rows for each team

@@ -205,3 +205,34 @@ def test_ops_that_overlap_give_the_bits_of_those_that_wait(seed, tune):
     tune({"stream.overlap": 0})
     waited = run(start.to("vulkan"))
     assert same_bits(overlapped, waited) and same_bits(replayed, waited)
+
+
+def test_a_replay_outlives_evicted_pipelines_and_shows_in_a_profile(tune):
+    x = torch.arange(8.0, device="vulkan")
+    graph, result = captured(lambda: (x.sin() * 2).sum())
+    graph.replay()
+    tune({"max_pipelines": 1})
+    for other in (torch.erfc, torch.asinh, torch.atan):
+        other(x.half()).cpu()
+    x.add_(1)
+    graph.replay()
+    torch.testing.assert_close(result.cpu(), (x.cpu().sin() * 2).sum())
+    with gpuops.profile() as profile:
+        graph.replay()
+    assert [kernel.name for kernel in profile.kernels] == ["map_reals", "map_reals", "reduce"]
+
+
+def test_a_long_replay_is_submitted_in_pieces_and_outlives_its_graph(tune):
+    def submissions():
+        x = torch.eye(64, device="vulkan")
+        graph, results = captured(lambda: [(x @ x) * i for i in range(20)])
+        torch.vulkan.synchronize()
+        with Counted() as counted:
+            graph.replay()
+            del graph
+        assert [each.trace().item() for each in results] == [64 * i for i in range(20)]
+        return counted["submissions"]
+
+    assert submissions() == 1
+    tune({"submission_flops": 2**21})
+    assert submissions() >= 10

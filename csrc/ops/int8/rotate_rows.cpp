@@ -43,14 +43,14 @@ Tensor rotate_on_device(const Tensor& x, int64_t block_size) {
   const uint32_t threads = workgroup_size(launch.device(), 128);
   const auto rotate_chunk = [&](bridge::Chunk chunk) {
     launch.dispatch(shaders::rotation::rotate_rows(
-                        {.THREADS = threads, .TYPE = float_type(x), .BLOCK = block_size}),
+                        {.THREADS = threads, .TYPE = float_type(x), .ROTATION = block_size}),
                     {.x = launch.dense(from.narrow(0, chunk.first, chunk.count)),
                      .result = launch.dense(to.narrow(0, chunk.first, chunk.count)),
-                     .quads = u32(chunk.count / 4)},
-                    ceil_div(chunk.count / 4, threads));
+                     .count = u32(chunk.count)},
+                    ceil_div(chunk.count * from.item_size, 16 * threads));
   };
   launch.for_chunks(x.numel(), {from, to}, rotate_chunk,
-                    {.multiple = block_size, .max_rows = kGiB});
+                    {.multiple = std::max<int64_t>(block_size, 8), .max_rows = kGiB});
   launch.finish();
   return result;
 }

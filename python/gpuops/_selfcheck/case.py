@@ -30,7 +30,7 @@ class Case:
     @property
     def needs_device(self) -> bool:
         """Whether only `vulkan` tensors reach its kernels, as with all of torch's own ops."""
-        return self.op.startswith(("aten.", "_rotate_rows"))
+        return self.op.startswith(("aten.", "_rotate_rows", "Graph"))
 
     def run(self, device: str) -> Reference:
         torch.manual_seed(0)

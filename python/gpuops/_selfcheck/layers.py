@@ -11,6 +11,7 @@ from torch import Tensor
 import gpuops
 from gpuops._selfcheck.case import FLOATS, Reference, cases
 from gpuops._selfcheck.comparison import Comparison
+from gpuops.nn._int8.rotation import hadamard_matrix
 
 
 def plain_rms_norm(
@@ -45,6 +46,13 @@ def results_and_gradients(function: Callable[..., Any], tensors: list[Tensor], t
     return results + list(torch.autograd.grad(results, leaves, weights) if leaves else ())
 
 
+def comparisons(found: list[Tensor], expected: list[Tensor]) -> list[Comparison]:
+    return [
+        Comparison(f"result {i}", result, exact, 2e-6 * (exact.abs() + exact.abs().max()))
+        for i, (result, exact) in enumerate(zip(found, expected, strict=True))
+    ]
+
+
 def compared(
     name: str, device: str, tensors: list[Tensor], trained: int, **options: Any
 ) -> Reference:
@@ -53,10 +61,7 @@ def compared(
 
     def reference() -> list[Comparison]:
         expected = results_and_gradients(plain, [tensor.double() for tensor in tensors], trained)
-        return [
-            Comparison(f"result {i}", result, exact, 2e-6 * (exact.abs() + exact.abs().max()))
-            for i, (result, exact) in enumerate(zip(found, expected, strict=True))
-        ]
+        return comparisons(found, expected)
 
     return reference
 
@@ -85,6 +90,31 @@ def rope(device: str, dtype: torch.dtype, dim: int, rotated: int) -> Reference:
     return compared("rope", device, [*heads, *torch.randn(2, 1, 9, rotated).to(dtype)], 2)
 
 
+def chains(device: str, dtype: torch.dtype, width: int) -> Reference:
+    """The ops that a graph joins. Each result is compared with float64 from the one before it."""
+    a, b, weight = (
+        torch.randn(shape).to(device, dtype) for shape in [(3, width), (3, width), width]
+    )
+    vulkan, rotate = torch.get_device_module(device), torch.ops.gpuops._rotate_rows
+    with vulkan.graph(graph := vulkan.Graph()):
+        found = [
+            total := a + b,
+            normalized := gpuops.rms_norm(total, weight),
+            rotate(normalized, 256),
+        ]
+        found += [product := gpuops.gated_activation(a, b), rotate(product, 256)]
+    graph.replay()
+
+    def reference() -> list[Comparison]:
+        x, y, w, *own = (tensor.cpu().double() for tensor in (a, b, weight, *found))
+        blocks = torch.block_diag(*[hadamard_matrix(256, x.device).double()] * (width // 256))
+        expected = [x + y, plain_rms_norm(own[0], w), own[1] @ blocks]
+        expected += [plain_gated_activation(x, y), own[3] @ blocks]
+        return comparisons(found, expected)
+
+    return reference
+
+
 WIDE = [FLOATS[0], FLOATS[2]]
 CASES = [
     *cases("rms_norm", norm, dtype=FLOATS, width=576),
@@ -94,4 +124,6 @@ CASES = [
     *cases("gated_activation", gated, dtype=FLOATS[2], width=[64, 67], activation="gelu_tanh"),
     *cases("rope", rope, dtype=FLOATS, dim=64, rotated=64),
     *cases("rope", rope, dtype=FLOATS[2], dim=80, rotated=20),
+    *cases("Graph", chains, dtype=FLOATS, width=2048),
+    *cases("Graph", chains, dtype=WIDE, width=4096, model_size=True),
 ]

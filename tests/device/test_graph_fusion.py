@@ -1,0 +1,97 @@
+"""The small kernels that a graph joins."""
+
+import pytest
+import torch
+from placement import FLOATS, Counted, same_bits
+from tiny_models import tiny
+
+import gpuops
+import gpuops.hf
+
+rotate = torch.ops.gpuops._rotate_rows
+
+
+def sum_norm_rotation(a, b, weight):
+    total = a + b
+    normalized = gpuops.rms_norm(total, weight)
+    return total, normalized, rotate(normalized, 64)
+
+
+def gate_rotation(a, b, weight):
+    product = gpuops.gated_activation(a, b)
+    return product, rotate(product, 64)
+
+
+def replayed_dispatches(work, *tensors):
+    """It also checks that the replay has the bits of the separate ops."""
+    graph, own = torch.vulkan.Graph(), [tensor.clone() for tensor in tensors]
+    with torch.vulkan.graph(graph):
+        results = work(*own)
+    with Counted() as counted:
+        graph.replay()
+    assert all(map(same_bits, results, work(*tensors)))
+    return counted["dispatches"]
+
+
+def random(dtype, rows, width):
+    return [torch.randn(shape).to("vulkan", dtype) for shape in [(rows, width)] * 2 + [width]]
+
+
+@pytest.mark.parametrize("work", [sum_norm_rotation, gate_rotation])
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("rows", "width"), [(1, 2048), (3, 128), (37, 576)])
+def test_a_chain_is_one_dispatch(work, dtype, rows, width):
+    assert replayed_dispatches(work, *random(dtype, rows, width)) == 1
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda a, b, w: [gpuops.rms_norm(torch.add(a, b, alpha=2), w)],
+        lambda a, b, w: [gpuops.rms_norm(a - b, w)],
+        lambda a, b, w: [gpuops.rms_norm(a + b[0], w)],
+        lambda a, b, w: [total := a + b, gpuops.rms_norm(total[:2], w)],
+        lambda a, b, w: [total := a + b, gpuops.rms_norm(total, total[1])],
+        lambda a, b, w: [a + b, gpuops.rms_norm(b, w)],
+        lambda a, b, w: [y := gpuops.rms_norm(a, w), rotate(y[:2], 64)],
+        lambda a, b, w: [rotate(gpuops.rms_norm(a, w).view(-1), 256)],
+        lambda a, b, w: [rotate(gpuops.gated_activation(a, b).view(-1), 256)],
+    ],
+)
+def test_what_only_resembles_a_chain_stays_apart(work):
+    assert replayed_dispatches(work, *random(torch.bfloat16, 4, 64)) == 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_results_may_take_the_memory_of_earlier_inputs(seed):
+    rows = torch.randint(1, 40, (12,), generator=torch.manual_seed(seed)).tolist()
+
+    def work(x, _, weight):
+        results = []
+        for count in rows:
+            a, spacer, b = x[:count] * 2, x[: count // 2 + 1] * 3, x[:count].sin()
+            del spacer
+            total = a.add_(b) if count % 2 else a + b
+            del a, b
+            normalized = gpuops.rms_norm(total, weight)
+            results.append(x[:count].cos())  # may overwrite what the sum reads
+            results.append(rotate(gpuops.rms_norm(normalized + total, weight), 256))
+        return results
+
+    replayed_dispatches(work, *random(torch.float32, 40, 512))
+
+
+def test_every_chain_of_a_decoding_step_is_joined(tune):
+    def dispatches_of_a_token():
+        model = gpuops.hf.optimize(gpuops.hf.quantize(tiny("llama").to("vulkan").eval()))
+        counts = []
+        for new in (3, 4):
+            with Counted() as counted:
+                model.generate(prompt, max_new_tokens=new, min_new_tokens=new, do_sample=False)
+            counts.append(counted["dispatches"])
+        return counts[1] - counts[0], model.config.num_hidden_layers
+
+    prompt = torch.ones(1, 5, dtype=torch.int64, device="vulkan")
+    joined, layers = dispatches_of_a_token()
+    tune({"graph.fuse": 0})
+    assert dispatches_of_a_token()[0] - joined == 4 * layers
