@@ -7,6 +7,7 @@
 #include "bridge/devices.h"
 #include "bridge/graph.h"
 #include "device/device.h"
+#include "python/attributes.h"
 #include "python/lifetime.h"
 #include "vulkan/counters.h"
 #include "vulkan/instance.h"
@@ -99,6 +100,7 @@ PYBIND11_MODULE(_C, module) {
       .def("end_capture", &bridge::Graph::end_capture)
       .def("replay", &bridge::Graph::replay, without_gil);
   module.def("is_capturing", [] { return bridge::Graph::capturing() != nullptr; });
+  module.def("flatten_attributes", &python::flatten_attributes);
   module.def("shaders", [] {
     py::list names;
     for (const auto& shader : vulkan::embedded_spirv()) names.append(shader.first);

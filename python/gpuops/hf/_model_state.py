@@ -5,9 +5,8 @@ that Python decided: which tensors, modules and hooks there are, and the modules
 """
 
 import inspect
-import operator
-from collections.abc import Collection, Iterable
-from itertools import chain
+from collections.abc import Callable
+from operator import attrgetter
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -17,11 +16,16 @@ from torch.nn import Module
 from transformers import PreTrainedConfig
 from transformers.cache_utils import CacheLayerMixin
 
+from gpuops import _C
 from gpuops.hf._subclass import home_of
 
 HOLDERS = (Module, PreTrainedConfig, CacheLayerMixin)
-CONTAINERS = (dict, list, tuple, set)
-PLAIN = {bool, int, float, str, type(None)}
+TENSOR_TRAITS: list[Callable[[Tensor], Any]] = [
+    Tensor.data_ptr,
+    Tensor.stride,
+    attrgetter("shape"),
+    attrgetter("dtype"),
+]
 # The rest of a Module's own attributes play no part in its forward.
 IGNORED = vars(Module()).keys() - {
     "training",
@@ -55,71 +59,23 @@ def global_state() -> tuple[Any, ...]:
 
 
 class ModelState:
-    """Keeps what it saw alive. `fingerprint` holds no tensor or module, so it may stay."""
+    """`fingerprint` holds no tensor or module, so it may stay after the model has dropped them."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
-        self.modules: list[Module] = []
-        self.tensors: list[Tensor] = []
-        # These two are live, so they show later changes.
-        self.views: list[Collection[Any]] = []
-        self.empties: list[Collection[Any]] = []
+    def __init__(self, roots: list[Any]) -> None:
+        description, self.holders, tensors = _C.flatten_attributes(roots, HOLDERS, Tensor, IGNORED)
         self.globals = global_state()
-        self.seen: dict[int, int] = {}
-        self.fingerprint = [self.globals, *map(self.describe, roots)]
-        self.values = list(chain.from_iterable(self.views))
-        self.addresses = list(map(Tensor.data_ptr, self.tensors))
-        self.classes = list(map(type, self.modules))
-
-    def describe(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in PLAIN:
-            return value
-        if isinstance(value, CONTAINERS):
-            if not value:
-                self.empties.append(value)
-                return ()
-            items = value.values() if isinstance(value, dict) else value
-            self.views.append(items)
-            keys = tuple(value) if isinstance(value, dict) else None
-            return keys, [item if type(item) in PLAIN else self.describe(item) for item in items]
-        if isinstance(value, Tensor):
-            self.tensors.append(value)
-            return value.data_ptr(), value.dtype, value.shape, value.stride()
-        if isinstance(value, MethodType):
-            return value.__func__
-        if not isinstance(value, HOLDERS):
-            return id(value), value
-        if id(value) in self.seen:
-            return self.seen[id(value)]
-        self.seen[id(value)] = len(self.seen)
-        if isinstance(value, Module):
-            self.modules.append(value)
-        attributes = vars(value)
-        self.views.append(attributes.values())
-        own = {
-            key: item if type(item) in PLAIN else self.describe(item)
-            for key, item in attributes.items()
-            if key not in IGNORED
-        }
-        return kind, getattr(kind, "forward", None), own
-
-    def has_changed(self) -> bool:
-        """About ten times quicker than a new state."""
-        values = list(chain.from_iterable(self.views))
-        return (
-            any(self.empties)
-            or len(values) != len(self.values)
-            or not all(map(operator.is_, values, self.values))
-            or list(map(Tensor.data_ptr, self.tensors)) != self.addresses
-            or list(map(type, self.modules)) != self.classes
-            or global_state() != self.globals
+        self.fingerprint = (
+            self.globals,
+            description,
+            [getattr(kind, "forward", None) for kind in dict.fromkeys(map(type, self.holders))],
+            [list(map(ask, tensors)) for ask in TENSOR_TRAITS],
         )
 
     def obstacle(self) -> str | None:
         """Why the modules' Python must run in every step, if it must."""
         if self.globals[0]:
             return "there is a forward hook for all modules"
-        for module in self.modules:
+        for module in (each for each in self.holders if isinstance(each, Module)):
             name = type(module).__name__
             is_known = home_of(type(module).forward).startswith(LIBRARIES)
             if not is_known or ("forward" in vars(module) and not only_wraps(module.forward)):

@@ -85,9 +85,10 @@ class Decoder:
         cache.begin_step(batch, position + 1)
         if cache.max_seq != capacity:
             self.state = None
-        if self.state is None or (self.may_change and self.state.has_changed()):
+        if self.state is None or self.may_change:
             state = ModelState([self.model, *cache.layers])
-            self.recording, self.state = self.recording_for(state, inputs), state
+            if self.state is None or state.fingerprint != self.state.fingerprint:
+                self.recording, self.state = self.recording_for(state, inputs), state
         if self.recording is None:
             return self.model(**inputs)
         self.recording.replay(inputs, position)
