@@ -13,11 +13,12 @@ vec4 levels_of(vec4 codes, float scale) {
 }
 
 // Converting an integer is slow on some GPUs. So each nibble, with its sign bit flipped, stays
-// where it is in a float whose last place of that nibble is worth 1.
-vec4 codes_in(uint word, uint quad) {
+// where it is in a float whose last place of that nibble is worth 1. An instruction takes only one
+// constant, so it is quicker if the compiler cannot tell that `one` is 1.
+vec4 codes_in(uint word, uint quad, uint one) {
   const uvec4 MASKS = uvec4(0xF, 0xF0, 0xF00, 0xF000);
   const uvec4 ZEROS = uvec4(0x4B000008, 0x49000080, 0x47000800, 0x45008000);
-  return uintBitsToFloat(uvec4(word >> 16 * quad) & MASKS ^ ZEROS) - uintBitsToFloat(ZEROS);
+  return uintBitsToFloat(uvec4(word >> 16 * quad) & MASKS ^ ZEROS * one) - uintBitsToFloat(ZEROS);
 }
 
 uint row_words(Packed packed) {

@@ -11,8 +11,8 @@ void main() {
   if (row >= p.packed.rows) return;
   uint bits = Word(word_address(p.packed, row, word)).value;
   float scale = load_scale(p.packed, row, word / p.packed.group_words);
-  vec4 low = levels_of(codes_in(bits, 0), scale);
-  vec4 high = levels_of(codes_in(bits, 1), scale);
+  vec4 low = levels_of(codes_in(bits, 0, 1), scale);
+  vec4 high = levels_of(codes_in(bits, 1, 1), scale);
 
   Address to = row_address(p.floats, row);
   store_items(to, word * (2 / VECTOR_QUADS), p.packed.columns, WHOLE_VECTORS, Items(low, high));

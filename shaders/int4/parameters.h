@@ -11,6 +11,8 @@ CONSTANT(5, uint, ROWS, 1);        // of x, for a workgroup
 CONSTANT(6, uint, FEATURES, 4);    // for a thread
 CONSTANT(7, uint, LANES, 1);       // threads that share those features
 CONSTANT(8, uint, STEP_WORDS, 4);  // of codes, read at once; they lie in one group
+CONSTANT(9, uint, GROUP_WORDS, 4);
+CONSTANT(10, uint, SHUFFLED, 1);  // those of the lanes that are in one subgroup
 END_CONSTANTS;
 
 const uint WORD_CODES = 8;

@@ -88,7 +88,7 @@ void gather_own_sums() {
 void main() {
   if (!find_tile(corner)) return;
   fetch_first(0);
-  load_terms(corner, 0);
+  load_terms(corner);
   multiply(0, p.k);
   if (OWN_SUMS) gather_own_sums();
   barrier();

@@ -107,13 +107,15 @@ void main() {
   uint way = thread / (2 * TILE_N);
   Address w = codes_of_row(p.w, corner.y + column) + side * 16;
   fetch(w, way);
+  // Nothing waits for this load until the end.
+  uint term_index = min(thread + (QUANTIZES ? TILE_M : 0), TILE_M + TILE_N - 1);
+  vec4 term = load_term(corner, term_index);
 
   for (uint i = thread; i < TILE_M * TILE_N; i += THREADS) products[i] = 0;
   if (QUANTIZES && thread < TILE_M) ranges[thread] = NO_RANGE;
   if (thread < TILE_M + TILE_N) own_sums[thread] = 0;
   barrier();
   prepare_x(corner);
-  load_terms(corner, QUANTIZES ? TILE_M : 0);
 
   int w_sum = 0;
   int sums[TILE_M];
@@ -129,6 +131,7 @@ void main() {
     fetch(w, first + HELD * ABREAST);
   }
 
+  if (thread <= term_index - (QUANTIZES ? TILE_M : 0)) terms[term_index] = term;
   atomicAdd(own_sums[TILE_M + column], w_sum);
   [[unroll]] for (uint row = 0; row < TILE_M; ++row)
     atomicAdd(products[row * TILE_N + column], sums[row]);

@@ -26,7 +26,7 @@ void fetch(uvec2 corner, uint pack) {
 void main() {
   uvec2 corner;
   if (!find_tile(corner)) return;
-  load_terms(corner, 0);
+  load_terms(corner);
   uint row = gl_LocalInvocationIndex / SIDE;
   uint column = gl_LocalInvocationIndex % SIDE;
   int sums[SPAN * SPAN];

@@ -37,17 +37,20 @@ bool find_tile(out uvec2 corner) {
   return true;
 }
 
-// Fills `terms` from index `first` on. A barrier must follow.
-void load_terms(uvec2 corner, uint first) {
-  for (uint i = first + gl_LocalInvocationIndex; i < TILE_M + TILE_N; i += THREADS) {
-    bool of_x = i < TILE_M;
-    uint row = of_x ? min(corner.x + i, p.m - 1) : min(corner.y + i - TILE_M, p.n - 1);
-    vec4 term = vec4(Float(at(of_x ? p.x.scale : p.w.scale, row, 4)).value,
-                     Float(at(of_x ? p.x.offset : p.w.offset, row, 4)).value, 0, 0);
-    if (!OWN_SUMS) term.z = float(int(Word(at(of_x ? p.x.sums : p.w.sums, row, 4)).value));
-    if (BIAS_TYPE != ABSENT) term.w = load_float(BIAS_TYPE, p.bias, of_x ? 0 : row);
-    terms[i] = term;
-  }
+vec4 load_term(uvec2 corner, uint i) {
+  bool of_x = i < TILE_M;
+  uint row = of_x ? min(corner.x + i, p.m - 1) : min(corner.y + i - TILE_M, p.n - 1);
+  vec4 term = vec4(Float(at(of_x ? p.x.scale : p.w.scale, row, 4)).value,
+                   Float(at(of_x ? p.x.offset : p.w.offset, row, 4)).value, 0, 0);
+  if (!OWN_SUMS) term.z = float(int(Word(at(of_x ? p.x.sums : p.w.sums, row, 4)).value));
+  if (BIAS_TYPE != ABSENT) term.w = load_float(BIAS_TYPE, p.bias, of_x ? 0 : row);
+  return term;
+}
+
+// A barrier must follow.
+void load_terms(uvec2 corner) {
+  for (uint i = gl_LocalInvocationIndex; i < TILE_M + TILE_N; i += THREADS)
+    terms[i] = load_term(corner, i);
 }
 
 // `index` counts the tile's rows, then its columns.

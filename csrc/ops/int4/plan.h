@@ -23,13 +23,20 @@ inline RowsKernel plan_rows(const DeviceInfo& device, uint32_t type, int64_t row
   const bool short_steps = tile_rows > 1 && (tuning.few_registers || tuning.slow_compiler);
   const int64_t step_words = short_steps ? 1 : group_size % 32 == 0 ? 4 : 2;
   const int64_t steps = ceil_div(columns, step_words * shader::WORD_CODES);
-  const int64_t lanes = std::clamp<int64_t>(std::bit_floor(u32(steps)), 4, threads / 2);
-  return shader::int4_linear_rows({.THREADS = threads,
-                                   .TYPE = type,
-                                   .ROWS = tile_rows,
-                                   .FEATURES = tuned("int4.features", tuning.few_registers ? 2 : 4),
-                                   .LANES = tuned("int4.lanes", lanes),
-                                   .STEP_WORDS = step_words});
+  const int64_t lanes =
+      tuned("int4.lanes", std::clamp<int64_t>(std::bit_floor(u32(steps)), 4, threads / 2));
+  const bool shuffles = device.features.full_subgroups && threads % device.subgroup_size == 0;
+  RowsKernel kernel = shader::int4_linear_rows(
+      {.THREADS = threads,
+       .TYPE = type,
+       .ROWS = tile_rows,
+       .FEATURES = tuned("int4.features", tuning.few_registers ? 2 : 4),
+       .LANES = lanes,
+       .STEP_WORDS = step_words,
+       .GROUP_WORDS = group_size / shader::WORD_CODES,
+       .SHUFFLED = shuffles ? std::min(u32(lanes), device.subgroup_size) : 1});
+  kernel.full_subgroups = shuffles;
+  return kernel;
 }
 
 }  // namespace gpuops::ops::int4
