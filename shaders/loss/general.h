@@ -21,6 +21,8 @@ CONSTANT(15, bool, GRADIENT, false);
 CONSTANT(16, bool, TARGET_GRADIENT, false);
 CONSTANT(17, bool, HAS_STATE, false);  // which LOSS writes, and the others then read
 CONSTANT(18, bool, RESCALE, false);    // the logits hold a gradient, and are only multiplied
+CONSTANT(19, bool, EXACT, false);      // a row is one batch, with no step to spare
+CONSTANT(20, uint, SHUFFLED, 1);       // the ways that are in one subgroup, along classes
 END_CONSTANTS;
 
 // A row's largest x, the log of its sum of exp(x - largest), and the factor of those terms in the

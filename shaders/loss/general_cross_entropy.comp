@@ -15,7 +15,9 @@ const uint TEAMS = THREADS / WAYS;
 const uint WAY_STEP = ALONG_CLASSES ? 1 : TEAMS;
 const uint BATCH = WAYS * HELD;
 const bool PROBABILITIES = TARGET_TYPE != ABSENT;
+const bool RAGGED = ALONG_CLASSES && WHOLE_QUADS == false;  // a quad may pass the last class
 
+uint thread;
 uint way;
 uint outer;
 uint inner;
@@ -25,8 +27,10 @@ uvec4 rows;
 uvec4 targets;
 Planes logits;
 Planes probabilities;
-vec4 held[HELD];
-vec4 held_targets[HELD];
+Planes gradient;
+// As they are stored, which for 16 bits takes half the registers.
+uvec4 held[HELD];
+uvec4 held_targets[HELD];
 
 uvec4 run_from(uint first, bool advances) {
   uvec4 run = uvec4(first);
@@ -38,8 +42,13 @@ uvec4 classes_of(uint step) {
   return run_from(ALONG_CLASSES ? 4 * step : step, ALONG_CLASSES);
 }
 
+bool is_step(uint step) {
+  return EXACT || step < steps;
+}
+
+// Of a step that exists.
 bvec4 are_classes(uint step) {
-  return lessThan(classes_of(step), uvec4(p.classes));
+  return RAGGED ? lessThan(classes_of(step), uvec4(p.classes)) : bvec4(true);
 }
 
 uint items_in(uint step) {
@@ -53,19 +62,23 @@ Address quad_address(Planes planes, uint bytes, uint step) {
 }
 
 // A step past the end repeats the last one, so that no load waits behind a branch.
-vec4 load(Planes planes, uint type, uint step) {
-  step = min(step, steps - 1);
+uvec4 load(Planes planes, uint type, uint step) {
+  if (EXACT == false) step = min(step, steps - 1);
   uint bytes = type == FLOAT32 ? 4 : 2;
   Address address = quad_address(planes, bytes, step);
-  if (WHOLE_QUADS) return get_quad(type, load_unit(address, 4 * bytes), 0);
+  if (WHOLE_QUADS) return load_unit(address, 4 * bytes);
   vec4 x;
   [[unroll]] for (uint i = 0; i < 4; ++i)
     x[i] = load_float(type, address, min(i, items_in(step) - 1));
-  return x;
+  return floatBitsToUint(x);
+}
+
+vec4 values_of(uint type, uvec4 loaded) {
+  return WHOLE_QUADS ? get_quad(type, loaded, 0) : uintBitsToFloat(loaded);
 }
 
 void store(Planes planes, bool as_float32, uint step, vec4 x) {
-  if (!is_real || step >= steps) return;
+  if (!is_real) return;
   uint bytes = as_float32 ? 4 : ITEM_BYTES;
   Address address = quad_address(planes, bytes, step);
   uvec4 bits = floatBitsToUint(x);
@@ -96,6 +109,11 @@ vec4 load_by_row(Address first, uint stride) {
 }
 
 void store_by_row(Address first, uint stride, uvec4 bits) {
+  Address own = at(first, rows.x, stride);
+  if (ALONG_CLASSES == false && WHOLE_QUADS && stride == 4 && uint(own) % 16 == 0) {
+    if (is_real && way == 0) Vector(own).value = bits;
+    return;
+  }
   [[unroll]] for (uint i = 0; i < (ALONG_CLASSES ? 1 : 4); ++i) {
     if (is_real && way == 0 && inner + i < p.inners)
       Word(at(first, rows[i], stride)).value = bits[i];
@@ -110,7 +128,7 @@ vec4 weights_of(uvec4 classes) {
 }
 
 vec4 hits_of(uint i, uint step) {
-  if (PROBABILITIES) return held_targets[i];
+  if (PROBABILITIES) return values_of(TARGET_TYPE, held_targets[i]);
   return vec4(equal(classes_of(step), targets));
 }
 
@@ -129,19 +147,22 @@ uvec4 combined(uint how, uvec4 a, uvec4 b) {
   return floatBitsToUint(how == SUM ? x + y : max(x, y));
 }
 
-shared uvec4 exchanged[WAYS > 1 ? THREADS : 1];
+shared uvec4 exchanged[WAYS > SHUFFLED ? THREADS : 1];
 
-// Over a row's classes, eight threads at a time. All of its threads get the same bits.
+// Over a row's classes: within subgroups, and then eight at a time. All of the row's threads get
+// the same bits.
 uvec4 across_row(uint how, uvec4 value) {
   if (ALONG_CLASSES) {
     value = combined(how, value.xzxz, value.ywyw);
     value = combined(how, value.xxxx, value.yyyy);
   }
-  [[unroll]] for (uint span = 1; span < WAYS; span *= 8) {
+  [[unroll]] for (uint step = 1; step < SHUFFLED; step *= 2)
+    value = combined(how, value, subgroupShuffleXor(value.x, step).xxxx);
+  [[unroll]] for (uint span = SHUFFLED; span < WAYS; span *= 8) {
     barrier();
-    exchanged[THREAD] = value;
+    exchanged[thread] = value;
     barrier();
-    uint first = THREAD - way / span % 8 * span * WAY_STEP;
+    uint first = thread - way / span % 8 * span * WAY_STEP;
     value = exchanged[first];
     [[unroll]] for (uint i = 1; i < 8; ++i) {
       if (i * span < WAYS) value = combined(how, value, exchanged[first + i * span * WAY_STEP]);
@@ -181,7 +202,8 @@ void summarize_batch(uint first) {
   vec4 highest = top;
   [[unroll]] for (uint i = 0; i < HELD; ++i) {
     uint step = first + i * WAYS;
-    x[i] = mix(vec4(-FLOAT_INFINITY), scaled(held[i]), are_classes(step));
+    if (!is_step(step)) continue;
+    x[i] = mix(vec4(-FLOAT_INFINITY), scaled(values_of(TYPE, held[i])), are_classes(step));
     // Before the cap, which rounds distinct large logits to one value.
     [[unroll]] for (uint j = 0; ARGMAX && j < 4; ++j) {
       best_class[j] = order_key(x[i][j]) > best[j] ? classes_of(step)[j] : best_class[j];
@@ -194,6 +216,7 @@ void summarize_batch(uint first) {
   raise_top(highest);
   [[unroll]] for (uint i = 0; i < HELD; ++i) {
     uint step = first + i * WAYS;
+    if (!is_step(step)) continue;
     vec4 below = below_top(x[i]);
     vec4 weights = mix(vec4(0), weights_of(classes_of(step)), are_classes(step));
     vec4 hits = mix(vec4(0), hits_of(i, step), are_classes(step));
@@ -228,7 +251,7 @@ void summarize(uint batches) {
     load_batch(batch * BATCH + way);
     summarize_batch(batch * BATCH + way);
   }
-  raise_top(across_row(MAXIMUM, top));
+  if (ALONG_CLASSES || WAYS > 1) raise_top(across_row(MAXIMUM, top));
   sum = across_row(SUM, sum);
   if (LOSS) gap = across_row(SUM, gap);
   hit_weight = PROBABILITIES ? across_row(SUM, hit_weight) : weights_of(targets);
@@ -264,13 +287,14 @@ void store_losses() {
 void store_batch_gradients(uint first, vec4 factor) {
   [[unroll]] for (uint i = 0; i < HELD; ++i) {
     uint step = first + i * WAYS;
+    if (!is_step(step)) continue;
     vec4 slope;
-    vec4 below = below_top(capped(scaled(held[i]), slope));
+    vec4 below = below_top(capped(scaled(values_of(TYPE, held[i])), slope));
     vec4 weights = weights_of(classes_of(step));
     if (GRADIENT) {
       vec4 g = exp2(below * LOG2_E) * softmax - weights * smoothed(hits_of(i, step));
-      g *= slope * factor * p.row.logit_scale;
-      store(p.problem.gradient, false, step, mix(g, invalid_result, is_invalid));
+      g *= slope * (factor * p.row.logit_scale);
+      store(gradient, false, step, mix(g, invalid_result, is_invalid));
     }
     if (TARGET_GRADIENT) {
       vec4 g = (1 - p.smoothing) * (log_sum - below);
@@ -286,8 +310,10 @@ void rescale(uint batches) {
   for (uint batch = 0; batch < batches; ++batch) {
     load_batch(batch * BATCH + way);
     [[unroll]] for (uint i = 0; i < HELD; ++i) {
-      vec4 x = mix(held[i] * (upstream / p.grad_scale), held[i], equal(held[i], vec4(0)));
-      store(logits, false, batch * BATCH + way + i * WAYS, x);
+      uint step = batch * BATCH + way + i * WAYS;
+      vec4 x = values_of(TYPE, held[i]);
+      if (is_step(step))
+        store(logits, false, step, mix(x * (upstream / p.grad_scale), x, equal(x, vec4(0))));
     }
   }
 }
@@ -295,8 +321,9 @@ void rescale(uint batches) {
 void main() {
   uint units = ALONG_CLASSES ? p.inners : ceil_div(p.inners, 4);
   if (group_index() * TEAMS >= p.outers * units) return;
-  way = THREAD / WAY_STEP % WAYS;
-  uint unit = group_index() * TEAMS + (ALONG_CLASSES ? THREAD / WAYS : THREAD % TEAMS);
+  thread = SHUFFLED > 1 ? gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID : THREAD;
+  way = thread / WAY_STEP % WAYS;
+  uint unit = group_index() * TEAMS + (ALONG_CLASSES ? thread / WAYS : thread % TEAMS);
   is_real = unit < p.outers * units;
   unit = min(unit, p.outers * units - 1);
   outer = unit / units;
@@ -304,9 +331,10 @@ void main() {
   rows = p.first_row + outer * p.outer_rows +
          min(run_from(inner, ALONG_CLASSES == false), p.inners - 1);
   steps = ALONG_CLASSES ? ceil_div(p.classes, 4) : p.classes;
-  uint batches = ceil_div(steps, BATCH);
+  uint batches = EXACT ? 1 : ceil_div(steps, BATCH);
   logits = p.problem.logits;
   probabilities = p.problem.probabilities;
+  gradient = p.problem.gradient;
   if (RESCALE) {
     rescale(batches);
     return;

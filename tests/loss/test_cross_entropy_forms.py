@@ -255,3 +255,22 @@ def test_the_single_pass_on_images_refuses_a_second_backward():
     loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="one backward only"):
         loss.backward()
+
+
+@each_form
+@pytest.mark.parametrize("class_dim", [1, -1])
+def test_a_kernel_checks_many_resident_targets_before_anything_is_written(tune, form, class_dim):
+    tune({"cross_entropy.host_targets": 0})
+    logits, target = problem((3, 40, 21))
+    weight = torch.rand(21) + 0.1
+    arranged = classes_second(logits) if class_dim == 1 else logits
+    leaf = arranged.clone().requires_grad_()
+    loss = FORMS[form](gpuops.resident(leaf), gpuops.resident(target), weight, class_dim=class_dim)
+    loss.backward()
+    assert_loss(loss, expected := reference(logits, target, weight))
+    assert_gradient(leaf.grad.movedim(class_dim, -1), expected, roundings=2)
+
+    target[2, 7], placed = 21, gpuops.resident(arranged)
+    with pytest.raises(IndexError, match=r"expected each target in \[0, 21\).*got 21"):
+        gpuops.fused_cross_entropy_(placed, gpuops.resident(target), class_dim=class_dim)
+    assert same_bits(placed, arranged)

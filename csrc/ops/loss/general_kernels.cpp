@@ -23,7 +23,7 @@ struct Arrangement {
   // Of a tensor with the logits' shape, if it can be seen this way.
   std::optional<c10::DimVector> strides_of(const Tensor& tensor) const {
     auto strides = at::detail::computeStride(tensor.sizes(), tensor.strides(),
-                                             c10::DimVector(sizes.begin(), sizes.end()));
+                                             c10::DimVector{sizes[0], sizes[1], sizes[2]});
     const size_t d = along_classes ? 2 : 1;
     const bool aligned =
         reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % tensor.element_size() == 0;
@@ -190,18 +190,24 @@ class Sweep {
 
 void launch_general_loss(const Inputs& in, std::optional<double> grad_scale, const Tensor& loss,
                          const GeneralState& state, const Tensor& stats) {
+  const int64_t rows = state.rows.size(0);
+  const bool reduced = in.options.reduction != "none";
+  const bool mean = in.options.reduction == "mean";
+  const bool has_indices = !in.target.is_floating_point();
+  const bool counts_targets = has_indices && mean && !in.normalizer.defined();
+  if (in.normalizer.defined()) {
+    state.denominator.copy_(in.normalizer.reshape({}));
+  } else if (!counts_targets) {
+    state.denominator.fill_(mean ? rows : 1);
+  }
+
   Sweep sweep(in, grad_scale ? in.logits : Tensor(), {});
   Launch& launch = sweep.launch;
   general_shader::Problem& problem = sweep.problem;
-  const int64_t rows = state.rows.size(0);
-  const bool reduced = in.options.reduction != "none";
-  Address denominator = in.target.is_floating_point()
-                            ? launch.dense(bridge::read(in.normalizer))
-                            : prepare_targets(launch, in, problem.weight, 0);
-  if (denominator == 0) {
-    const auto count = static_cast<float>(in.options.reduction == "mean" ? rows : 1);
-    denominator = launch.scratch(4, std::bit_cast<uint32_t>(count));
-  }
+  const Address denominator = launch.dense(bridge::update(state.denominator));
+  // CPU targets have been checked already.
+  if (counts_targets || (has_indices && !in.target.is_cpu()))
+    prepare_targets(launch, in, problem.weight, 0, denominator);
   const Address result = launch.dense(bridge::write(loss));
   problem.denominator = denominator;
   problem.losses = reduced ? launch.scratch(rows * 4) : result;
@@ -212,7 +218,6 @@ void launch_general_loss(const Inputs& in, std::optional<double> grad_scale, con
   sweep.kernel.HAS_STATE = state.rows.numel() > 0;
   sweep.record({}, grad_scale.value_or(1));
   if (reduced) sum(launch, problem.losses, rows, result, denominator);
-  sum(launch, denominator, 1, launch.dense(bridge::write(state.denominator)), 0);
   sweep.finish();
 }
 

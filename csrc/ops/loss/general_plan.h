@@ -14,21 +14,39 @@ constexpr int64_t kLeastClassesWithState = 65;
 inline auto plan_general(const DeviceInfo& device, int64_t classes, bool along_classes,
                          bool probabilities) {
   const vulkan::Tuning& tuning = device.tuning;
+  const bool cramped = tuning.slow_compiler || tuning.few_registers;
   const int64_t steps = along_classes ? ceil_div(classes, 4) : classes;
-  const int64_t most_held =
-      tuned("general_loss.held", tuning.slow_compiler || tuning.few_registers ? 2
-                                 : probabilities                              ? 4
-                                                                              : 8);
+  // A thread that holds all of a pixel's classes meets no barrier.
+  const bool alone = !cramped && !along_classes && steps <= (probabilities ? 12 : 24);
+  const int64_t most_held = tuned("general_loss.held", alone           ? steps
+                                                       : cramped       ? 2
+                                                       : probabilities ? 4
+                                                                       : 8);
+  // Few long rows at a time, so that the second read finds them in the cache.
+  const bool long_rows =
+      along_classes && steps > 256 * most_held && device.max_shared_bytes > 16 * kKiB;
   const int64_t threads =
-      workgroup_size(device, tuned("general_loss.threads", tuning.few_cores ? 32 : 256));
+      workgroup_size(device, tuned("general_loss.threads", tuning.few_cores ? 32
+                                                           : long_rows      ? tuning.widest_group
+                                                           : alone          ? 128
+                                                                            : 256));
   // Eight teams side by side read at least 64 bytes of each class.
   int64_t most_ways = along_classes ? threads : std::max<int64_t>(threads / 8, 1);
   if (tuning.few_cores && !along_classes) most_ways = steps > 4096 ? threads : 1;
-  const int64_t ways = std::min<int64_t>(std::bit_ceil(u32(ceil_div(steps, most_held))), most_ways);
-  return general_shader::general_cross_entropy({.THREADS = threads,
-                                                .HELD = std::min(ceil_div(steps, ways), most_held),
-                                                .WAYS = tuned("general_loss.ways", ways),
-                                                .ALONG_CLASSES = along_classes});
+  const int64_t ways =
+      tuned("general_loss.ways",
+            std::min<int64_t>(std::bit_ceil(u32(ceil_div(steps, most_held))), most_ways));
+  const int64_t held = std::min(ceil_div(steps, ways), most_held);
+  const bool shuffles = along_classes && device.features.full_subgroups;
+  auto kernel = general_shader::general_cross_entropy(
+      {.THREADS = threads,
+       .HELD = held,
+       .WAYS = ways,
+       .ALONG_CLASSES = along_classes,
+       .EXACT = held * ways == steps,
+       .SHUFFLED = shuffles ? std::min(u32(ways), device.subgroup_size) : 1});
+  kernel.full_subgroups = kernel.SHUFFLED > 1;
+  return kernel;
 }
 
 }  // namespace gpuops::ops::cross_entropy

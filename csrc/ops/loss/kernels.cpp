@@ -1,4 +1,5 @@
 // Records the cross-entropy kernels.
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include "ops/loss/op.h"
@@ -187,7 +188,8 @@ void sum(Launch& launch, Address values, int64_t count, Address result, Address 
   if (groups > 1) sum(launch, sums, groups, result, divisor);
 }
 
-Address prepare_targets(Launch& launch, const Inputs& in, Address weight, Address state) {
+Address prepare_targets(Launch& launch, const Inputs& in, Address weight, Address state,
+                        Address total) {
   const int64_t groups = reduction_groups(launch, in.target.numel());
   const Address normalizer = launch.dense(bridge::read(in.normalizer));
   const shader::TargetParameters parameters{
@@ -206,10 +208,21 @@ Address prepare_targets(Launch& launch, const Inputs& in, Address weight, Addres
                                                  .INDEX_BYTES = in.target.element_size()}),
                   parameters, groups);
   if (in.options.reduction != "mean" || normalizer != 0) return normalizer;
-  if (groups == 1) return parameters.sums;
-  const Address total = launch.scratch(4);
+  if (groups == 1 && total == 0) return parameters.sums;
+  if (total == 0) total = launch.scratch(4);
   sum(launch, parameters.sums, groups, total, 0);
   return total;
+}
+
+void check_targets_by_kernel(Inputs& in) {
+  const Tensor total = at::empty({}, in.target.options().dtype(at::kFloat));
+  const bool counts = in.options.reduction == "mean" && !in.normalizer.defined();
+  Launch launch(in.target.device());
+  prepare_targets(launch, in, launch.dense(bridge::read(in.weight)), 0,
+                  counts ? launch.dense(bridge::write(total)) : 0);
+  launch.finish();
+  Launch(in.target.device()).finish();  // raises the fault
+  if (counts) in.normalizer = total;
 }
 
 void launch_loss(const Inputs& in, const std::optional<SinglePass>& single_pass, const Tensor& loss,

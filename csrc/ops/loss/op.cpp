@@ -61,6 +61,19 @@ void check_target(const Checker& check, const Inputs& in, c10::SymIntArrayRef ro
   check.shape("target", target, rows);
 }
 
+void check_targets_on_host(const Checker& check, const Inputs& in) {
+  Tensor distinct = in.target;  // an expanded target may be too large to copy
+  for (int64_t d = 0; d < distinct.dim(); ++d) {
+    if (distinct.stride(d) == 0 && distinct.size(d) > 1) distinct = distinct.narrow(d, 0, 1);
+  }
+  const int64_t total = in.slice.total;
+  for (const int64_t target : read_indices(distinct)) {
+    TORCH_CHECK_INDEX((target >= 0 && target < total) || target == in.options.ignore_index,
+                      check.op(), ": expected each target in [0, ", total, ") or ignore_index (",
+                      in.options.ignore_index, "), got ", target);
+  }
+}
+
 template <bool kMeta, bool kSinglePass>
 std::vector<Tensor> forward(const Arguments& arguments) {
   Inputs in = inputs_from(arguments);
@@ -215,19 +228,22 @@ void prepare(const Checker& check, Inputs& in, int64_t classes) {
     in.normalizer = at::full({}, in.normalizer.item(), in.target.options().dtype(at::kFloat));
   }
   in.slice = exchange_class_counts(check.op(), in.options.group, classes, in.target);
-  const int64_t total = in.slice.total;
-  check.dimension("classes", total);
+  check.dimension("classes", in.slice.total);
   check.dimension("rows", c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(row_sizes(in))));
   // The kernel checks CUDA targets, to avoid a wait.
   if (!in.target.is_cpu() || in.target.is_floating_point()) return;
-  Tensor distinct = in.target;  // an expanded target may be too large to copy
-  for (int64_t d = 0; d < distinct.dim(); ++d) {
-    if (distinct.stride(d) == 0 && distinct.size(d) > 1) distinct = distinct.narrow(d, 0, 1);
+  // Fetching an image's targets from video memory would take far longer than its loss.
+  const bool is_far = bridge::is_resident(in.target) && in.target.is_contiguous() &&
+                      in.target.numel() > tuned("cross_entropy.host_targets", 1 << 16);
+  if (!is_far || !in.logits.defined() || in.options.group.exists()) {
+    check_targets_on_host(check, in);
+    return;
   }
-  for (const int64_t target : read_indices(distinct)) {
-    TORCH_CHECK_INDEX((target >= 0 && target < total) || target == in.options.ignore_index,
-                      check.op(), ": expected each target in [0, ", total, ") or ignore_index (",
-                      in.options.ignore_index, "), got ", target);
+  try {
+    check_targets_by_kernel(in);
+  } catch (const c10::IndexError&) {
+    check_targets_on_host(check, in);  // for its plainer message
+    throw;
   }
 }
 

@@ -100,9 +100,12 @@ Tensor call_backward(const Tensor& upstream, const Tensor& logits, const Tensor&
 // result = the sum of `count` floats, over the float at `divisor` unless that is 0.
 void sum(bridge::Launch& launch, Address values, int64_t count, Address result, Address divisor);
 // Checks the targets, and writes them to `state` unless that is 0. Returns the address of the
-// mean's denominator, or 0.
-Address prepare_targets(bridge::Launch& launch, const Inputs& inputs, Address weight,
-                        Address state);
+// mean's denominator, or 0. One that it counts goes to `total`, if that is given.
+Address prepare_targets(bridge::Launch& launch, const Inputs& inputs, Address weight, Address state,
+                        Address total = 0);
+// Raises at once for an invalid CPU target. It gives a mean the normalizer that it counts
+// meanwhile.
+void check_targets_by_kernel(Inputs& inputs);
 // `stats` is int32 [rows, 2], or undefined.
 void launch_loss(const Inputs& inputs, const std::optional<SinglePass>& single_pass,
                  const Tensor& loss, const Tensor& state, const Tensor& stats);
