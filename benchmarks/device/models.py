@@ -1,5 +1,6 @@
 """Stock transformers models with random weights that are the same on every device."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -38,6 +39,7 @@ class Workload:
     batch: int
     tokens: int
     lora_rank: int = 0
+    new_lengths: bool = False  # every other prompt is a token shorter, so none is replayed
     variant: str = ""  # a key of VARIANTS
 
 
@@ -52,6 +54,7 @@ DECODING = Workload(LLAMA_1B, torch.bfloat16, 1, 512)
 GENERATION = {
     "decode 1B": (DECODING, 64),
     "prompt 1B": (DECODING, 0),
+    "new prompt 1B": (replace(DECODING, new_lengths=True), 0),
     "long prompt 1B": (replace(DECODING, tokens=4096), 0),
 }
 
@@ -160,13 +163,17 @@ def generate(workload: Workload, timer: Timer, count: int) -> Result:
     model = build(workload, timer.device, training=False)
     prompt = random_tokens(workload, timer.device)
 
+    cuts = itertools.cycle([0, 1] if workload.new_lengths else [0])
+
     def run(new: int, **options: Any) -> Any:
-        output = model.generate(prompt, max_new_tokens=new, pad_token_id=0, **options)
-        assert options or output.size(1) == prompt.size(1) + new, "the text ended early"
+        given = prompt[:, next(cuts) :]
+        output = model.generate(given, max_new_tokens=new, pad_token_id=0, **options)
+        assert options or output.size(1) == given.size(1) + new, "the text ended early"
         return output
 
     def seconds_for(new: int) -> float:
-        run(new)
+        for _ in range(2):
+            run(new)
         return timer.median_seconds(lambda: run(new), 5)
 
     options = {"return_dict_in_generate": True, "output_logits": True}

@@ -8,7 +8,7 @@ import threading
 import peft
 import pytest
 import torch
-import transformers
+from generation import assert_generates_alike, on_device, pair
 from hf_models import CACHE, FAMILIES, FLOAT32, VOCABULARY, decoder, prompt
 from placement import Counted
 from torch.testing import assert_close
@@ -20,46 +20,15 @@ pytestmark = pytest.mark.filterwarnings("error:optimize:UserWarning")
 
 @pytest.fixture
 def captures(monkeypatch):
+    """Of steps. A prompt's position is not a tensor."""
     made, capture = [], _replay.Recording.capture
-    monkeypatch.setattr(_replay.Recording, "capture", lambda *a: made.append(capture(*a)))
+
+    def noting(*arguments):
+        capture(*arguments)
+        made.extend(filter(torch.is_tensor, arguments[-1:]))
+
+    monkeypatch.setattr(_replay.Recording, "capture", noting)
     return made
-
-
-def pair(family="llama", change=lambda model: model, **settings):
-    model, reference = decoder(family, **settings)
-    torch.manual_seed(1)
-    model = change(model)
-    if family == "gemma2":
-        return optimize(model).to("vulkan"), reference
-    return optimize(copy.deepcopy(model)).to("vulkan"), model
-
-
-def on_device(inputs):
-    return {name: tensor.to("vulkan") for name, tensor in inputs.items()}
-
-
-class Logits(transformers.LogitsProcessor):
-    def __init__(self, at_third_token=lambda: None):
-        self.seen, self.at_third_token = [], at_third_token
-
-    def __call__(self, input_ids, scores):
-        self.seen.append(scores.cpu())
-        if len(self.seen) == 3:
-            self.at_third_token()
-        return scores
-
-
-def assert_generates_alike(model, reference, inputs, change=lambda _: None, own=(), **options):
-    """`change` is made to each model in the middle. Only the device's gets the `own` options."""
-    results = []
-    for each, given in (model, on_device(inputs) | dict(own)), (reference, inputs):
-        logits = Logits(lambda each=each: change(each))
-        tokens = each.generate(
-            **given, logits_processor=[logits], **{"max_new_tokens": 7} | options
-        )
-        results.append((tokens.cpu(), logits.seen))
-    assert_close(*results, **FLOAT32)
-    return results[1][0]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -82,7 +51,7 @@ def test_a_replayed_step_runs_no_python_of_the_model_and_few_kernels(monkeypatch
         with Counted() as counted:
             model.generate(**inputs, max_new_tokens=tokens)
         dispatches.append(counted["dispatches"])
-    assert len(calls) == 2 and counted["pipelines"] == 0
+    assert not calls and counted["pipelines"] == 0
     assert dispatches[2] - dispatches[1] <= 10 * (2 * 19 + 45)
 
 

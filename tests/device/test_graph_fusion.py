@@ -85,11 +85,11 @@ def test_every_chain_of_a_decoding_step_is_joined(tune):
     def dispatches_of_a_token():
         model = gpuops.hf.optimize(gpuops.hf.quantize(tiny("llama").to("vulkan").eval()))
         counts = []
-        for new in (3, 4):
+        for new in (3, 3, 4):
             with Counted() as counted:
                 model.generate(prompt, max_new_tokens=new, min_new_tokens=new, do_sample=False)
             counts.append(counted["dispatches"])
-        return counts[1] - counts[0], model.config.num_hidden_layers
+        return counts[2] - counts[1], model.config.num_hidden_layers
 
     prompt = torch.ones(1, 5, dtype=torch.int64, device="vulkan")
     joined, layers = dispatches_of_a_token()

@@ -25,7 +25,7 @@ class Padding(NamedTuple):
 
     first_pos: Tensor | None = None
     key_mask: Tensor | None = None  # only if there are holes
-    position: Tensor | None = None  # only in a step that is being captured
+    position: Tensor | int | None = None  # only in a step that is being captured
 
 
 def capacity_for(length: int) -> int:
@@ -156,9 +156,9 @@ class ResidentCache(Cache):
                 layer.resize(max(batch, self.max_batch), max_seq)
             self._note_sizes()
 
-    def count_replayed_token(self) -> None:
+    def count_replayed(self, batch: int, tokens: int) -> None:
         for layer in self.layers:
-            layer.store._count_token()
+            layer.store._count_tokens(batch, tokens)
 
     def begin_step(self, batch: int, key_count: int) -> None:
         """Raises before any layer is written if one of them would."""

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from transformers import PrefixConstrainedLogitsProcessor
+from transformers import GenerationMixin, PrefixConstrainedLogitsProcessor
 from transformers.cache_utils import DynamicCache
 
 from gpuops.hf._attention import IMPLEMENTATIONS
@@ -121,6 +121,14 @@ class Replaying:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
+
+    def __call__(self, **inputs: Any) -> Any:
+        return self._decoder.read_prompt(**inputs)
+
+    def _prefill(self, input_ids: Tensor, config: Any, *args: Any, **kwargs: Any) -> Any:
+        prefill = type(self._model)._prefill
+        is_plain = prefill is GenerationMixin._prefill and config.prefill_chunk_size is None
+        return prefill(self if is_plain else self._model, input_ids, config, *args, **kwargs)
 
     def _valid_auto_compile_criteria(self, *_: Any) -> bool:
         return True

@@ -18,6 +18,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from gpuops import _C
 from gpuops.hf._subclass import home_of
+from gpuops.nn._quantized.layer import QuantizedLinear
 
 HOLDERS = (Module, PreTrainedConfig, CacheLayerMixin)
 TENSOR_TRAITS: list[Callable[[Tensor], Any]] = [
@@ -58,6 +59,12 @@ def global_state() -> tuple[Any, ...]:
     return hooks, torch.is_autocast_enabled("vulkan"), torch.get_autocast_dtype("vulkan")
 
 
+def format_version(layer: QuantizedLinear) -> int:
+    """Python reads this one tensor's values, to learn how the weight is packed."""
+    tensor: Any = layer._buffers["format"]
+    return 0 if tensor.is_inference() else tensor._version
+
+
 class ModelState:
     """`fingerprint` holds no tensor or module, so it may stay after the model has dropped them."""
 
@@ -69,6 +76,7 @@ class ModelState:
             description,
             [getattr(kind, "forward", None) for kind in dict.fromkeys(map(type, self.holders))],
             [list(map(ask, tensors)) for ask in TENSOR_TRAITS],
+            [format_version(each) for each in self.holders if isinstance(each, QuantizedLinear)],
         )
 
     def obstacle(self) -> str | None:

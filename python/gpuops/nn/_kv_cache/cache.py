@@ -232,18 +232,19 @@ class KVCache(torch.nn.Module):
             )
 
     def _attend_at(self, position: Any, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
-        """`attend` for a graph: the position is a tensor, and the caller counts the token."""
+        """`attend` for a graph: the position may be a tensor, and the caller counts the tokens."""
         if self.key_offsets is not None:
             k = centered(self.key_offsets, self.cursor, k, None)
         if self.k_scales is None:
             k, v = converted(k, self.k_cache.dtype), converted(v, self.k_cache.dtype)
         return attend_at(self._storage(), position, self.window or 0, q, k, v, *settings)
 
-    def _count_token(self) -> None:
-        """`advance` by one in a cache that is not empty. NumPy takes a fifth of torch's time."""
+    def _count_tokens(self, batch: int, tokens: int) -> None:
+        """`advance`, but through NumPy, which takes a fifth of torch's time."""
         buffers: Any = self._buffers
         cursor = buffers["cursor"].numpy()
-        cursor[2] += 1
+        cursor[0] = batch
+        cursor[2] += tokens
         if self.window is not None:
             cursor[1] = max(cursor[1], cursor[2] - buffers["k_cache"].size(1))
 
