@@ -36,6 +36,11 @@ uint round_to_float16(float x) {
   return isnan(x) ? 0x7E00u : bits | (floatBitsToUint(x) >> 16 & 0x8000u);
 }
 
+// What x would be after a store and a load. NVIDIA drops a packHalf2x16 that is unpacked again.
+float as_stored(uint type, float x) {
+  return type == FLOAT16 ? unpackHalf2x16(round_to_float16(x)).x : rounded_for(type, x);
+}
+
 uint pack_pair(vec2 x) {
   if (TYPE == BFLOAT16) return round_to_bfloat16(x.x) >> 16 | round_to_bfloat16(x.y) & 0xFFFF0000u;
   return TRUSTED_ROUNDING ? packHalf2x16(x) : round_to_float16(x.x) | round_to_float16(x.y) << 16;

@@ -3,6 +3,11 @@
 // row_items.glsl.
 shared vec4 mixed[ROTATION > 4 ? THREADS * VECTOR_QUADS : 1];
 
+// Neighbouring threads' quads lie in different banks.
+vec4 mixed_quad(uint quad) {
+  return mixed[quad % VECTOR_QUADS * THREADS + quad / VECTOR_QUADS];
+}
+
 // All of the workgroup must call it.
 Items rotated(Items x, uint thread) {
   FOR_QUADS(q) {
@@ -13,14 +18,14 @@ Items rotated(Items x, uint thread) {
   }
   [[unroll]] for (uint gap = 1; gap < ROTATION / 4; gap *= 4) {
     barrier();
-    FOR_QUADS(q) mixed[thread * VECTOR_QUADS + q] = x[q];
+    FOR_QUADS(q) mixed[q * THREADS + thread] = x[q];
     barrier();
     FOR_QUADS(q) {
       uint own = thread * VECTOR_QUADS + q;
       uint first = own & ~(3 * gap);
       vec2 signs = 1 - 2 * vec2(own / gap % 2, own / gap / 2 % 2);
-      x[q] = (mixed[first] + signs.x * mixed[first + gap]) +
-             signs.y * (mixed[first + 2 * gap] + signs.x * mixed[first + 3 * gap]);
+      x[q] = (mixed_quad(first) + signs.x * mixed_quad(first + gap)) +
+             signs.y * (mixed_quad(first + 2 * gap) + signs.x * mixed_quad(first + 3 * gap));
     }
   }
   return x;

@@ -41,13 +41,9 @@ void store_items(Address row, uint vector, uint width, bool whole, Items items) 
   if (first < width) Vector(at(row, vector, 16)).value = bits;
 }
 
-// What `load_items` would find after `store_items`.
 Items as_stored(Items items) {
-  uvec4 bits = uvec4(0);
-  FOR_QUADS(q) {
-    set_quad(bits, q, items[q]);
-    items[q] = get_quad(bits, q);
-  }
+  [[unroll]] for (uint i = 0; i < VECTOR_ITEMS; ++i)
+    items[i / 4][i % 4] = as_stored(TYPE, items[i / 4][i % 4]);
   return items;
 }
 

@@ -23,6 +23,7 @@ Value operand(uint type, uvec4 loaded, uint i) {
   if (type == INDEX) return Value(int64_t(packUint2x32(loaded.xy)) + i);
   Value x = value_of(type, item_of(type, loaded, i));
   bool converts = type != COMMON && type != BOOL && COMMON != SCALAR_TYPE;
+  if (converts && COMMON == FLOAT16) return Value(as_stored(FLOAT16, float(x)));
   return converts ? value_of(COMMON, bits_of(COMMON, x)) : x;
 }
 

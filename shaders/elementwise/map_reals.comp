@@ -69,7 +69,7 @@ float compute(float a, float b, float c, float d, float e) {
     case RSUB: return b - c * a;
     case MUL: return a * b;
     case DIV: return divided(a, b);
-    case DIV_TRUNC: return trunc(as_real(TYPE, bits_of(TYPE, quotient(a, b))));
+    case DIV_TRUNC: return trunc(as_stored(TYPE, quotient(a, b)));
     case FMOD: return truncated_remainder(a, b);
     case ADDCMUL: return a + d * b * c;
     case ADDCDIV: return a + divided(d * b, c);

@@ -61,7 +61,7 @@ float draw_real(uvec4 words, uint i) {
   }
   float x = p.a + unit * (p.b - p.a);
   // Rounding must not reach the upper end.
-  return as_real(TYPE, bits_of(TYPE, x)) < as_real(TYPE, bits_of(TYPE, p.b)) ? x : p.a;
+  return as_stored(TYPE, x) < as_stored(TYPE, p.b) ? x : p.a;
 }
 
 void main() {

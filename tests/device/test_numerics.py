@@ -203,3 +203,12 @@ def test_new_lengths_and_scalars_compile_nothing(tune):
     with Counted() as counted:
         assert [round(work(length).item()) for length in (7, 64, 1001)] == [7, 64, 1001]
     assert counted["pipelines"] == 0
+
+
+def test_float16_is_rounded_where_torch_rounds_it_within_an_op():
+    """A compiler may drop a conversion that is undone at once."""
+    x = torch.tensor([0.1, 0.7, 2047], dtype=torch.float16)
+    near, whole = torch.tensor(0.1), torch.tensor([2049, 2051, 4097])
+    for op, a, b in [(torch.eq, x, near), (torch.gt, whole, x + 1)]:
+        assert torch.equal(op(a.to("vulkan"), b.to("vulkan")).cpu(), op(a, b))
+    assert torch.rand(2**16, dtype=torch.float16, device="vulkan").max() < 1
