@@ -1,5 +1,6 @@
 #include "device/device.h"
 
+#include <ATen/Context.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
 #include "bridge/devices.h"
@@ -29,7 +30,10 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     return new_generator({kType, index});
   }
 
-  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
+  // Where there is CUDA, torch pins with that, and asks this device all the same.
+  bool isPinnedPtr(const void* data) const override {
+    return is_pinned(data) || at::globalContext().isPinnedPtr(data, c10::kCUDA);
+  }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     resize_storage(*storage.unsafeGetStorageImpl(), bytes);
