@@ -1,5 +1,6 @@
 """Times llama.cpp with its own `llama-bench`, on random weights in the shape of a Llama config."""
 
+import functools
 import json
 import statistics
 import subprocess
@@ -61,6 +62,7 @@ def write_gguf(path: Path, config: Any, format_name: str) -> None:
     file.close()
 
 
+@functools.cache
 def quickest_seconds(program: Path, model: Path, prompt: int, count: int) -> float:
     """For each of `count` tokens, or with 0 for the prompt at its best batch size."""
     batches = ",".join(str(size) for size in (512, 1024, 2048, 4096) if size <= max(prompt, 512))

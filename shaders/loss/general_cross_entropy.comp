@@ -83,7 +83,7 @@ void store(Planes planes, bool as_float32, uint step, vec4 x) {
   Address address = quad_address(planes, bytes, step);
   uvec4 bits = floatBitsToUint(x);
   if (WHOLE_QUADS) {
-    if (!as_float32) set_quad(bits, 0, x);
+    if (!as_float32) set_moderate_quad(bits, 0, x);
     store_unit(address, 4 * bytes, bits);
     return;
   }

@@ -26,14 +26,10 @@ Tile tile;
     if (vectors >= THREADS || gl_LocalInvocationIndex < vectors) statement;            \
   }
 
-uvec2 within_sides(Reader reader, uvec2 place) {
-  return reader.along_k ? uvec2(min(place.x, reader.sides - 1), place.y)
-                        : uvec2(place.x, min(place.y, (reader.sides - 1) / ITEMS * ITEMS));
-}
-
-// Of a whole step. A vector beyond the tile's sides is read from within them, since a test for each
-// would cost a quarter of the speed, and its sums are not stored.
-void fetch(bool of_b, uint k) {
+// Of a whole step. A branch would keep these loads from mingling with the products. So a vector
+// beyond the tile's sides is read from within them, and its sums are not stored, and a step that
+// is not `wanted` reads the tile's first vector.
+void fetch(bool of_b, uint k, bool wanted) {
   Reader reader = reader_of(tile, of_b);
   if (WHOLE_TILES) {
     FOR_OWN_VECTORS(of_b, fetched[i] = Vector(at(address_of(reader, k, own * uvec2(1, ITEMS)),
@@ -43,8 +39,14 @@ void fetch(bool of_b, uint k) {
   }
   [[dont_flatten]] if (!reader.aligned)
     return;
-  FOR_OWN_VECTORS(of_b,
-                  fetched[i] = Vector(address_of(reader, k, within_sides(reader, place))).value);
+  uint item = gl_LocalInvocationIndex % ((of_b ? B_LINE : A_LINE) - 1) * ITEMS;
+  if (!reader.along_k) item = min(item, (reader.sides - 1) / ITEMS * ITEMS);
+  Address first = wanted ? address_of(reader, k, uvec2(0, item)) : reader.corner;
+  uint line_bytes = wanted ? 2 * reader.stride : 0;
+  FOR_OWN_VECTORS(
+      of_b, fetched[i] = Vector(at(first, reader.along_k ? min(place.x, reader.sides - 1) : place.x,
+                                   line_bytes))
+                             .value);
 }
 
 // Of the step that may pass the end of k.
@@ -108,16 +110,16 @@ void store_sums() {
 }
 
 void multiply_whole_steps() {
-  fetch(false, 0);
-  fetch(true, 0);
+  fetch(false, 0, true);
+  fetch(true, 0, true);
   clear_sums();
   for (uint k = 0; k < tile.depth; k += TILE_K) {
     barrier();
     stage(false, k);
     stage(true, k);
     barrier();
-    fetch(false, min(k + TILE_K, tile.depth - TILE_K));
-    fetch(true, min(k + TILE_K, tile.depth - TILE_K));
+    fetch(false, min(k + TILE_K, tile.depth - TILE_K), true);
+    fetch(true, min(k + TILE_K, tile.depth - TILE_K), true);
     multiply_staged();
   }
 }
@@ -136,10 +138,8 @@ void multiply_any_steps() {
     stage(false, next == 0 ? last : next - TILE_K);
     stage(true, next == 0 ? last : next - TILE_K);
     barrier();
-    [[dont_flatten]] if (next < last) {
-      fetch(false, next);
-      fetch(true, next);
-    }
+    fetch(false, next, next < last);
+    fetch(true, next, next < last);
     multiply_staged();
   }
 }

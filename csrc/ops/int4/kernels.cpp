@@ -78,7 +78,7 @@ void launch_few_rows(const Tensor& x, const Packed& weight, const Tensor& bias,
 
   Launch launch(result.device(), bridge::Overlap::WhenDisjoint);
   RowsKernel kernel =
-      plan_rows(launch.device(), float_type(x), rows, weight.columns, 2 * codes.size(2));
+      plan_rows(launch.device(), float_type(x), rows, features, weight.columns, 2 * codes.size(2));
   const bridge::Rows floats = launch.rows(bridge::read(x, Layout::Rows), {0, rows});
   const Address biases = launch.dense(bridge::read(bias));
   const Address results = launch.dense(bridge::write(result));

@@ -14,8 +14,8 @@ inline bool has_few_rows(int64_t rows) {
   return rows <= tuned("int4.few_rows", 16);
 }
 
-inline RowsKernel plan_rows(const DeviceInfo& device, uint32_t type, int64_t rows, int64_t columns,
-                            int64_t group_size) {
+inline RowsKernel plan_rows(const DeviceInfo& device, uint32_t type, int64_t rows, int64_t features,
+                            int64_t columns, int64_t group_size) {
   const vulkan::Tuning& tuning = device.tuning;
   const int64_t threads = tuned("int4.threads", tuning.few_cores ? 32 : 128);
   const int64_t tile_rows = tuned("int4.rows", rows == 1 ? 1 : 4);
@@ -23,8 +23,10 @@ inline RowsKernel plan_rows(const DeviceInfo& device, uint32_t type, int64_t row
   const bool short_steps = tile_rows > 1 && (tuning.few_registers || tuning.slow_compiler);
   const int64_t step_words = short_steps ? 1 : group_size % 32 == 0 ? 4 : 2;
   const int64_t steps = ceil_div(columns, step_words * shader::WORD_CODES);
+  // A lane takes two steps of a long row, or of one of very many.
+  const int64_t busy_lanes = steps > threads / 2 || features >= 32768 ? steps / 2 : steps;
   const int64_t lanes =
-      tuned("int4.lanes", std::clamp<int64_t>(std::bit_floor(u32(steps)), 4, threads / 2));
+      tuned("int4.lanes", std::clamp<int64_t>(std::bit_floor(u32(busy_lanes)), 4, threads));
   const bool shuffles = device.features.full_subgroups && threads % device.subgroup_size == 0;
   RowsKernel kernel = shader::int4_linear_rows(
       {.THREADS = threads,

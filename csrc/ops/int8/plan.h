@@ -25,15 +25,19 @@ inline auto plan_quantize(const DeviceInfo& device, uint32_t type, int64_t rows,
   const uint32_t lanes = sums ? tile_bytes / 16 : 4;
   // A few rows wait mostly for the kernel's code, which grows with what a thread holds.
   const bool brief = device.tuning.few_cores || rows <= 64;
-  const int64_t most_held = tuned("quantize.most_held", brief ? 2 : vectors <= 1024 ? 5 : 8);
+  const bool ample = rows >= 4096 && !device.tuning.few_registers;
+  const int64_t most_held = tuned("quantize.most_held", brief                     ? 2
+                                                        : ample && c4             ? 16
+                                                        : ample || vectors > 1024 ? 8
+                                                                                  : 5);
   // Enough threads to hold a row in registers.
   const int64_t row_threads =
       std::max<int64_t>(lanes, std::bit_ceil(u32(ceil_div(vectors, most_held))));
   const int64_t held = std::clamp<int64_t>(ceil_div(vectors, row_threads), 2, most_held);
   // More rows make the writes to a tile adjoin, and leave fewer workgroups to take turns.
   const bool roomy = held > 5 || (held == 4 && row_threads <= 128);
-  // In the c4 layout, so do the reads of 64 bytes.
-  const int64_t wanted_rows = c4 ? 16 / item_bytes(type) : roomy ? 4 : 2;
+  // In the c4 layout, so do the reads of 64 or 128 bytes.
+  const int64_t wanted_rows = c4 ? (ample ? 32 : 16) / item_bytes(type) : roomy ? 4 : 2;
   const int64_t wanted = std::max<int64_t>(tuned("quantize.rows", wanted_rows) * row_threads, 256);
   const int64_t threads = workgroup_size(device, wanted, device.tuning.widest_group);
   const int64_t group_rows = std::max<int64_t>(1, threads / row_threads);
@@ -63,11 +67,18 @@ inline LinearKernel plan_few_rows(const DeviceInfo& device, const LinearShape& s
                                   std::string_view variant) {
   const bool few_cores = device.tuning.few_cores;
   const uint32_t rows = std::min(std::bit_ceil(shape.m), 8U);
-  // Each workgroup quantizes x for itself, so there are no more of them than fill a GPU.
-  const uint32_t wanted = few_cores ? 16 : std::clamp(std::bit_floor(shape.n / 128), 8U, 64U);
-  const uint32_t threads = workgroup_size(device, tuned("int8.threads", few_cores     ? 32
-                                                                        : wanted < 64 ? 256
-                                                                                      : 512));
+  // Each workgroup quantizes x for itself. For several rows, there are no more of them than fill a
+  // GPU. For one, it counts for more that much of the weight is in flight.
+  const bool one_row = rows == 1 && shape.n < 32768;
+  const uint32_t wanted = few_cores ? 16
+                                    : std::clamp(std::bit_floor(shape.n / (one_row ? 256 : 128)),
+                                                 8U, one_row ? 16U : 64U);
+  const bool crowded = rows == 1 ? wanted == 8 && shape.k >= 8192 : wanted == 64;
+  const uint32_t threads = workgroup_size(device, tuned("int8.threads", few_cores ? 32
+                                                                        : crowded ? 512
+                                                                                  : 256));
+  const bool streams =
+      rows == 1 && int64_t{shape.n} * shape.k > 32 * kMiB && !device.tuning.few_registers;
   const uint32_t staged_vectors = round_up(ceil_div(shape.k, 16), 64);
   const bool quantizes = shape.floating && shape.k > 0 &&
                          shape.m <= tuned("int8.fused_rows", few_cores ? 0 : 4) &&
@@ -76,7 +87,9 @@ inline LinearKernel plan_few_rows(const DeviceInfo& device, const LinearShape& s
                                     .TILE_M = rows,
                                     .TILE_N = std::min(u32(tuned("int8.n", wanted)), threads / 2),
                                     .OWN_SUMS = true,
-                                    .HELD = tuned("int8.held", few_cores ? 1 : 4),
+                                    .HELD = tuned("int8.held", few_cores ? 1
+                                                               : streams ? 8
+                                                                         : 4),
                                     .STAGED_VECTORS = quantizes ? staged_vectors : 0},
                                    variant);
 }

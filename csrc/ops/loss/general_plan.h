@@ -18,18 +18,13 @@ inline auto plan_general(const DeviceInfo& device, int64_t classes, bool along_c
   const int64_t steps = along_classes ? ceil_div(classes, 4) : classes;
   // A thread that holds all of a pixel's classes meets no barrier.
   const bool alone = !cramped && !along_classes && steps <= (probabilities ? 12 : 24);
-  const int64_t most_held = tuned("general_loss.held", alone           ? steps
-                                                       : cramped       ? 2
-                                                       : probabilities ? 4
-                                                                       : 8);
-  // Few long rows at a time, so that the second read finds them in the cache.
-  const bool long_rows =
-      along_classes && steps > 256 * most_held && device.max_shared_bytes > 16 * kKiB;
-  const int64_t threads =
-      workgroup_size(device, tuned("general_loss.threads", tuning.few_cores ? 32
-                                                           : long_rows      ? tuning.widest_group
-                                                           : alone          ? 128
-                                                                            : 256));
+  const int64_t most_held = tuned("general_loss.held", alone                             ? steps
+                                                       : cramped                         ? 2
+                                                       : probabilities && !along_classes ? 4
+                                                                                         : 8);
+  const int64_t threads = workgroup_size(device, tuned("general_loss.threads", tuning.few_cores ? 32
+                                                                               : alone ? 64
+                                                                                       : 256));
   // Eight teams side by side read at least 64 bytes of each class.
   int64_t most_ways = along_classes ? threads : std::max<int64_t>(threads / 8, 1);
   if (tuning.few_cores && !along_classes) most_ways = steps > 4096 ? threads : 1;

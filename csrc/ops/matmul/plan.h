@@ -55,10 +55,13 @@ inline Kernel plan_rows(const DeviceInfo& device, const Shape& shape) {
   const int64_t threads = tuned("matmul.rows_threads", device.tuning.few_cores ? 32 : 128);
   const int64_t items = 16 / item_bytes(shape.type);
   // Along k, each lane should have two steps. Across it, a line's eight quads fill a cache line.
-  const int64_t lanes = tuned("matmul.lanes", !shape.b_along_k                 ? threads / 8
-                                              : shape.k >= 2 * threads * items ? threads
-                                              : shape.k >= threads * items / 4 ? threads / 4
-                                                                               : threads / 16);
+  // With enough columns to fill a GPU, it has more.
+  const bool is_wide = !shape.batched && shape.n > 2 * shape.k;
+  const int64_t lanes =
+      tuned("matmul.lanes", !shape.b_along_k                 ? threads / 8
+                            : shape.k >= 2 * threads * items ? threads / (is_wide ? 2 : 1)
+                            : shape.k >= threads * items / 4 ? threads / 4
+                                                             : threads / 16);
   return shader::matmul_rows({.THREADS = threads,
                               .TYPE = shape.type,
                               .TILE_M = tuned("matmul.rows", shape.m <= 1   ? 1
@@ -121,6 +124,8 @@ inline Kernel plan_portable(const DeviceInfo& device, const Shape& shape) {
     tile = {64, 64, 16, 2, 2};
   } else if (shape.wastes(tile.n)) {
     tile.n = 64;
+  } else if (shape.type != FLOAT32 && device.max_shared_bytes >= 40 * kKiB) {
+    tile.k = 32;  // a line's 64 bytes, as in float32
   }
   tile = {tuned("matmul.m", tile.m), tuned("matmul.n", tile.n),
           tuned("matmul.k", tuning.slow_compiler ? 8 : tile.k),
