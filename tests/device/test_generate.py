@@ -261,3 +261,10 @@ def test_the_cache_and_the_graph_go_with_the_model(leave):
     model = model.cpu() if leave == "move" else None
     gc.collect()
     assert torch.vulkan.memory_allocated() == before
+
+
+def test_a_generation_setting_in_the_models_config_is_still_refused():
+    model = pair()[0]
+    model.config.top_k = 3
+    with pytest.raises(ValueError, match="top_k"):
+        model.generate(**on_device(prompt()), max_new_tokens=1)

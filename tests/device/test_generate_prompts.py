@@ -30,10 +30,11 @@ def passes(monkeypatch):
 
 @pytest.mark.filterwarnings("error:optimize:UserWarning")
 @pytest.mark.parametrize("family", FAMILIES)
-def test_it_follows_new_tokens_and_padding(family):
+@pytest.mark.parametrize("length", [7, 33])
+def test_it_follows_new_tokens_and_padding(family, length):
     model, reference = pair(family)
-    for seed, padding in enumerate([(0, 3), (2, 0), (0, 0), (1, 4)]):
-        assert_generates_alike(model, reference, other_prompt(seed, padding=padding))
+    for seed, padding in enumerate([(0, 0), (0, 0), (0, 0), (2, 0), (1, 4), (0, 0)]):
+        assert_generates_alike(model, reference, other_prompt(seed, padding=padding, length=length))
 
 
 def test_only_the_third_of_a_shape_in_a_row_runs_no_python(passes):

@@ -9,6 +9,7 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.masking_utils import (
     ALL_MASK_ATTENTION_FUNCTIONS,
@@ -18,6 +19,7 @@ from transformers.masking_utils import (
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from gpuops.hf._cache import WRONG_CALLER, KeyCount, Padding, Unwritten
+from gpuops.ops.kv_cache import kv_cache_update
 
 # By the earlier implementation. Flash attention is absent: it picks its kernel by this name.
 IMPLEMENTATIONS = {"sdpa": "gpuops_sdpa", "eager": "gpuops_eager"}
@@ -119,10 +121,33 @@ def attend(
         )
     q, k, v = query.transpose(1, 2), key.key.transpose(1, 2), key.value.transpose(1, 2)
     first_pos, key_mask, position = attention_mask.padding
+    if is_plain_prompt(query, key, attention_mask, options):
+        if position is None:
+            layer.store.update(k, v)
+        else:
+            kv_cache_update([layer.store.k_cache, layer.store.v_cache], [k, v], 0)
+        return F.scaled_dot_product_attention(
+            query, key.key, key.value, is_causal=True, scale=options.get("scaling"), enable_gqa=True
+        ).transpose(1, 2), None
     settings = options.get("scaling"), options.get("softcap"), first_pos, key_mask
     if position is None:
         return layer.store.attend(q, k, v, *settings), None
     return layer.store._attend_at(position, q, k, v, *settings), None
+
+
+def is_plain_prompt(query: Tensor, new: Unwritten, mask: CausalMask, options: Any) -> bool:
+    """Training's kernels can take it, and are far quicker on GPUs other than NVIDIA's."""
+    store = new.layer.store
+    return (
+        query.size(2) >= 32
+        and query.device.type == "vulkan"
+        and not torch.compiler.is_compiling()
+        and mask.padding.first_pos is None
+        and (mask.window is None or mask.window >= query.size(2))
+        and options.get("softcap") is None
+        and query.dtype == new.key.dtype == new.value.dtype == store.k_cache.dtype
+        and store.length == 0
+    )
 
 
 def attend_overlaid(

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin, PrefixConstrainedLogitsProcessor
+from transformers import GenerationConfig, GenerationMixin, PrefixConstrainedLogitsProcessor
 from transformers.cache_utils import DynamicCache
 
 from gpuops.hf._attention import IMPLEMENTATIONS
@@ -112,23 +112,41 @@ def with_late_stop(stock_loop: Any) -> Any:
     return rebound(stock_loop, DeferredStopCheck=LateStopCheck)
 
 
-class Replaying:
+class StandIn:
+    """`original`, but for the attributes that it has itself."""
+
+    def __init__(self, original: Any, **own: Any) -> None:
+        vars(self).update(own, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+def with_quick_config(model: Any, prepare: Any) -> Any:
+    """transformers builds a whole config in each call, to find settings that are seldom there."""
+    settings = GenerationConfig._get_default_generation_params().keys() - {"use_cache"}
+    config = model.config
+    if prepare is not GenerationMixin._prepare_generation_config or any(
+        name in vars(config) or hasattr(type(config), name) for name in settings
+    ):
+        return model
+    return StandIn(model, config=StandIn(config, _get_generation_parameters=dict))
+
+
+class Replaying(StandIn):
     """The model, as the loop sees it. Where that would compile its step, it gets the decoder."""
 
     def __init__(self, model: Any, decoder: Decoder) -> None:
-        self._model = model
+        super().__init__(model)
         self._decoder = decoder
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
 
     def __call__(self, **inputs: Any) -> Any:
         return self._decoder.read_prompt(**inputs)
 
     def _prefill(self, input_ids: Tensor, config: Any, *args: Any, **kwargs: Any) -> Any:
-        prefill = type(self._model)._prefill
+        prefill = type(self._original)._prefill
         is_plain = prefill is GenerationMixin._prefill and config.prefill_chunk_size is None
-        return prefill(self if is_plain else self._model, input_ids, config, *args, **kwargs)
+        return prefill(self if is_plain else self._original, input_ids, config, *args, **kwargs)
 
     def _valid_auto_compile_criteria(self, *_: Any) -> bool:
         return True

@@ -22,6 +22,7 @@ class Key(NamedTuple):
     """All that a recording depends on."""
 
     mask_size: int
+    may_be_padded: bool
     layout: list[Any]
     options: dict[str, Any]
     fingerprint: Any
@@ -44,8 +45,9 @@ class Recording:
     def capture(
         self, model: Any, cache: ResidentCache, inputs: dict[str, Any], position: Tensor | int
     ) -> None:
+        first_pos = self.first_pos if self.key.may_be_padded else None
         key_mask = self.key_mask if self.key_mask.numel() else None
-        cache.captured_padding = Padding(self.first_pos, key_mask, position)
+        cache.captured_padding = Padding(first_pos, key_mask, position)
         try:
             with torch.get_device_module("vulkan").graph(self.graph):
                 output = model(**inputs | self.fed | {"attention_mask": None})
@@ -172,6 +174,8 @@ class Decoder:
         mask = self.cache.padding.key_mask
         return Key(
             0 if mask is None else capacity_for(max(mask.size(1), self.cache.max_seq)),
+            # One step serves both, but a prompt has a quicker kernel without padding.
+            self.cache.get_seq_length() > 0 or self.cache.padding.first_pos is not None,
             [(inputs[name].shape, inputs[name].dtype) for name in FED],
             self.options_in(inputs),
             state.fingerprint,
