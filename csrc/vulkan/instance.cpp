@@ -24,7 +24,10 @@ VKAPI_ATTR VkBool32 VKAPI_CALL record_message(VkDebugUtilsMessageSeverityFlagBit
                                               VkDebugUtilsMessageTypeFlagsEXT /*type*/,
                                               const VkDebugUtilsMessengerCallbackDataEXT* data,
                                               void* /*user*/) {
-  report(data->pMessage);
+  // A loader that is older than the layer asks for this, not knowing what kind of function it is.
+  const std::string_view message = data->pMessage;
+  if (message.find("grab vkGetPhysicalDeviceVideo") == std::string_view::npos)
+    report(data->pMessage);
   return VK_FALSE;
 }
 

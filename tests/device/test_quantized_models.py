@@ -19,7 +19,8 @@ def on_device(inputs):
 
 
 @pytest.mark.parametrize(("bits", "device_map"), [(4, "vulkan"), (4, "auto"), (8, "vulkan")])
-def test_loading_never_holds_the_float_model(tmp_path, bits, device_map):
+def test_loading_never_holds_the_float_model(tmp_path, tune, bits, device_map):
+    tune({"matmul.splits": 1})  # on a GPU, their scratch would outweigh so small a model
     model = decoder(hidden_size=256, intermediate_size=256, head_dim=128)[0]
     model.save_pretrained(tmp_path)
     torch.vulkan.reset_peak_memory_stats()

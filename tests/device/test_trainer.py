@@ -87,7 +87,10 @@ def train_adapters_and_load_the_best(folder):
 
 def test_adapters_and_the_best_checkpoint_load_after_the_import_alone(tmp_path):
     call_in_new_process(
-        train_adapters_and_load_the_best, str(tmp_path), ACCELERATE_TORCH_DEVICE=None
+        train_adapters_and_load_the_best,
+        str(tmp_path),
+        ACCELERATE_TORCH_DEVICE=None,
+        CUDA_VISIBLE_DEVICES="",
     )
 
 

@@ -1,6 +1,7 @@
 """TRL's trainers on the device, against TRL's own code on the CPU."""
 
 import copy
+import importlib
 import types
 
 import peft
@@ -150,7 +151,7 @@ def scores_from(function, **given):
 
 
 def own_function():
-    return trl.kernels.ChunkedLogProbFunction
+    return importlib.import_module("trl.kernels").ChunkedLogProbFunction
 
 
 @pytest.mark.parametrize("name", ["support_ids", "score_ids"])

@@ -135,17 +135,17 @@ def test_any_order_in_memory(data, shape, soft):
 def test_the_gradient_is_written_in_place_with_no_copy(device, transposed):
     logits, target = problem((2, 64, 24))
     leaf = (logits if transposed else classes_second(logits)).to(device).requires_grad_()
-    placed, seen = gpuops.resident(leaf), []
-    address = placed.data_ptr()
-    placed.register_hook(lambda gradient: seen.append(gradient.data_ptr()))
+    placed = gpuops.resident(leaf)
+    address, edge = placed.data_ptr(), torch.autograd.graph.get_gradient_edge(placed)
     with gpuops.profile() as profile:
         loss = gpuops.fused_cross_entropy(
             placed.mT if transposed else placed, target.to(device), class_dim=1
         )
         del placed
-        loss.backward()
-    assert seen == [address] and "strided_copy" not in {kernel.name for kernel in profile.kernels}
-    assert_gradient(leaf.grad if transposed else leaf.grad.mT, reference(logits, target))
+        [gradient] = torch.autograd.grad(loss, [edge])
+    assert gradient.data_ptr() == address
+    assert "strided_copy" not in {kernel.name for kernel in profile.kernels}
+    assert_gradient(host(gradient if transposed else gradient.mT), reference(logits, target))
 
 
 @each_form

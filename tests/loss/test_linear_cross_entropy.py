@@ -204,7 +204,8 @@ def test_many_chunks_lose_no_accuracy(place, dtype):
 
 
 def test_scratch_levels_off_as_rows_grow(tune):
-    tune({"logits_bytes": 256 * 512 * 4})
+    # On a GPU, the splits' scratch would outweigh so few logits.
+    tune({"logits_bytes": 256 * 512 * 4, "matmul.splits": 1})
     peaks = []
     for rows in (512, 5120, 10240):
         problem = head((rows,), 8, 512)
