@@ -6,6 +6,7 @@ namespace {
 
 using bridge::Chunk;
 using bridge::Layout;
+using bridge::Order;
 using product::Operand;
 using product::Parameters;
 
@@ -47,13 +48,14 @@ class Multiplier {
       LinearKernel kernel =
           plan_linear(launch_.device(), {p.m, p.n, p.k, floating, p.result_stride % 4 == 0});
       const bool quantizes = kernel.STAGED_VECTORS > 0;
-      if (!kernel.OWN_SUMS) p.w.sums = row_sums(linear_.weight, features);
       if (!floating) {
         p.x = bind(linear_.packed_x, chunk);
         if (!kernel.OWN_SUMS) p.x.sums = row_sums(linear_.packed_x, chunk);
       } else if (!quantizes) {
         p.x = quantize(p, !kernel.OWN_SUMS);
       }
+      // Beside x's sums.
+      if (!kernel.OWN_SUMS) p.w.sums = row_sums(linear_.weight, features, Order::Independent);
       kernel.TYPE = float_type(result);
       kernel.BIAS_TYPE = float_type(linear_.bias);
       kernel.WHOLE_VECTORS = quantizes && has_whole_vectors(p.floats, p.k * y.item_size);
@@ -84,22 +86,23 @@ class Multiplier {
             .offset = per_row(packed.offset)};
   }
 
-  Address row_sums(const Packed& packed, Chunk rows) {
+  Address row_sums(const Packed& packed, Chunk rows, Order order = Order::AfterEarlier) {
     const int64_t padded_rows = round_up(rows.count, kPackRows);
     const bridge::Rows partial =
         launch_.rows(bridge::read(packed.sums, Layout::Rows).narrow(1, rows.first, padded_rows),
                      {0, column_tiles_});
-    return row_sums(valid(partial.address), partial.row_stride, padded_rows);
+    return row_sums(valid(partial.address), partial.row_stride, padded_rows, order);
   }
 
-  Address row_sums(Address partial_sums, uint64_t stride, int64_t padded_rows) {
+  Address row_sums(Address partial_sums, uint64_t stride, int64_t padded_rows,
+                   Order order = Order::AfterEarlier) {
     const product::SumParameters p{.partial_sums = partial_sums,
                                    .stride = stride,
                                    .totals = launch_.scratch(padded_rows * 4),
                                    .row_tiles = u32(padded_rows / kPackRows),
                                    .column_tiles = u32(column_tiles_)};
     const uint32_t threads = workgroup_size(launch_.device(), launch_.device().tuning.widest_group);
-    launch_.dispatch(product::int8_row_sums({.THREADS = threads}), p, p.row_tiles);
+    launch_.dispatch(product::int8_row_sums({.THREADS = threads}), p, p.row_tiles, order);
     return p.totals;
   }
 
