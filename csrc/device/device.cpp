@@ -45,6 +45,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 void register_device() {
   if (registered.exchange(true)) return;
   at::RegisterPrivateUse1HooksInterface(new Hooks);
+  // Until then, torch does not ask whether a tensor is pinned. It opens no GPU.
+  at::globalContext().lazyInitDevice(kType);
   register_guard();
   register_allocator();
   Kernels::register_all();

@@ -26,10 +26,10 @@ inline auto plan_quantize(const DeviceInfo& device, uint32_t type, int64_t rows,
   // A few rows wait mostly for the kernel's code, which grows with what a thread holds.
   const bool brief = device.tuning.few_cores || rows <= 64;
   const bool ample = rows >= 4096 && !device.tuning.few_registers;
-  const int64_t most_held = tuned("quantize.most_held", brief                     ? 2
-                                                        : ample && c4             ? 16
-                                                        : ample || vectors > 1024 ? 8
-                                                                                  : 5);
+  const int64_t most_held = tuned("quantize.most_held", brief                            ? 2
+                                                        : ample && c4                    ? 16
+                                                        : vectors > (ample ? 256 : 1024) ? 8
+                                                                                         : 5);
   // Enough threads to hold a row in registers.
   const int64_t row_threads =
       std::max<int64_t>(lanes, std::bit_ceil(u32(ceil_div(vectors, most_held))));

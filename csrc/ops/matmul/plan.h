@@ -124,8 +124,9 @@ inline Kernel plan_portable(const DeviceInfo& device, const Shape& shape) {
     tile = {64, 64, 16, 2, 2};
   } else if (shape.wastes(tile.n)) {
     tile.n = 64;
-  } else if (shape.type != FLOAT32 && device.max_shared_bytes >= 40 * kKiB) {
-    tile.k = 32;  // a line's 64 bytes, as in float32
+  } else if (device.subgroup_size <= 32 && device.max_shared_bytes >= 40 * kKiB) {
+    // With wider subgroups, a core that has room for one such workgroup would have too few.
+    tile.k = 32;
   }
   tile = {tuned("matmul.m", tile.m), tuned("matmul.n", tile.n),
           tuned("matmul.k", tuning.slow_compiler ? 8 : tile.k),
