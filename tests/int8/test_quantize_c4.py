@@ -67,3 +67,11 @@ def test_any_size_offset_and_stride(rows, columns, order, gap):
 def test_mistakes_are_named(shape, options, message):
     with pytest.raises(RuntimeError, match=f"quantize_pack_int8: expected .*{message}"):
         gpuops.quantize_pack_int8(torch.randn(shape), **options)
+
+
+@pytest.mark.parametrize("columns", [2052, 4096])
+def test_the_plans_for_many_rows_give_the_same_bits(tune, columns):
+    matrix = torch.randn(70, columns).bfloat16()
+    expected = gpuops.quantize_pack_int8(matrix)
+    tune({"quantize.most_held": 16, "quantize.rows": 16})
+    assert_same_packed(gpuops.quantize_pack_int8(as_c4(matrix), layout="c4"), expected)

@@ -111,8 +111,9 @@ class Sweep {
         gradient_(arrangement_, in_place_ ? Tensor() : gradient, Access::Write),
         target_gradient_(arrangement_, target_gradient, Access::Write),
         launch(in.logits.device()),
-        kernel(plan_general(launch.device(), in.logits.size(-1), arrangement_.along_classes,
-                            has_probabilities_)) {
+        kernel(plan_general(launch.device(),
+                            {in.logits.size(-1), arrangement_.along_classes, has_probabilities_,
+                             in.stats || in.options.softcap.has_value()})) {
     kernel.TYPE = float_type(in.logits);
     kernel.WEIGHT_TYPE = float_type(in.weight);
     kernel.SMOOTHED = in.options.label_smoothing > 0;

@@ -11,17 +11,23 @@ namespace general_shader = shaders::general_loss;
 // With fewer, backward finds the softmax again for less than its state would cost to keep.
 constexpr int64_t kLeastClassesWithState = 65;
 
-inline auto plan_general(const DeviceInfo& device, int64_t classes, bool along_classes,
-                         bool probabilities) {
+struct GeneralShape {
+  int64_t classes;
+  bool along_classes;
+  bool probabilities;
+  bool elaborate;  // a cap or the statistics, which take several more registers for each logit
+};
+
+inline auto plan_general(const DeviceInfo& device, const GeneralShape& shape) {
+  const auto [classes, along_classes, probabilities, elaborate] = shape;
   const vulkan::Tuning& tuning = device.tuning;
   const bool cramped = tuning.slow_compiler || tuning.few_registers;
   const int64_t steps = along_classes ? ceil_div(classes, 4) : classes;
   // A thread that holds all of a pixel's classes meets no barrier.
-  const bool alone = !cramped && !along_classes && steps <= (probabilities ? 12 : 24);
-  const int64_t most_held = tuned("general_loss.held", alone                             ? steps
-                                                       : cramped                         ? 2
-                                                       : probabilities && !along_classes ? 4
-                                                                                         : 8);
+  const bool alone = !cramped && !elaborate && !along_classes && steps <= (probabilities ? 12 : 24);
+  const int64_t usual_held = cramped ? 2 : probabilities && !along_classes ? 4 : 8;
+  const int64_t most_held =
+      tuned("general_loss.held", alone ? steps : usual_held / (elaborate ? 2 : 1));
   const int64_t threads = workgroup_size(device, tuned("general_loss.threads", tuning.few_cores ? 32
                                                                                : alone ? 64
                                                                                        : 256));

@@ -113,6 +113,7 @@ CASES = [
     *quantized(dtype=torch.bfloat16, shape=(70, 14336)),
     *quantized(dtype=[torch.float32, torch.float16], shape=(70, 99), coop_k=12, transposed=True),
     *quantized(dtype=FLOATS, shape=[(16, 4096), (16, 14336), (128, 14336)], model_size=True),
+    *quantized(dtype=FLOATS, shape=(4096, 4096), layout=["rows", "c4"], model_size=True),
     *cases("dequantize_int8", dequantize, dtype=FLOATS, shape=(70, 1001)),
     *cases("_rotate_rows", rotate, dtype=FLOATS, block=[64, 256]),
     *products(weight=(300, 1000), dtype=FLOATS, rows=[1, 16, 130]),

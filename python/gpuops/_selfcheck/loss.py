@@ -109,6 +109,7 @@ def general(
     soft: bool,
     single_pass: bool = False,
     options: str = "none",
+    weighted: bool = False,
 ) -> Reference:
     """Classes in dimension 1, with class numbers or `soft` probabilities for a target."""
     given = {name: value for name, value in OPTIONS[options].items() if name != "z_loss"}
@@ -117,6 +118,8 @@ def general(
     logits, placed = values.to(device, copy=True), target.to(device, copy=True)
     op = gpuops.fused_cross_entropy_ if single_pass else gpuops.fused_cross_entropy
     leaves = [] if single_pass else [t.requires_grad_() for t in (logits, placed)[: 1 + soft]]
+    weight = torch.rand(shape[1]) + 0.5 if weighted else None
+    given |= {"weight": weight.to(device), "label_smoothing": 0.1} if weight is not None else {}
     results = op(logits, placed, class_dim=1, **given)
     result = results[0] if "return_stats" in given else results
     gradients = [logits] if single_pass else torch.autograd.grad(result, leaves)
@@ -127,7 +130,11 @@ def general(
         if softcap := given.get("softcap"):
             x = softcap * torch.tanh(x / softcap)
         smoothing = given.get("label_smoothing", 0.0)
-        exact = F.cross_entropy(x, exact_leaves[1] if soft else target, label_smoothing=smoothing)
+        labels, weights = (
+            exact_leaves[1] if soft else target,
+            weight if weight is None else weight.double(),
+        )
+        exact = F.cross_entropy(x, labels, weights, label_smoothing=smoothing)
         expected = torch.autograd.grad(exact, exact_leaves)
         share = x.detach().softmax(1) * shape[1] / values.numel()
         return [
@@ -169,4 +176,13 @@ CASES = [
     *generals(dtype=torch.bfloat16, shape=[IMAGES, SOFT_ROWS], soft=True),
     *generals(dtype=torch.bfloat16, shape=(2, 300, 7), soft=[False, True], options="all"),
     *generals(dtype=torch.float32, shape=SOFT_ROWS, soft=True, single_pass=True, options="all"),
+    *generals(
+        dtype=torch.float32,
+        shape=[(2, 12, 8), (2, 24, 7), (2, 9000)],
+        soft=[False, True],
+        single_pass=[False, True],
+        options=["none", "all"],
+        weighted=[False, True],
+        model_size=True,
+    ),
 ]
