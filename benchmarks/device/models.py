@@ -118,7 +118,13 @@ def build(workload: Workload, device: str, training: bool) -> Any:
     model.tie_weights()
     fill(model.named_parameters())
     VARIANTS[workload.variant](model.train(training))
-    return with_lora(model, workload.lora_rank) if workload.lora_rank else model
+    if not workload.lora_rank:
+        return model
+    model = with_lora(model, workload.lora_rank)
+    # Over quantized layers, PEFT leaves its adapters in float32.
+    for adapter in (each for each in model.parameters() if each.requires_grad):
+        adapter.data = adapter.data.to(workload.dtype)
+    return model
 
 
 def random_tokens(workload: Workload, device: str) -> Tensor:
@@ -172,8 +178,7 @@ def generate(workload: Workload, timer: Timer, count: int) -> Result:
         return output
 
     def seconds_for(new: int) -> float:
-        for _ in range(2):
-            run(new)
+        timer.warm_up(lambda: run(new))
         return timer.median_seconds(lambda: run(new), 5)
 
     options = {"return_dict_in_generate": True, "output_logits": True}

@@ -75,6 +75,7 @@ def large(name: str, dtype: torch.dtype, matrix_bytes: int, timer: Timer) -> Res
             op()
 
     checked = sample(op())
+    timer.warm_up(fifty)
     seconds = statistics.median(timer.seconds(fifty) for _ in range(5)) / 50
     return Result(seconds, checked, 0.01, traffic_bytes=matrices * x.nbytes)
 

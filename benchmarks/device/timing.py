@@ -41,6 +41,13 @@ class Timer:
             self.module.synchronize()
         return time.perf_counter() - start
 
+    def warm_up(self, work: Callable[[], object]) -> None:
+        """A GPU idles while its kernels compile, and then needs a while to regain its clock."""
+        self.seconds(work)
+        spent = self.seconds(work)
+        while spent < 0.4:
+            spent += self.seconds(work)
+
     def median_seconds(self, work: Callable[[], object], repeats: int) -> float:
         """Once on the CPU, where a step takes seconds."""
         repeats = 1 if self.device == "cpu" else repeats
