@@ -1,6 +1,7 @@
 """Draws gpuops' speed relative to its peers, from the results of the two benchmarks."""
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -103,7 +104,6 @@ def bar(headline: Headline, time: str, cases: dict[str, Any]) -> Bar | None:
     times = {row["name"]: row[time] for row in cases.get(headline.case, []) if row[time]}
     peers = [name for name in times if not name.startswith(NOT_PEERS)]
     if headline.contender not in times or not peers:
-        print(f"Left out: {headline.case}")
         return None
     peer = min(peers, key=times.__getitem__)
     return Bar(headline.label, times[peer] / times[headline.contender], peer)
@@ -126,13 +126,18 @@ def whole_model_bars(report: dict[str, Any]) -> list[Bar]:
     return bars
 
 
-def draw(groups: dict[str, list[Bar]], device: str) -> Figure:
+def titled(heading: str, report: dict[str, Any]) -> tuple[str, str]:
+    return heading, report["device"]["name"]
+
+
+def draw(groups: dict[tuple[str, str], list[Bar]]) -> Figure:
     lines = sum(1 + len(bars) for bars in groups.values())
     figure = Figure(figsize=(7.5, 0.6 + 0.23 * lines), layout="constrained")
     axes = figure.subplots()
     margin = axes.get_yaxis_transform()
     y = 0
-    for heading, bars in groups.items():
+    for (heading, device), bars in groups.items():
+        axes.text(1.08, y, device, va="center", style="italic")
         axes.text(-0.02, y, heading, transform=margin, ha="right", va="center", weight="bold")
         for label, speed, peer in bars:
             y += 1
@@ -144,7 +149,7 @@ def draw(groups: dict[str, list[Bar]], device: str) -> Figure:
     speeds = [each.speed for bars in groups.values() for each in bars]
     axes.set_xscale("log", base=2)
     axes.set(xlim=(min(*speeds, 1) / 1.2, max(*speeds, 1) * 6), ylim=(lines - 0.3, -0.5), yticks=[])
-    axes.set_xlabel(f"Speed relative to the peer that each bar names, {device}")
+    axes.set_xlabel("Speed relative to the peer that each bar names")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color=INK, linewidth=0.8)
     axes.spines[["left", "right", "top"]].set_visible(False)
@@ -153,18 +158,17 @@ def draw(groups: dict[str, list[Bar]], device: str) -> Figure:
 
 def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
-    parser.add_argument("json", type=Path, nargs="?", default=RESULTS / "h100.json")
-    parser.add_argument("models", type=Path, nargs="?", default=RESULTS / "h100-device.json")
+    usual = [RESULTS / "h200.json", RESULTS / "h100.json"]
+    parser.add_argument("ops", type=Path, nargs="*", default=usual, help="from `benchmarks`")
+    parser.add_argument("--models", type=Path, default=RESULTS / "h200-device.json")
     parser.add_argument("--output", type=Path, default=ROOT / "docs/peers.svg")
     arguments = parser.parse_args(command_line)
-    report = json.loads(arguments.json.read_text())
     models = json.loads(arguments.models.read_text())
-    if models["device"]["name"] != report["device"]["name"]:
-        parser.error(f"{arguments.json} and {arguments.models} are from different GPUs")
-    groups = {"Whole models, after optimize": whole_model_bars(models)} | {
-        heading: [found for each in headlines if (found := bar(each, time, report["cases"]))]
-        for (heading, time), headlines in GROUPS.items()
-    }
+    groups = {titled("Whole models, after optimize", models): whole_model_bars(models)}
+    reports = [json.loads(path.read_text()) for path in arguments.ops]
+    for ((heading, time), headlines), report in itertools.product(GROUPS.items(), reports):
+        bars = (bar(each, time, report["cases"]) for each in headlines)
+        groups[titled(heading, report)] = list(filter(None, bars))
     groups = {heading: bars for heading, bars in groups.items() if bars}
     if not groups:
         parser.error("the results have none of the headline cases")
@@ -175,7 +179,7 @@ def main(command_line: list[str] | None = None) -> None:
     style["font.size"] = 9
     style["svg.fonttype"] = "none"  # text stays text, which keeps the file small
     style["svg.hashsalt"] = "gpuops"  # with no date, the same results give the same file
-    figure = draw(groups, report["device"]["name"])
+    figure = draw(groups)
     figure.savefig(arguments.output, transparent=True, metadata={"Date": None})
     print(f"Wrote {arguments.output}")
 
