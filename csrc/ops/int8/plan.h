@@ -25,6 +25,7 @@ inline auto plan_quantize(const DeviceInfo& device, uint32_t type, int64_t rows,
   const uint32_t lanes = sums ? tile_bytes / 16 : 4;
   // A few rows wait mostly for the kernel's code, which grows with what a thread holds.
   const bool brief = device.tuning.few_cores || rows <= 64;
+  // Many rows fill a GPU even with few threads for each.
   const bool ample = rows >= 4096 && !device.tuning.few_registers;
   const int64_t most_held = tuned("quantize.most_held", brief                            ? 2
                                                         : ample && c4                    ? 16
@@ -67,17 +68,17 @@ inline LinearKernel plan_few_rows(const DeviceInfo& device, const LinearShape& s
                                   std::string_view variant) {
   const bool few_cores = device.tuning.few_cores;
   const uint32_t rows = std::min(std::bit_ceil(shape.m), 8U);
-  // Each workgroup quantizes x for itself. For several rows, there are no more of them than fill a
-  // GPU. For one, it counts for more that much of the weight is in flight.
-  const bool one_row = rows == 1 && shape.n < 32768;
+  // Each workgroup quantizes x for itself, so there are no more of them than fill a GPU. One row is
+  // cheap to quantize, and there narrower tiles keep more of the weight in flight.
+  const bool narrow = rows == 1 && shape.n < 32768;
   const uint32_t wanted = few_cores ? 16
-                                    : std::clamp(std::bit_floor(shape.n / (one_row ? 256 : 128)),
-                                                 8U, one_row ? 16U : 64U);
-  const bool crowded = rows == 1 ? wanted == 8 && shape.k >= 8192 : wanted == 64;
-  const uint32_t threads = workgroup_size(device, tuned("int8.threads", few_cores ? 32
-                                                                        : crowded ? 512
-                                                                                  : 256));
-  const bool streams =
+                                    : std::clamp(std::bit_floor(shape.n / (narrow ? 256 : 128)), 8U,
+                                                 narrow ? 16U : 64U);
+  const bool large_groups = rows == 1 ? wanted == 8 && shape.k >= 8192 : wanted == 64;
+  const uint32_t threads = workgroup_size(device, tuned("int8.threads", few_cores      ? 32
+                                                                        : large_groups ? 512
+                                                                                       : 256));
+  const bool large_weight =
       rows == 1 && int64_t{shape.n} * shape.k > 32 * kMiB && !device.tuning.few_registers;
   const uint32_t staged_vectors = round_up(ceil_div(shape.k, 16), 64);
   const bool quantizes = shape.floating && shape.k > 0 &&
@@ -87,9 +88,9 @@ inline LinearKernel plan_few_rows(const DeviceInfo& device, const LinearShape& s
                                     .TILE_M = rows,
                                     .TILE_N = std::min(u32(tuned("int8.n", wanted)), threads / 2),
                                     .OWN_SUMS = true,
-                                    .HELD = tuned("int8.held", few_cores ? 1
-                                                               : streams ? 8
-                                                                         : 4),
+                                    .HELD = tuned("int8.held", few_cores      ? 1
+                                                               : large_weight ? 8
+                                                                              : 4),
                                     .STAGED_VECTORS = quantizes ? staged_vectors : 0},
                                    variant);
 }

@@ -55,8 +55,8 @@ inline Kernel plan_rows(const DeviceInfo& device, const Shape& shape) {
   const int64_t threads = tuned("matmul.rows_threads", device.tuning.few_cores ? 32 : 128);
   const int64_t items = 16 / item_bytes(shape.type);
   // Along k, each lane should have two steps. Across it, a line's eight quads fill a cache line.
-  // With enough columns to fill a GPU, it has more.
-  const bool is_wide = !shape.batched && shape.n > 2 * shape.k;
+  // One row with enough columns to fill a GPU gives a lane twice the steps.
+  const bool is_wide = !shape.batched && shape.m == 1 && shape.n > 2 * shape.k;
   const int64_t lanes =
       tuned("matmul.lanes", !shape.b_along_k                 ? threads / 8
                             : shape.k >= 2 * threads * items ? threads / (is_wide ? 2 : 1)
