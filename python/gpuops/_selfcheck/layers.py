@@ -93,7 +93,7 @@ def rope(device: str, dtype: torch.dtype, dim: int, rotated: int) -> Reference:
 def chains(device: str, dtype: torch.dtype, width: int) -> Reference:
     """The ops that a graph joins. Each result is compared with float64 from the one before it."""
     a, b, weight = (
-        torch.randn(shape).to(device, dtype) for shape in [(3, width), (3, width), width]
+        torch.randn(shape).to(device, dtype) for shape in [(3, width), (3, width), (width,)]
     )
     vulkan, rotate = torch.get_device_module(device), torch.ops.gpuops._rotate_rows
     with vulkan.graph(graph := vulkan.Graph()):
