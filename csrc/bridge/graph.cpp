@@ -25,7 +25,7 @@ Graph::Graph(c10::Device device)
 Graph::~Graph() {
   if (captured_here == this) captured_here = nullptr;
   // The encoded runs are the parent's to destroy.
-  if (in_forked_child()) std::ignore = new auto(std::move(commands_));
+  if (in_forked_child()) std::ignore = new (std::nothrow) auto(std::move(commands_));
   context_.stream.pool.dissolve(arena_);
 }
 

@@ -23,10 +23,10 @@ struct Walk {
   py::tuple holder_types;
   py::type leaf_type;
   py::set ignored;
-  py::list description{};
-  py::list holders{};
-  py::list leaves{};
-  std::unordered_map<PyObject*, size_t> seen{};
+  py::list description;
+  py::list holders;
+  py::list leaves;
+  std::unordered_map<PyObject*, size_t> seen;
 
   // Anything that is not plain starts with its type, so different structures stay different.
   void visit(py::handle value) {
@@ -88,7 +88,7 @@ struct Walk {
 
 py::tuple flatten_attributes(py::handle root, const py::tuple& holder_types,
                              const py::type& leaf_type, const py::set& ignored) {
-  Walk walk{holder_types, leaf_type, ignored};
+  Walk walk{holder_types, leaf_type, ignored, py::list(), py::list(), py::list()};
   walk.visit(root);
   return py::make_tuple(walk.description, walk.holders, walk.leaves);
 }
