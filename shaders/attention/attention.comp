@@ -213,8 +213,7 @@ void finish(uint team, uint64_t first_row, uint rows, uint split) {
 }
 
 void main() {
-  uint thread = LANES > 1 ? gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID
-                          : gl_LocalInvocationIndex;
+  uint thread = THREAD_INDEX(LANES > 1);
   uint team = thread / LANES;
   lane = thread % LANES;
 

@@ -48,6 +48,11 @@ uint group_index() {
   return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x;
 }
 
+// A thread's number in its workgroup. Shuffles need neighbours to share a subgroup, which the local
+// index does not promise.
+#define THREAD_INDEX(shuffles) \
+  (shuffles ? gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID : gl_LocalInvocationIndex)
+
 uint ceil_div(uint value, uint divisor) {
   return (value + divisor - 1) / divisor;
 }

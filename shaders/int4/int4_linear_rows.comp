@@ -51,8 +51,7 @@ void main() {
   uint first_row = group_index() % row_tiles * ROWS;
   uint first_feature = group_index() / row_tiles * TEAMS * FEATURES;
   if (first_feature >= p.weight.rows) return;
-  uint thread = SHUFFLED > 1 ? gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID
-                             : gl_LocalInvocationIndex;
+  uint thread = THREAD_INDEX(SHUFFLED > 1);
   uint lane = thread % LANES;
   first_feature += thread / LANES * FEATURES;
 

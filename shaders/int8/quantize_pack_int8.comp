@@ -133,8 +133,7 @@ void store_batch(Address codes, Address row_sums, uint first) {
 }
 
 void main() {
-  uint thread =
-      SUMS ? gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID : gl_LocalInvocationIndex;
+  uint thread = THREAD_INDEX(SUMS);
   uint lane = thread % LANES;
   uint local_row = thread / LANES % GROUP_ROWS;
   uint own_vector = thread / (LANES * GROUP_ROWS) * LANES + lane;

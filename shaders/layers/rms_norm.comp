@@ -65,8 +65,7 @@ void store_part(uint bundle, uint vector, Items own) {
 }
 
 void main() {
-  thread = SHUFFLED > 1 ? gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID
-                        : gl_LocalInvocationIndex;
+  thread = THREAD_INDEX(SHUFFLED > 1);
   uint bundle = group_index() / SLICES;
   uint first_row = bundle * p.turns * TEAMS;
   if (first_row >= p.rows) return;

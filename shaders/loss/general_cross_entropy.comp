@@ -321,7 +321,7 @@ void rescale(uint batches) {
 void main() {
   uint units = ALONG_CLASSES ? p.inners : ceil_div(p.inners, 4);
   if (group_index() * TEAMS >= p.outers * units) return;
-  thread = SHUFFLED > 1 ? gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID : THREAD;
+  thread = THREAD_INDEX(SHUFFLED > 1);
   way = thread / WAY_STEP % WAYS;
   uint unit = group_index() * TEAMS + (ALONG_CLASSES ? thread / WAYS : thread % TEAMS);
   is_real = unit < p.outers * units;

@@ -165,8 +165,7 @@ void write_vector(vec2 sums, uint vector, uvec4 values, uvec4 gradients) {
 }
 
 void main() {
-  thread = SHUFFLED > 1 ? gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID
-                        : gl_LocalInvocationIndex;
+  thread = THREAD_INDEX(SHUFFLED > 1);
   lane = thread & p.lanes - 1;
   uint row = group_index() * (THREADS / p.lanes) + thread / p.lanes;
   // A thread with no row still meets the barriers.
