@@ -116,10 +116,11 @@ def test_widths_and_groups_can_be_mixed(tmp_path):
     assert kinds_of(again) == kinds_of(model)
 
 
-def test_a_stored_4_bit_model_loads():
-    model = AutoModelForCausalLM.from_pretrained(FIXTURES / "int4_llama_v1")
-    stored = safetensors.torch.load_file(FIXTURES / "int4_llama_v1_outputs.safetensors")
-    assert isinstance(model.lm_head, Int4Linear)
+@pytest.mark.parametrize(("name", "head"), [("int4", Int4Linear), ("mixed", Int8Linear)])
+def test_a_stored_4_bit_model_loads(name, head):
+    model = AutoModelForCausalLM.from_pretrained(FIXTURES / f"{name}_llama_v1")
+    stored = safetensors.torch.load_file(FIXTURES / f"{name}_llama_v1_outputs.safetensors")
+    assert isinstance(model.lm_head, head)
     assert_close(model(stored["input_ids"]).logits, stored["logits"], rtol=1e-4, atol=1e-5)
 
 

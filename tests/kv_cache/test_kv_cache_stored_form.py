@@ -23,7 +23,8 @@ def load(kind, form, device):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stored_cache_loads_and_continues(device, kind, form):
     cache, (q, k, v) = load(kind, form, device), (tensor.flip(0) for tensor in tokens())
-    assert gpuops.is_resident(cache.k_cache) and cache.k_cache.dtype == KINDS[kind]["dtype"]
+    keys = cache.textures.whole(0) if "texture" in kind else cache.k_cache
+    assert gpuops.is_resident(keys) and keys.dtype == KINDS[kind]["dtype"]
     cache.reorder(torch.tensor([1, 0]))
     cache.crop(HELD - 1)
     cache.update(*(tensor[:, HELD - 1 : HELD].to(device) for tensor in (k, v)))

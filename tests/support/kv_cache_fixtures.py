@@ -10,6 +10,14 @@ KINDS = {
     "v1_float": {"max_seq": 16, "dtype": torch.float32},
     "v1_int8": {"max_seq": 16, "dtype": torch.int8},
     "v1_ring": {"max_seq": 4, "window": 4, "dtype": torch.float16},
+    "v1_texture": {"max_seq": 16, "dtype": torch.float16, "storage": "texture"},
+    "v2_centered": {"max_seq": 16, "dtype": torch.float32, "center_keys": True},
+    "v2_texture": {
+        "max_seq": 16,
+        "dtype": torch.float32,
+        "center_keys": True,
+        "storage": "texture",
+    },
 }
 FORMS = {
     "state.pt": lambda cache, path: torch.save(cache.state_dict(), path),
