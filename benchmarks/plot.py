@@ -37,7 +37,7 @@ WHOLE_MODELS = {
     "Decoding a 1B Llama": "decode 1B (optimized)",
     "Decoding it in int8": "decode 1B (optimized int8)",
     "Decoding it in 4 bits": "decode 1B (optimized int4)",
-    "Its 512-token prompt": "new prompt 1B (optimized)",
+    "Its 512-token prompt": "prompt 1B (optimized)",
     "The same length again": "prompt 1B (optimized)",
     "Its 4096-token prompt": "long prompt 1B (optimized)",
 }

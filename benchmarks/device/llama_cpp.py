@@ -34,7 +34,7 @@ def write_gguf(path: Path, config: Any, format_name: str) -> None:
     file.add_rope_dimension_count(config.head_dim)
     file.add_layer_norm_rms_eps(config.rms_norm_eps)
 
-    def add(name: str, *shape: int) -> None:
+    def add(name: str, *shape: int, kind: Any = kind) -> None:
         if len(shape) == 1:
             file.add_tensor(f"{name}.weight", numpy.ones(shape, numpy.float32))
             return
@@ -43,7 +43,9 @@ def write_gguf(path: Path, config: Any, format_name: str) -> None:
         tiled = gguf.quantize(rows, kind)[numpy.arange(shape[0]) % len(rows)]
         file.add_tensor(f"{name}.weight", tiled, raw_dtype=kind)
 
-    add("token_embd", config.vocab_size, width)
+    # It is the head too, which gpuops keeps in 8 bits beside 4-bit layers.
+    head = gguf.GGMLQuantizationType.Q8_0 if format_name == "Q4_0" else kind
+    add("token_embd", config.vocab_size, width, kind=head)
     add("output_norm", width)
     for layer in range(config.num_hidden_layers):
         for name, rows in {"q": width, "k": shared, "v": shared, "output": width}.items():

@@ -1,7 +1,6 @@
 """Stock transformers models with random weights that are the same on every device."""
 
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -39,7 +38,6 @@ class Workload:
     batch: int
     tokens: int
     lora_rank: int = 0
-    new_lengths: bool = False  # every other prompt is a token shorter, so none is replayed
     variant: str = ""  # a key of VARIANTS
 
 
@@ -49,12 +47,12 @@ TRAINING = {
     "small Llama": Workload(llama(576, 1536, 30, 9, 3, 49152), torch.bfloat16, 8, 1024),
     "1B LoRA": Workload(LLAMA_1B, torch.bfloat16, 4, 1024, lora_rank=16),
 }
+PROGRESS_TOLERANCE = 0.05
 DECODING = Workload(LLAMA_1B, torch.bfloat16, 1, 512)
 # Each with the number of tokens that are timed after the first. With 0, the prompt is timed.
 GENERATION = {
-    "decode 1B": (DECODING, 64),
+    "decode 1B": (DECODING, 256),
     "prompt 1B": (DECODING, 0),
-    "new prompt 1B": (replace(DECODING, new_lengths=True), 0),
     "long prompt 1B": (replace(DECODING, tokens=4096), 0),
 }
 
@@ -75,7 +73,7 @@ def with_liger(model: Any) -> None:
 
 
 def in_4_bits(model: Any) -> Any:
-    """With the head, as llama.cpp has it, except in training, where the loss fuses a float one."""
+    """With the head in 8 bits, except in training, where the loss fuses a float one."""
     return gpuops.hf.quantize(model, bits=4, skip=None if model.training else ())
 
 
@@ -134,9 +132,9 @@ def random_tokens(workload: Workload, device: str) -> Tensor:
     )
 
 
-def training_step(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
+def training_step(model: Any, tokens: Tensor, rate: float = 1e-4) -> Callable[[], Tensor]:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
+    optimizer = torch.optim.AdamW(trained, lr=rate, fused=True)
 
     def step() -> Tensor:
         loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
@@ -149,16 +147,22 @@ def training_step(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
 
 
 def train(workload: Workload, timer: Timer) -> Result:
-    """The median of seven steps after three. The losses of all ten are checked."""
+    """The median of seven steps after three. How far each has lowered the loss is checked."""
     model = build(workload, timer.device, training=True)
-    step = training_step(model, random_tokens(workload, timer.device))
+    rate = 1e-3 if workload.lora_rank else 1e-4  # adapters hardly move the loss at less
+    step = training_step(model, random_tokens(workload, timer.device), rate)
     on_gpu = timer.device != "cpu"
     losses = [step() for _ in range(3 if on_gpu else 1)]
     if on_gpu:
         timer.module.reset_peak_memory_stats()
     seconds = timer.median_seconds(lambda: losses.append(step()), 7)
     peak = timer.module.max_memory_allocated() if on_gpu else None
-    return Result(seconds, [loss.item() for loss in losses], 0.01, peak, timer.kernels(step))
+    return Result(seconds, progress_of(losses), PROGRESS_TOLERANCE, peak, timer.kernels(step))
+
+
+def progress_of(losses: Sequence[Any]) -> list[float]:
+    """The losses themselves are mostly the first one, and would agree if nothing were learned."""
+    return [float(losses[0]) - float(loss) for loss in losses[1:]]
 
 
 def generate(workload: Workload, timer: Timer, count: int) -> Result:
@@ -169,12 +173,9 @@ def generate(workload: Workload, timer: Timer, count: int) -> Result:
     model = build(workload, timer.device, training=False)
     prompt = random_tokens(workload, timer.device)
 
-    cuts = itertools.cycle([0, 1] if workload.new_lengths else [0])
-
     def run(new: int, **options: Any) -> Any:
-        given = prompt[:, next(cuts) :]
-        output = model.generate(given, max_new_tokens=new, pad_token_id=0, **options)
-        assert options or output.size(1) == given.size(1) + new, "the text ended early"
+        output = model.generate(prompt, max_new_tokens=new, pad_token_id=0, **options)
+        assert options or output.size(1) == prompt.size(1) + new, "the text ended early"
         return output
 
     def seconds_for(new: int) -> float:

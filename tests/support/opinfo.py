@@ -67,7 +67,7 @@ def mismatches(actual, expected, dtype):
     loosest = max(TOLERANCES.get(t, (0, 0)) for t in (dtype, actual.dtype, torch.float32))
     actual, expected = actual.double(), expected.to(actual.dtype).double()
     finite = expected[expected.isfinite()].abs()
-    scale = finite.max().clamp(1, 100) if finite.numel() else 1
+    scale = finite.max().clamp(max=100) if finite.numel() else 0
     return ~torch.isclose(
         actual, expected, loosest[0], max(float(loosest[1] * scale), 1e-5), equal_nan=True
     )
