@@ -1,4 +1,5 @@
 // The interface of reduce.comp.
+#include "../common/groups.h"
 #include "../common/types.h"
 
 BEGIN_FAMILY(reduce);
@@ -43,12 +44,13 @@ struct Parameters {
   uint results;
   uint run;     // how many neighbouring results a thread has: ITEMS or 1
   uint lanes;   // threads that share a result, a power of two
-  uint groups;  // for each split
+  uint split_groups;
   uint splits;
   uint span;     // each split's share of the depth
   uint merging;  // whether to read `states` instead of `values`
   float divisor;
   float exponent;
+  Groups groups;
 };
 SHADER(reduce, Parameters);
 

@@ -75,12 +75,14 @@ Address state_address(uint split, uint result) {
 }
 
 void main() {
+  if (group_index() >= p.groups.count) return;
   uint thread = gl_LocalInvocationIndex;
   uint columns = THREADS / p.lanes;
   uint lane = ALONG ? thread & p.lanes - 1 : thread >> findLSB(columns);
   uint column = ALONG ? thread >> findLSB(p.lanes) : thread & columns - 1;
-  uint split = group_index() / p.groups;
-  uint result = ((group_index() - split * p.groups) * columns + column) * p.run;
+  uint group = p.groups.first + group_index();
+  uint split = group / p.split_groups;
+  uint result = ((group - split * p.split_groups) * columns + column) * p.run;
   bool exists = result < p.results && split < (p.merging != 0 ? 1 : p.splits);
 
   [[unroll]] for (uint i = 0; i < ITEMS; ++i)

@@ -3,6 +3,7 @@
 #include "ops/checks.h"
 #include "ops/dtypes.h"
 #include "ops/reduce/op.h"
+#include "ops/sliced_dispatch.h"
 
 namespace gpuops::ops::reduce {
 namespace {
@@ -106,17 +107,19 @@ void launch_reduction(const Reduction& reduction, const Tensor& values, Dims red
       .results = u32(results),
       .run = u32(run),
       .lanes = first.lanes,
-      .groups = u32(first.groups),
+      .split_groups = u32(first.groups),
       .splits = u32(splits),
       .span = u32(span),
       .divisor = static_cast<float>(reduction.divisor),
       .exponent = static_cast<float>(reduction.exponent)};
-  launch.dispatch(kernel, parameters, first.groups * splits);
+  const int64_t groups = first.groups * splits;
+  dispatch_sliced(launch, kernel, parameters, groups, ceil_div(input.numel() * item, groups));
   if (splits > 1) {
     parameters.merging = parameters.run = 1;
     parameters.lanes = std::bit_ceil(u32(std::min<int64_t>(ceil_div(splits, 4), first.threads)));
-    parameters.groups = u32(ceil_div(results, first.threads / parameters.lanes));
-    launch.dispatch(kernel, parameters, parameters.groups);
+    parameters.split_groups = u32(ceil_div(results, first.threads / parameters.lanes));
+    dispatch_sliced(launch, kernel, parameters, parameters.split_groups,
+                    ceil_div(splits * results * shader::STATE_BYTES, parameters.split_groups));
   }
   launch.finish();
 }
