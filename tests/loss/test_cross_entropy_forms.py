@@ -206,7 +206,7 @@ def test_shapes_that_fit_both_readings_get_one_warning():
         gpuops.fused_cross_entropy(*problem((2, 5, 6)))
         assert not caught
         for _ in range(2):
-            assert_close(gpuops.nn.CrossEntropyLoss()(logits, target), ours)
+            assert_close(gpuops.fused_cross_entropy(logits, target), ours)
     assert ["pass class_dim=-1 or class_dim=1" in str(each.message) for each in caught] == [True]
     assert_close(ours, torch.nn.CrossEntropyLoss()(logits.mT, target))
 
@@ -274,3 +274,13 @@ def test_a_kernel_checks_many_resident_targets_before_anything_is_written(tune, 
     with pytest.raises(IndexError, match=r"expected each target in \[0, 21\).*got 21"):
         gpuops.fused_cross_entropy_(placed, gpuops.resident(target), class_dim=class_dim)
     assert same_bits(placed, arranged)
+
+
+@pytest.mark.parametrize("prepare", [lambda module: module, lambda m: torch.jit.script(m)])
+def test_the_module_refuses_shapes_that_torch_reads_another_way(prepare):
+    logits, target = torch.randn(2, 5, 5), torch.randint(5, (2, 5))
+    for labels in target, logits.softmax(1):
+        with pytest.raises((ValueError, torch.jit.Error), match="pass class_dim=-1 or class_dim=1"):
+            prepare(gpuops.nn.CrossEntropyLoss())(logits, labels)
+    loss = prepare(gpuops.nn.CrossEntropyLoss(class_dim=1))(logits, target)
+    assert_close(loss, torch.nn.CrossEntropyLoss()(logits, target))

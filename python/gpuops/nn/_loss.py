@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpuops._native import ops
-from gpuops.ops.loss import CrossEntropyStats, chosen_class_dim, group_arguments
+from gpuops.ops.loss import CrossEntropyStats, group_arguments, has_two_readings
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -23,6 +23,7 @@ OPTIONS = (
     "group",
     "rank",
     "ranks",
+    "class_dim",
 )
 
 
@@ -30,7 +31,7 @@ class CrossEntropyLoss(torch.nn.Module):
     """`fused_cross_entropy` as a module, or with `inplace`, `fused_cross_entropy_`.
 
     Classes are the last dimension of the logits. `class_dim=1` reads them as
-    `torch.nn.CrossEntropyLoss` does.
+    `torch.nn.CrossEntropyLoss` does. Shapes that fit both readings need a `class_dim`.
     """
 
     weight: Tensor | None
@@ -81,6 +82,11 @@ class CrossEntropyLoss(torch.nn.Module):
 
     # TorchScript infers the return type, which depends on `return_stats`.
     def forward(self, logits: Tensor, target: Tensor):  # noqa: ANN202
+        if self.class_dim is None and has_two_readings(logits, target):
+            raise ValueError(
+                "CrossEntropyLoss: these shapes fit classes in the last dimension of the logits, "
+                "and in dimension 1, where torch has them; pass class_dim=-1 or class_dim=1"
+            )
         if not torch.jit.is_scripting():
             loss, lse, prediction = self._call_overload(logits, target)
         elif self.inplace:
@@ -128,7 +134,6 @@ class CrossEntropyLoss(torch.nn.Module):
         """TorchScript can neither name an overload nor parse `**`, so it has calls of its own."""
         op = ops._fused_cross_entropy_stats_ if self.inplace else ops._fused_cross_entropy_stats
         options = {name: getattr(self, name) for name in OPTIONS}
-        options["class_dim"] = chosen_class_dim(logits, target, self.class_dim)
         return op.default(logits, target, self.weight, stats=self.return_stats, **options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -44,12 +44,19 @@ def chosen_class_dim(logits: Tensor, target: Tensor, class_dim: int | None) -> i
     """Warns as the op would, but through Python's warnings, which the op's do not reach."""
     if class_dim is not None or torch.compiler.is_compiling():
         return class_dim
-    is_dense = all(isinstance(each, Tensor) and not each.is_nested for each in (logits, target))
-    if is_dense and logits.dim() > 2:
-        shape, rows = logits.shape, target.shape
-        if rows == shape or rows == shape[:-1] == shape[:1] + shape[2:]:
-            warn_of_two_readings()
+    if has_two_readings(logits, target):
+        warn_of_two_readings()
     return -1
+
+
+def has_two_readings(logits: Tensor, target: Tensor) -> bool:
+    """Whether torch, whose classes are dimension 1, takes these too. TorchScript runs it."""
+    if not (isinstance(logits, Tensor) and isinstance(target, Tensor)):
+        return False
+    if logits.is_nested or target.is_nested or logits.dim() <= 2:
+        return False
+    shape, rows = logits.shape, target.shape
+    return rows == shape or (rows == shape[:-1] and rows == shape[:1] + shape[2:])
 
 
 @functools.cache
