@@ -3,21 +3,15 @@
 #include <c10/util/Exception.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "bridge/cuda/interop.h"
-#include "shaders/common/interface.h"
 #include "vulkan/settings.h"
 #include "vulkan/speed.h"
 
 namespace gpuops::bridge {
 namespace {
 
-using shaders::common::Fault;
 using vulkan::Placement;
-
-constexpr const char* kEarlier = " (found on the GPU during an earlier call)";
-constexpr size_t kFaultSlots = 128;
 
 vulkan::Pool::Source source(Context& context, Placement placement) {
   return [&context, placement](uint64_t bytes) { return context.allocate(bytes, placement); };
@@ -33,9 +27,7 @@ Context::Context(const vulkan::PhysicalDevice& physical)
       staging_pool(source(*this, Placement::Staging)),
       pinned_pool(source(*this, Placement::Host)),
       stream(*this),
-      faults_(allocate(kFaultSlots * sizeof(Fault), Placement::Host)) {
-  std::memset(faults_->mapped(), 0, faults_->size());
-}
+      faults(allocate(Faults::kBytes, Placement::Host)) {}
 
 std::shared_ptr<vulkan::Buffer> Context::allocate(uint64_t bytes, Placement placement) {
   for (bool retried = false;; retried = true) {
@@ -96,26 +88,12 @@ void Context::empty_cache() {
   reclaim(false);
 }
 
-vulkan::Span Context::fault_slot(const char* message) {
-  const size_t slot = std::ranges::find(fault_messages_, message) - fault_messages_.begin();
-  TORCH_INTERNAL_ASSERT(slot < kFaultSlots);
-  if (slot == fault_messages_.size()) fault_messages_.push_back(message);
-  return {.buffer = faults_, .offset = slot * sizeof(Fault)};
-}
-
 void Context::raise_fault() {
-  auto* faults = reinterpret_cast<volatile Fault*>(faults_->mapped());
-  for (size_t slot = 0; slot < fault_messages_.size(); ++slot) {
-    if (faults[slot].raised == 0) continue;
+  if (const auto fault = faults.find()) {
     wait_idle();  // the kernel may still be writing the record
-    faults[slot].raised = 0;
-    std::string message = fault_messages_[slot];
-    TORCH_CHECK(message.find("{}") != std::string::npos, message, kEarlier);
-    for (const int64_t value : {faults[slot].index, faults[slot].limit}) {
-      message.replace(message.find("{}"), 2, std::to_string(value));
-    }
-    TORCH_CHECK_INDEX(false, message, kEarlier);
+    faults.raise(*fault);
   }
+  if (!queue.is_recording() && queue.retired() == queue.submitted()) faults.forget_harmless_uses();
 }
 
 }  // namespace gpuops::bridge

@@ -6,8 +6,8 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <vector>
 
+#include "bridge/faults.h"
 #include "bridge/link.h"
 #include "bridge/stream.h"
 #include "vulkan/queue.h"
@@ -33,10 +33,7 @@ class Context {
   // The most work for one submission, measured once a call wants more than a slow GPU is given.
   double submission_flops(double wanted);
 
-  // Where a kernel records an index that is out of range. `message` is a string literal in which
-  // each {} stands for the index and then the limit. One without them reports a bad value.
-  vulkan::Span fault_slot(const char* message);
-  // Throws if a kernel has recorded one: IndexError for an index.
+  // Throws if a kernel has recorded a fault for this thread.
   void raise_fault();
 
   vulkan::Device device;
@@ -54,9 +51,10 @@ class Context {
 
   std::unique_ptr<Link> host_link_;
   std::unique_ptr<Link> cuda_link_;
-  std::shared_ptr<vulkan::Buffer> faults_;
-  std::vector<const char*> fault_messages_;
   double measured_flops_ = 0;
+
+ public:
+  Faults faults;  // last, since making room for it may use all the others
 };
 
 }  // namespace gpuops::bridge

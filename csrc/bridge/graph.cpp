@@ -16,9 +16,10 @@ thread_local Graph* captured_here = nullptr;
 
 }  // namespace
 
-Graph::Graph(c10::Device device)
+Graph::Graph(c10::Device device, bool watches_host)
     : context_(context_for(device)), arena_(reinterpret_cast<uintptr_t>(this)) {
   refuse_during_capture("Another capture");
+  if (watches_host) host_reads_.emplace();
   captured_here = this;
 }
 
@@ -40,25 +41,32 @@ Graph* Graph::capturing_on(const Context& context) {
 void Graph::end_capture() {
   TORCH_CHECK(captured_here == this, "a capture must end once, in the thread that began it");
   captured_here = nullptr;
+  if (host_reads_) host_reads_->stop();
   // Nothing has been drawn yet.
   for (Draws& draws : draws_) {
     const std::scoped_lock lock(draws.generator.mutex());
     draws.generator.set_offset(draws.first);
   }
+  const auto lock = lock_device(context_.mutex);
+  context_.stream.graphs_not_run.push_back(weak_from_this());
 }
 
-bool Graph::add(vulkan::Dispatch dispatch, int seed_at) {
+bool Graph::add(vulkan::Dispatch dispatch, int seed_at, bool writes_outside) {
   // Attention has a seed even without dropout.
   if (seed_at >= 0 && last_generator_ >= 0) {
     end_run();
-    commands_.emplace_back(RandomDispatch{std::move(dispatch), seed_at, last_generator_});
+    commands_.emplace_back(RandomDispatch{std::move(dispatch), seed_at, last_generator_, writes_outside});
     return false;
   }
   if (commands_.empty() || !std::holds_alternative<Run>(commands_.back()))
     commands_.emplace_back(Run());
-  std::vector<vulkan::Dispatch>& run = std::get<Run>(commands_.back()).dispatches;
-  if (!run.empty() && fuse(run.back(), dispatch)) return true;
-  run.push_back(std::move(dispatch));
+  Run& run = std::get<Run>(commands_.back());
+  if (!run.dispatches.empty() && fuse(run.dispatches.back(), dispatch)) {
+    if (writes_outside) run.writes_outside.back() = true;
+    return true;
+  }
+  run.dispatches.push_back(std::move(dispatch));
+  run.writes_outside.push_back(writes_outside);
   return false;
 }
 
@@ -93,6 +101,21 @@ vulkan::Span Graph::keep_constants(std::span<const std::byte> bytes) {
   return span;
 }
 
+bool Graph::owns(uint64_t address) const {
+  return context_.stream.pool.arena_of(address) == arena_;
+}
+
+bool Graph::watch(uint64_t address) {
+  if (owns(address)) return false;
+  context_.stream.pool.watch(arena_, address);
+  return true;
+}
+
+void Graph::note(const Faults::Use& use) {
+  const auto is_same = [&](const Faults::Use& other) { return other.slot == use.slot; };
+  if (std::ranges::none_of(fault_uses_, is_same)) fault_uses_.push_back(use);
+}
+
 void Graph::note_draw(const at::Generator& generator) {
   const uint64_t seed = generator.current_seed();
   const uint64_t offset = generator.get_offset();
@@ -109,6 +132,14 @@ void Graph::note_draw(const at::Generator& generator) {
 
 void Graph::replay() {
   refuse_during_capture("A replay");
+  TORCH_CHECK(!in_forked_child(), "gpuops: a forked process cannot replay its parent's graph");
+  TORCH_CHECK(!context_.stream.pool.has_lost_memory(arena_),
+              "Graph.replay: a tensor that the capture used has been freed, moved or resized. Keep "
+              "such tensors alive and change them in place, or capture again.");
+  const auto reader = host_reads_ ? host_reads_->reader_of_a_changed_one() : std::nullopt;
+  TORCH_CHECK(!reader, "Graph.replay: a CPU tensor that ", reader.value_or(""),
+              " read in the capture has changed, but the graph holds its old value. Put that tensor "
+              "on the vulkan device, and capture again.");
   c10::SmallVector<std::array<uint64_t, 2>, 1> states;
   for (Draws& draws : draws_) {
     const std::scoped_lock lock(draws.generator.mutex());
@@ -116,8 +147,9 @@ void Graph::replay() {
     draws.generator.set_offset(states.back()[1] + draws.count);
   }
 
-  TORCH_CHECK(!in_forked_child(), "gpuops: a forked process cannot replay its parent's graph");
   const auto lock = lock_device(context_.mutex);
+  mark_as_run();
+  for (const Faults::Use& use : fault_uses_) context_.faults.use_again(use);
   Stream& stream = context_.stream;
   vulkan::Queue& queue = context_.queue;
   const Stream::Op op(stream);
@@ -147,6 +179,52 @@ void Graph::replay() {
       [&](Pause pause) { stream.pause(pause.load, pause.traffic); });
   for (auto& command : commands_) std::visit(encode, command);
   if (queue.is_recording()) stream.flush();
+}
+
+// Returns whether this is the first time.
+bool Graph::mark_as_run() {
+  auto& waiting = context_.stream.graphs_not_run;
+  std::erase_if(waiting, [](const auto& graph) { return graph.expired(); });
+  return std::erase_if(waiting, [this](const auto& graph) { return graph.lock().get() == this; }) > 0;
+}
+
+void Graph::rehearse() {
+  if (in_forked_child()) return;
+  const auto lock = lock_device(context_.mutex);
+  Stream& stream = context_.stream;
+  if (!mark_as_run() || stream.pool.has_lost_memory(arena_)) return;
+  // Its inputs may have no values yet, so a bad index among them is no error.
+  context_.wait_idle();
+  const std::vector<std::byte> faults = context_.faults.saved();
+  const Stream::Op op(stream);
+  const auto run_alone = [&](const vulkan::Dispatch& dispatch, bool writes_outside) {
+    if (writes_outside) return;
+    context_.queue.dispatch(dispatch.kernel, dispatch.push, dispatch.groups, false);
+    stream.count_command();
+  };
+  const auto run_own = c10::overloaded(
+      [&](const Run& run) {
+        for (size_t i = 0; i < run.dispatches.size(); ++i)
+          run_alone(run.dispatches[i], run.writes_outside[i]);
+      },
+      [&](const RandomDispatch& random) { run_alone(random.dispatch, random.writes_outside); },
+      [&](const Fill& fill) { context_.queue.fill(fill.to, fill.bytes, fill.word); },
+      [&](Pause pause) { stream.pause(pause.load, pause.traffic); });
+  for (const auto& command : commands_) std::visit(run_own, command);
+  stream.unordered = Footprint::unknown();
+  context_.wait_idle();
+  context_.faults.restore(faults);
+}
+
+void Graph::rehearse_owner_of(Context& context, uint64_t address) {
+  if (context.stream.graphs_not_run.empty()) return;
+  std::vector<std::shared_ptr<Graph>> graphs;
+  for (const auto& waiting : context.stream.graphs_not_run) {
+    if (auto graph = waiting.lock()) graphs.push_back(std::move(graph));
+  }
+  // It may read the results of those before it.
+  while (!graphs.empty() && !graphs.back()->owns(address)) graphs.pop_back();
+  for (const auto& graph : graphs) graph->rehearse();
 }
 
 void refuse_during_capture(std::string_view what) {

@@ -187,10 +187,17 @@ Address Launch::write_constants(std::span<const std::byte> bytes) {
 }
 
 Address Launch::fault_slot(const char* message) {
-  return context_.fault_slot(message).address();
+  const Faults::Use use = context_.faults.use(message, is_streamed());
+  if (graph_ != nullptr) graph_->note(use);
+  return context_.faults.span_of(use).address();
 }
 
 void Launch::declare(Address address, int64_t extent, bool written, int64_t traffic) {
+  if (graph_ != nullptr) {
+    writes_outside_graph_ |= extent > 0 && graph_->watch(address) && written;
+  } else if (is_streamed()) {
+    Graph::rehearse_owner_of(context_, address);
+  }
   footprint_.add(address, extent, written);
   pending_traffic_ += traffic;
 }
@@ -198,7 +205,8 @@ void Launch::declare(Address address, int64_t extent, bool written, int64_t traf
 void defer_fault(c10::Device device, const char* message, int64_t index, int64_t limit) {
   Context& context = context_for(device);
   const auto lock = lock_device(context.mutex);
-  *reinterpret_cast<shaders::common::Fault*>(context.fault_slot(message).mapped()) = {
+  const Faults::Use use = context.faults.use(message, device.is_privateuseone());
+  *reinterpret_cast<shaders::common::Fault*>(context.faults.span_of(use).mapped()) = {
       .index = index, .limit = limit, .raised = 1};
 }
 
@@ -280,7 +288,7 @@ void Launch::record(const vulkan::Specialization& kernel, std::span<const std::b
   if (graph_ != nullptr) {
     // No barrier follows the dispatch that this one joins.
     const bool joined =
-        graph_->add({kernel, {push.begin(), push.end()}, groups, independent}, seed_at);
+        graph_->add({kernel, {push.begin(), push.end()}, groups, independent}, seed_at, writes_outside_graph_);
     if (!independent && !joined) unordered().clear();
     return;
   }

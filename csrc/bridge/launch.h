@@ -82,7 +82,7 @@ class Launch {
   // For the kernels that use textures. The launch must not be one that may overlap others.
   void bind(std::shared_ptr<const vulkan::Textures> textures) { textures_ = std::move(textures); }
 
-  // See Context::fault_slot.
+  // See Faults::use.
   Address fault_slot(const char* message);
 
   // For memory that a kernel reaches by an address that the launch did not give.
@@ -154,6 +154,7 @@ class Launch {
   bool in_chunk_ = false;
   double pending_load_ = 0;  // the share of one submission's budget that is already recorded
   bool recorded_ = false;
+  bool writes_outside_graph_ = false;
   bool must_wait_ = false;  // the next dispatch, whatever its order
   bool finished_ = false;
 };

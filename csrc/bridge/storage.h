@@ -5,6 +5,9 @@
 
 namespace gpuops::bridge {
 
+// Only an expanded tensor can have more, and no op over it would end.
+constexpr int64_t kMaxElements = int64_t{1} << 40;
+
 // False once the storage has been shrunk, as FSDP does to the parameters that it has sharded.
 bool lies_within_storage(const at::TensorBase& tensor);
 

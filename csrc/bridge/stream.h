@@ -10,21 +10,26 @@
 
 namespace gpuops::bridge {
 
+class Graph;
+
 // All but `pool`, `allocate` and `most_reserved` need the context's mutex.
 class Stream final : public Link {
  public:
   using Ticket = vulkan::Queue::Ticket;
 
-  // Brackets commands that are recorded without a Launch.
+  // Brackets commands that are recorded without a Launch, or in the middle of another's.
   class Op {
    public:
-    explicit Op(Stream& stream) : stream_(stream) { stream.begin(); }
-    ~Op() { stream_.end(false); }
+    explicit Op(Stream& stream) : stream_(stream), is_inner_(stream.in_op_) { stream.begin(); }
+    ~Op() {
+      if (!is_inner_) stream_.end(false);
+    }
     Op(const Op&) = delete;
     Op& operator=(const Op&) = delete;
 
    private:
     Stream& stream_;
+    bool is_inner_;
   };
 
   explicit Stream(Context& context);
@@ -66,6 +71,8 @@ class Stream final : public Link {
   vulkan::Pool pool;
   // What the ops since the last barrier touch.
   Footprint unordered;
+  // The graphs that have been captured and have not run, oldest first.
+  std::vector<std::weak_ptr<Graph>> graphs_not_run;
 
  private:
   struct Held {

@@ -15,8 +15,18 @@ namespace {
 
 using c10::CachingAllocator::format_size;
 
-void release(void* block) {
-  if (!bridge::in_forked_child()) delete static_cast<vulkan::Block*>(block);
+struct Allocation {
+  vulkan::Block block;
+  std::atomic<bridge::Origin> origin{0};
+};
+
+void release(void* allocation) {
+  if (!bridge::in_forked_child()) delete static_cast<Allocation*>(allocation);
+}
+
+Allocation* allocation_of(const at::TensorBase& tensor) {
+  if (!tensor.is_privateuseone() || !tensor.has_storage()) return nullptr;
+  return tensor.storage().data_ptr().cast_context<Allocation>(&release);
 }
 
 bridge::Stream& stream_of(c10::DeviceIndex index) {
@@ -25,8 +35,11 @@ bridge::Stream& stream_of(c10::DeviceIndex index) {
 
 void copy_bytes(c10::Device device, void* to, const void* from, size_t bytes) {
   bridge::Launch launch(device);
+  const auto extent = static_cast<int64_t>(bytes);
+  launch.declare(reinterpret_cast<uintptr_t>(from), extent, false, extent);
+  launch.declare(reinterpret_cast<uintptr_t>(to), extent, true, extent);
   launch.copy({reinterpret_cast<uintptr_t>(to), {1}}, {reinterpret_cast<uintptr_t>(from), {1}},
-              {static_cast<int64_t>(bytes)}, 1);
+              {extent}, 1);
   launch.finish();
 }
 
@@ -39,9 +52,9 @@ class Allocator final : public c10::DeviceAllocator {
     if (bytes == 0) return {nullptr, nullptr, &release, device};
     const vulkan::Pool& pool = context.stream.pool;
     try {
-      auto* block = new vulkan::Block(context.stream.allocate(bytes));
+      auto* made = new Allocation{context.stream.allocate(bytes)};
       // NOLINTNEXTLINE(performance-no-int-to-ptr): only kernels follow it
-      return {reinterpret_cast<void*>(block->span().address()), block, &release, device};
+      return {reinterpret_cast<void*>(made->block.span().address()), made, &release, device};
     } catch (const c10::OutOfMemoryError& error) {
       ++failures_;
       TORCH_CHECK_WITH(OutOfMemoryError, false, "Vulkan out of memory. Tried to allocate ",
@@ -100,6 +113,14 @@ class Allocator final : public c10::DeviceAllocator {
 c10::Allocator* allocator() {
   static auto* const instance = new Allocator;
   return instance;
+}
+
+void heed_origin(const at::TensorBase& tensor) {
+  if (const Allocation* allocation = allocation_of(tensor)) bridge::heed(allocation->origin);
+}
+
+void note_origin(const at::TensorBase& tensor) {
+  if (Allocation* allocation = allocation_of(tensor)) allocation->origin = bridge::origin_here();
 }
 
 void resize_storage(c10::StorageImpl& storage, size_t bytes) {

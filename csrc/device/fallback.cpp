@@ -2,10 +2,13 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/native/CPUFallback.h>
+#include <ATen/ops/_copy_from_and_resize.h>
 
+#include <cstring>
 #include <set>
 
 #include "bridge/graph.h"
+#include "device/allocator.h"
 #include "device/device.h"
 #include "device/generator.h"
 #include "device/registration.h"
@@ -37,7 +40,44 @@ at::Generator cpu_generator(const c10::IValue& given, c10::Device device) {
 }
 
 void call_as_for_cuda(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  for (const c10::IValue& argument : torch::jit::last(*stack, op.schema().arguments().size()))
+    for_each_tensor(argument, heed_origin);
   op.callBoxedForDispatchKey(c10::DispatchKey::CUDA, *stack);
+  for (const c10::IValue& result : torch::jit::last(*stack, op.schema().returns().size()))
+    for_each_tensor(result, note_origin);
+}
+
+// An argument that its op should only read. Some write one all the same, as batch norm does its
+// running statistics, and torch's fallback would drop that.
+struct Unmarked {
+  explicit Unmarked(const at::Tensor& tensor)
+      : on_device(tensor), before(tensor.cpu()), given(before.clone()) {}
+
+  void copy_back_if_written() const {
+    const bool is_same =
+        given.sizes() == before.sizes() &&
+        std::memcmp(given.const_data_ptr(), before.const_data_ptr(), before.nbytes()) == 0;
+    if (before.numel() > 0 && !is_same) at::_copy_from_and_resize(given, on_device);
+  }
+
+  at::Tensor on_device;
+  at::Tensor before;
+  at::Tensor given;
+};
+
+// torch's fallback follows the first argument, which may be a number on the CPU.
+void move_new_results(const c10::FunctionSchema& schema, torch::jit::Stack& stack,
+                      c10::Device device) {
+  const auto moved = [&](const at::Tensor& tensor) {
+    return tensor.defined() && tensor.is_cpu() ? tensor.to(device) : tensor;
+  };
+  const auto& returns = schema.returns();
+  for (size_t i = 0; i < returns.size(); ++i) {
+    c10::IValue& result = stack[stack.size() - returns.size() + i];
+    if (returns[i].alias_info() != nullptr) continue;
+    if (result.isTensor()) result = moved(result.toTensor());
+    if (result.isTensorList()) result = c10::fmap(result.toTensorVector(), moved);
+  }
 }
 
 }  // namespace
@@ -69,10 +109,17 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     });
   }
   fall_back_by(op.schema().name(), c10::Join(", ", dtypes), [&] {
+    std::vector<Unmarked> unmarked;
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (arguments[i].name() == "generator") values[i] = cpu_generator(values[i], device);
+      if (values[i].isDevice()) device = values[i].toDevice();
+      const bool is_on_device = values[i].isTensor() && values[i].toTensor().is_privateuseone();
+      if (is_on_device && arguments[i].alias_info() == nullptr)
+        values[i] = unmarked.emplace_back(values[i].toTensor()).given;
     }
     at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+    for (const Unmarked& argument : unmarked) argument.copy_back_if_written();
+    move_new_results(op.schema(), *stack, device);
   });
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/native/Resize.h>
 
 #include "bridge/storage.h"
+#include "device/allocator.h"
 #include "device/device.h"
 #include "device/fallback.h"
 
@@ -45,6 +46,9 @@ bool screen(const c10::OperatorHandle& op, const Stack& stack, Takes takes) {
       device = tensor.device();
       TORCH_CHECK(bridge::lies_within_storage(tensor), op.schema().name(), ": a tensor of shape ",
                   tensor.sizes(), " reaches past its storage; was that freed or resized?");
+      TORCH_CHECK(tensor.numel() <= bridge::kMaxElements, op.schema().name(),
+                  ": expected a tensor of at most 2^40 elements, got shape ", tensor.sizes());
+      heed_origin(tensor);
     });
   }
   // Only a generator or a device argument can have brought CPU tensors here.
@@ -53,12 +57,26 @@ bool screen(const c10::OperatorHandle& op, const Stack& stack, Takes takes) {
   return known_dtypes;
 }
 
+// A newer torch may give an op more arguments than its kernel has parameters. They come last but
+// for `out`, and their defaults keep the old meaning.
+void drop_new_arguments(const c10::FunctionSchema& schema, size_t parameters, Stack& values) {
+  for (size_t i = values.size(); values.size() > parameters && i-- > 0;) {
+    const c10::Argument& argument = schema.arguments()[i];
+    if (argument.is_out()) continue;
+    decline_if(!argument.default_value() || values[i].isTensor() ||
+               values[i] != argument.default_value());
+    values.erase(values.begin() + static_cast<ptrdiff_t>(i));
+  }
+}
+
 class Screened final : public c10::OperatorKernel {
  public:
   Screened(Kernels::Boxed kernel, Takes takes) : kernel_(std::move(kernel)), takes_(takes) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
     if (!screen(op, *stack, takes_) || !accepts(op, *stack)) fall_back(op, stack);
+    for (const c10::IValue& result : torch::jit::last(*stack, op.schema().returns().size()))
+      for_each_tensor(result, note_origin);
   }
 
  private:
@@ -138,11 +156,12 @@ void Kernels::add_boxed(const std::string& name, Boxed kernel, Takes takes) {
   added_[name] = {std::move(kernel), takes};
 }
 
-void Kernels::add_unboxed(const char* name, c10::KernelFunction kernel, Takes takes) {
-  const auto on_a_copy = [kernel = std::move(kernel)](const c10::OperatorHandle& op, Stack& stack) {
+void Kernels::add_unboxed(const char* name, c10::KernelFunction kernel, size_t parameters, Takes takes) {
+  const auto on_a_copy = [kernel = std::move(kernel), parameters](const c10::OperatorHandle& op, Stack& stack) {
     // Unboxing moves from the stack, which the fallback may yet need.
     const size_t count = op.schema().arguments().size();
     Stack own(stack.end() - static_cast<ptrdiff_t>(count), stack.end());
+    drop_new_arguments(op.schema(), parameters, own);
     kernel.callBoxed(op, {}, &own);
     torch::jit::drop(stack, count);
     std::ranges::move(own, std::back_inserter(stack));

@@ -36,9 +36,10 @@ class Kernels {
   using Names = std::initializer_list<const char*>;
 
   // `name` is like "add.Tensor".
-  template <class Function>
-  void add(const char* name, Function* kernel, Takes takes = {}) {
-    add_unboxed(name, c10::KernelFunction::makeFromUnboxedRuntimeFunction(kernel), takes);
+  template <class Result, class... Parameters>
+  void add(const char* name, Result (*kernel)(Parameters...), Takes takes = {}) {
+    add_unboxed(name, c10::KernelFunction::makeFromUnboxedRuntimeFunction(kernel),
+                sizeof...(Parameters), takes);
   }
   // The kernel replaces the arguments on the stack with the results, as its last step.
   void add_boxed(const std::string& name, Boxed kernel, Takes takes = {});
@@ -57,7 +58,7 @@ class Kernels {
   static void register_all();
 
  private:
-  void add_unboxed(const char* name, c10::KernelFunction kernel, Takes takes);
+  void add_unboxed(const char* name, c10::KernelFunction kernel, size_t parameters, Takes takes);
 
   std::map<std::pair<c10::DispatchKey, std::string>, torch::Library> libraries_;
   std::map<std::string, std::pair<Boxed, Takes>> added_;

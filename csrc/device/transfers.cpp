@@ -12,6 +12,7 @@
 #include "bridge/graph.h"
 #include "bridge/interrupt.h"
 #include "bridge/resident_ranges.h"
+#include "device/allocator.h"
 #include "device/device.h"
 #include "vulkan/arithmetic.h"
 
@@ -32,7 +33,7 @@ bridge::ResidentRanges& pinned_ranges() {
   return *ranges;
 }
 
-class PinnedAllocator final : public c10::Allocator {
+class PinnedAllocator final : public at::HostAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     Context& context = bridge::context_for(current());
@@ -45,6 +46,15 @@ class PinnedAllocator final : public c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
+
+  // A copy is over, or holds its memory itself, by the time that it returns.
+  bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override {
+    return true;
+  }
+  void empty_cache() override { bridge::empty_cache(); }
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
 
  private:
   static void release(void* handle) {
@@ -60,6 +70,7 @@ std::optional<Span> find_pinned(const Context& context, const void* data, size_t
 }
 
 Span find_on_device(Context& context, const void* data, size_t bytes) {
+  bridge::Graph::rehearse_owner_of(context, reinterpret_cast<uintptr_t>(data));
   const auto span = context.stream.pool.find(reinterpret_cast<uintptr_t>(data), bytes);
   TORCH_CHECK(span, "gpuops: a vulkan tensor lies outside its device's memory");
   return *span;
@@ -97,6 +108,7 @@ at::Tensor start_download(const at::Tensor& tensor) {
   TORCH_CHECK(tensor.device().type() == kType && tensor.is_contiguous() && tensor.numel() > 0,
               "_start_download: expected a contiguous vulkan tensor that is not empty");
   const c10::DeviceGuard guard(tensor.device());
+  heed_origin(tensor);
   at::Tensor pinned = at::detail::empty_generic(tensor.sizes(), pinned_allocator(),
                                                 c10::DispatchKeySet(c10::DispatchKey::CPU),
                                                 tensor.scalar_type(), std::nullopt);
@@ -168,7 +180,7 @@ void download(c10::Device device, void* to, const void* from, size_t bytes) {
   }
 }
 
-c10::Allocator* pinned_allocator() {
+at::HostAllocator* pinned_allocator() {
   static auto* const instance = new PinnedAllocator;
   return instance;
 }

@@ -1,7 +1,7 @@
 // Moving bytes between the host and a device, and the pinned memory that needs no staging.
 #pragma once
 
-#include <c10/core/Allocator.h>
+#include <ATen/core/CachingHostAllocator.h>
 
 namespace gpuops::device {
 
@@ -10,7 +10,7 @@ void upload(c10::Device device, void* to, const void* from, size_t bytes, bool m
 // Waits for all earlier ops, and raises any fault that they recorded.
 void download(c10::Device device, void* to, const void* from, size_t bytes);
 
-c10::Allocator* pinned_allocator();
+at::HostAllocator* pinned_allocator();
 bool is_pinned(const void* data);
 
 }  // namespace gpuops::device

@@ -12,7 +12,6 @@ namespace {
 using c10::DispatchKey;
 
 // No real tensor is this large, and an op on an expanded one would run for days.
-constexpr int64_t kMaxElements = int64_t{1} << 40;
 
 // Not a tracer's stand-in, a subclass or a zero tensor.
 bool has_real_memory(const Tensor& tensor) {
@@ -50,7 +49,7 @@ void Checker::tensor(const char* name, const Tensor& tensor) const {
   TORCH_CHECK(tensor.device() == device_, op_, ": expected ", name, " on ", device_, " like ",
               first_name_, ", got ", tensor.device());
   if (!has_real_memory(tensor)) return;
-  TORCH_CHECK(tensor.numel() <= kMaxElements, op_, ": expected ", name,
+  TORCH_CHECK(tensor.numel() <= bridge::kMaxElements, op_, ": expected ", name,
               " to have at most 2^40 elements, got shape ", tensor.sizes(),
               ", which no device could allocate");
   TORCH_CHECK(bridge::lies_within_storage(tensor), op_, ": expected ", name,

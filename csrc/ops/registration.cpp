@@ -131,6 +131,11 @@ void refuse_grad_boxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 
 }  // namespace
 
+void call_with_defaults(const c10::OperatorHandle& op, torch::jit::Stack leading) {
+  op.schema().checkAndNormalizeInputs(leading);
+  op.callBoxed(leading);
+}
+
 const c10::IValue& Arguments::operator[](std::string_view name) const {
   static const c10::IValue none;
   const auto* found = std::ranges::find(list, name, &List::value_type::first);

@@ -18,6 +18,9 @@ c10::TypedOperatorHandle<Signature> find_op(const char* name, const char* overlo
   return find_op(name, overload).typed<Signature>();
 }
 
+// The schema's other arguments, such as one that a newer torch has added, get their defaults.
+void call_with_defaults(const c10::OperatorHandle& op, torch::jit::Stack leading);
+
 template <class... Parts>
 c10::FunctionSchema schema(const Parts&... parts) {
   return torch::schema(c10::str(parts...).c_str());

@@ -7,7 +7,7 @@
 #include "bridge/devices.h"
 #include "bridge/graph.h"
 #include "device/device.h"
-#include "python/attributes.h"
+#include "device/missing.h"
 #include "python/lifetime.h"
 #include "vulkan/counters.h"
 #include "vulkan/instance.h"
@@ -89,18 +89,20 @@ PYBIND11_MODULE(_C, module) {
   module.def("wait_idle", &bridge::wait_idle, without_gil);
   module.def("empty_cache", &bridge::empty_cache, without_gil);
   module.def("register_device", &device::register_device);
+  module.def("explain_missing_device", &device::explain_missing_device);
   module.def("torch_devices", &bridge::torch_devices, without_gil);
   module.def("in_forked_child", &bridge::in_forked_child);
   module.def("fallbacks", &device::fallbacks);
-  py::class_<bridge::Graph>(module, "Graph")
-      .def(py::init([](c10::DeviceIndex index) {
+  py::class_<bridge::Graph, std::shared_ptr<bridge::Graph>>(module, "Graph")
+      .def(py::init([](c10::DeviceIndex index, bool watches_host) {
         const py::gil_scoped_release opening_the_device;
-        return std::make_unique<bridge::Graph>(c10::Device(device::kType, index));
+        return std::make_shared<bridge::Graph>(c10::Device(device::kType, index), watches_host);
       }))
-      .def("end_capture", &bridge::Graph::end_capture)
-      .def("replay", &bridge::Graph::replay, without_gil);
+      .def("end_capture", &bridge::Graph::end_capture, without_gil)
+      .def("replay", &bridge::Graph::replay, without_gil)
+      .def("rehearse", &bridge::Graph::rehearse, without_gil)
+      .def("owns", &bridge::Graph::owns);
   module.def("is_capturing", [] { return bridge::Graph::capturing() != nullptr; });
-  module.def("flatten_attributes", &python::flatten_attributes);
   module.def("shaders", [] {
     py::list names;
     for (const auto& shader : vulkan::embedded_spirv()) names.append(shader.first);

@@ -51,11 +51,13 @@ Block Pool::allocate(uint64_t bytes, uint64_t arena) {
   const bool alone = validation() == Validation::Addresses;
   const bool small = size <= kSmallBlock && !alone;
   std::optional<Span> span = alone ? std::nullopt : carve(size, {arena, small});
+  const uint64_t least = small ? kSmallSegment : kLeastLargeSegment;
+  const uint64_t capacity = alone ? size : std::max(least, round_up(size, kSmallSegment));
+  if (!span && !alone && arena != 0 && give_idle_segment(capacity, {arena, small}))
+    span = carve(size, {arena, small});
   if (!span) {
     // Idle segments have just proved too small. Dropping them keeps the cache near the peak use.
     if (!small && trimmer_ == Trimmer::Pool) trim();
-    const uint64_t least = small ? kSmallSegment : kLeastLargeSegment;
-    const uint64_t capacity = alone ? size : std::max(least, round_up(size, kSmallSegment));
     span = Span{.buffer = source_(capacity)};
     for (Gauge* gauge : {&reserved, &counters.reserved}) gauge->add(capacity);
     const std::scoped_lock lock(mutex_);
@@ -95,6 +97,7 @@ void Pool::release(const Span& span, uint64_t size) {
   for (Gauge* gauge : {&allocated, &counters.allocated}) gauge->remove(size);
   const std::scoped_lock lock(mutex_);
   Segment& segment = segments_.at(span.buffer->address());
+  if (segment.kind.arena == 0) note_freed(span.address(), size);
   uint64_t start = span.offset;
   uint64_t end = start + size;
   auto next = segment.gaps.lower_bound(start);
@@ -109,14 +112,60 @@ void Pool::release(const Span& span, uint64_t size) {
   add_gap(segment, start, end - start);
 }
 
+// So that arenas which come and go take no new buffers.
+bool Pool::give_idle_segment(uint64_t capacity, Kind kind) {
+  const std::scoped_lock lock(mutex_);
+  const Kind common{0, kind.small};
+  for (auto gap = gaps_.lower_bound({common, capacity, 0, 0});
+       gap != gaps_.end() && gap->kind == common && gap->size == capacity; ++gap) {
+    Segment& segment = segments_.at(gap->segment);
+    if (segment.buffer->size() != capacity) continue;
+    set_arena(segment, kind.arena);
+    return true;
+  }
+  return false;
+}
+
+void Pool::set_arena(Segment& segment, uint64_t arena) {
+  const auto gaps = segment.gaps;
+  for (const auto& [offset, size] : gaps) remove_gap(segment, offset, size);
+  segment.kind.arena = arena;
+  for (const auto& [offset, size] : gaps) add_gap(segment, offset, size);
+}
+
 void Pool::dissolve(uint64_t arena) {
   const std::scoped_lock lock(mutex_);
+  watches_.erase(arena);
   for (auto& [address, segment] : segments_) {
     if (segment.kind.arena != arena) continue;
-    const auto gaps = segment.gaps;
-    for (const auto& [offset, size] : gaps) remove_gap(segment, offset, size);
-    segment.kind.arena = 0;
-    for (const auto& [offset, size] : gaps) add_gap(segment, offset, size);
+    set_arena(segment, 0);
+    for (const auto& [offset, size] : segment.gaps) note_freed(address + offset, size);
+  }
+}
+
+uint64_t Pool::arena_of(uint64_t address) {
+  const std::scoped_lock lock(mutex_);
+  const auto after = segments_.upper_bound(address);
+  if (after == segments_.begin()) return 0;
+  const auto& [start, segment] = *std::prev(after);
+  return address - start < segment.buffer->size() ? segment.kind.arena : 0;
+}
+
+void Pool::watch(uint64_t arena, uint64_t address) {
+  const std::scoped_lock lock(mutex_);
+  watches_[arena].addresses.insert(address);
+}
+
+bool Pool::has_lost_memory(uint64_t arena) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = watches_.find(arena);
+  return found != watches_.end() && found->second.has_lost_one;
+}
+
+void Pool::note_freed(uint64_t address, uint64_t size) {
+  for (auto& [arena, watch] : watches_) {
+    const auto next = watch.addresses.lower_bound(address);
+    if (next != watch.addresses.end() && *next < address + size) watch.has_lost_one = true;
   }
 }
 

@@ -58,6 +58,10 @@ class Pool {
   // has buffers of its own, which serve no other and are not trimmed until it is dissolved.
   Block allocate(uint64_t bytes, uint64_t arena = 0);
   void dissolve(uint64_t arena);
+  uint64_t arena_of(uint64_t address);
+  // Until `arena` is dissolved, notices if the memory at `address` is freed for any other use.
+  void watch(uint64_t arena, uint64_t address);
+  bool has_lost_memory(uint64_t arena);
   // Drops the buffers that hold no block.
   void trim();
   // Where a range of device addresses lies, if one of the pool's buffers holds it.
@@ -93,7 +97,15 @@ class Pool {
     auto operator<=>(const Gap&) const = default;
   };
 
+  struct Watch {
+    std::set<uint64_t> addresses;
+    bool has_lost_one = false;
+  };
+
   std::optional<Span> carve(uint64_t size, Kind kind);
+  bool give_idle_segment(uint64_t capacity, Kind kind);
+  void set_arena(Segment& segment, uint64_t arena);
+  void note_freed(uint64_t address, uint64_t size);
   void release(const Span& span, uint64_t size);
   void add_gap(Segment& segment, uint64_t offset, uint64_t size);
   void remove_gap(Segment& segment, uint64_t offset, uint64_t size);
@@ -103,6 +115,7 @@ class Pool {
   std::mutex mutex_;
   std::map<uint64_t, Segment> segments_;  // by address
   std::set<Gap> gaps_;
+  std::map<uint64_t, Watch> watches_;  // by arena
 };
 
 }  // namespace gpuops::vulkan

@@ -420,3 +420,11 @@ def opcheck_cases(device):
 def test_opcheck(device, name):
     results = torch.library.opcheck(*opcheck_cases(device)[name])
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_the_import_hooks_nothing_in_torch():
+    assert not torch.nn.modules.module._global_module_registration_hooks
+    outer = torch.compile(
+        lambda x: torch.compile(torch.nn.ReLU(), backend="eager")(x), backend="eager"
+    )
+    assert outer(torch.tensor([-1.0, 1.0])).tolist() == [0, 1]

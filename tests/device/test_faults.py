@@ -1,15 +1,14 @@
 """What only a new process shows: the import, a faulty driver, several devices, forks and exits."""
 
-import json
 import os
 import signal
 import threading
-from pathlib import Path
 
 import pytest
 import torch
 from faulty_driver import LOSSES, FaultyDriver, faults
 from placement import call_in_new_process, run_python
+from two_devices import environment_with_two_devices
 
 import gpuops.device  # noqa: F401  # for the functions that run in a new process
 
@@ -33,9 +32,51 @@ def test_gpuops_alone_registers_nothing_and_the_device_may_come_after_a_backward
         x = torch.ones(2, device="vulkan", requires_grad=True)
         (x * 3).sum().backward()
         assert x.grad.tolist() == [3, 3]
+        from concurrent.futures import ThreadPoolExecutor
+        ThreadPoolExecutor(1).submit((x * 3).sum().backward).result()
+        assert x.grad.tolist() == [6, 6]
         """
     )
     assert result.returncode == 0, result.stderr
+
+
+def test_the_hosts_cache_can_be_emptied_before_anything_is_pinned():
+    result = run_python(
+        """
+        import torch, gpuops.device
+        empty = getattr(torch.accelerator, "empty_host_cache", torch.accelerator.empty_cache)
+        torch.ones(1, device="vulkan")
+        empty()
+        pinned = torch.ones(3).pin_memory()
+        empty()
+        assert pinned.is_pinned() and pinned.to("vulkan").tolist() == [1, 1, 1]
+        """
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_device_without_its_import_says_what_to_import():
+    result = run_python(
+        """
+        import torch, gpuops.hf
+        torch.ones(1, requires_grad=True).sum().backward()
+        try:
+            torch.nn.Linear(1, 1).to("vulkan")
+        except RuntimeError as error:
+            print(error)
+        import gpuops.device
+        assert torch.ones(2).to("vulkan").sum().item() == 2
+        """
+    )
+    assert "`import gpuops.device`" in result.stdout and result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("backend", ["xpu", "backends.mps"])
+def test_the_import_warns_beside_another_accelerator(backend):
+    result = run_python(
+        f"import torch; torch.{backend}.is_available = lambda: True; import gpuops.device"
+    )
+    assert f"backward on {backend[-3:].upper()} tensors fails" in result.stderr
 
 
 def test_without_a_driver_the_device_is_unavailable_and_says_why():
@@ -128,25 +169,8 @@ def use_two_devices():
 
 
 def test_two_devices_keep_their_own_tensors(tmp_path):
-    """A second copy of the software driver's library is a second device."""
-    listed = os.environ.get("VK_ADD_DRIVER_FILES", "").split(os.pathsep)
-    manifests = [*map(Path, filter(None, listed)), *Path("/usr/share/vulkan/icd.d").glob("lvp*")]
-    if not (software := [path for path in manifests if "lvp" in path.name]):
-        pytest.skip("lavapipe is not installed")
-    manifest = json.loads(software[0].read_text())
-    library = software[0].parent / manifest["ICD"]["library_path"]
-    if not library.exists():
-        library = next(Path("/usr/lib").glob(f"*/{library.name}"))
-    for name in ("first", "second"):
-        (tmp_path / f"{name}.so").write_bytes(library.read_bytes())
-        manifest["ICD"]["library_path"] = str(tmp_path / f"{name}.so")
-        (tmp_path / f"{name}.json").write_text(json.dumps(manifest))
-    call_in_new_process(
-        use_two_devices,
-        VK_DRIVER_FILES=os.pathsep.join(map(str, tmp_path.glob("*.json"))),
-        LD_LIBRARY_PATH=str(library.resolve().parent),
-        GPUOPS_DEVICE=None,
-    )
+    environment = environment_with_two_devices(tmp_path)
+    call_in_new_process(use_two_devices, GPUOPS_DEVICE=None, **environment)
 
 
 def interrupt_work_in_flight():

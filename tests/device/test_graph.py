@@ -7,19 +7,13 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
+from graphs import captured
 from placement import Counted, same_bits
 from tiny_models import batch, tiny
 from torch.utils.checkpoint import checkpoint
 
 import gpuops
 import gpuops.hf
-
-
-def captured(work):
-    graph = torch.vulkan.Graph()
-    with torch.vulkan.graph(graph):
-        result = work()
-    return graph, result
 
 
 def test_a_capture_runs_nothing_and_a_replay_reads_the_new_values():

@@ -63,7 +63,7 @@ def test_what_only_resembles_a_chain_stays_apart(work):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_results_may_take_the_memory_of_earlier_inputs(seed):
+def test_results_may_take_the_memory_of_earlier_inputs(seed, tune):
     rows = torch.randint(1, 40, (12,), generator=torch.manual_seed(seed)).tolist()
 
     def work(x, _, weight):
@@ -78,7 +78,10 @@ def test_results_may_take_the_memory_of_earlier_inputs(seed):
             results.append(rotate(gpuops.rms_norm(normalized + total, weight), 256))
         return results
 
-    replayed_dispatches(work, *random(torch.float32, 40, 512))
+    tensors = random(torch.float32, 40, 512)
+    joined = replayed_dispatches(work, *tensors)
+    tune({"graph.fuse": 0})
+    assert replayed_dispatches(work, *tensors) - joined >= 2 * len(rows)
 
 
 def test_every_chain_of_a_decoding_step_is_joined(tune):

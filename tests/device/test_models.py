@@ -165,16 +165,15 @@ def test_changing_lengths_grow_no_memory_and_compile_nothing(request):
     assert counted["pipelines"] == 0
 
 
-def test_compiling_is_right_with_aot_eager_and_inductor_says_so():
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiling_is_right(backend):
     model = tiny("llama").to("vulkan")
 
     def gradients(function):
         return torch.autograd.grad(function(**batch("vulkan")).loss, list(model.parameters()))
 
-    compiled = torch.compile(model, backend="aot_eager")
+    compiled = torch.compile(model, backend=backend)
     torch.testing.assert_close(gradients(compiled), gradients(model), rtol=1e-4, atol=1e-6)
-    with pytest.raises(RuntimeError, match='backend="aot_eager"'):
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(3, device="vulkan"))
 
 
 def test_gpuops_own_patches_work_on_the_device():

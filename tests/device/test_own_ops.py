@@ -116,3 +116,13 @@ def test_scripted_modules_give_the_cpus_results():
     expected = model[1](model[0](x), target)
     actual = model[1](model[0].to("vulkan")(x.to("vulkan")), target.to("vulkan"))
     torch.testing.assert_close(actual.cpu(), expected)
+
+
+@pytest.mark.parametrize("changed", ["target", "weight"])
+def test_create_graph_refuses_what_has_changed_since_the_loss(changed):
+    logits = torch.randn(3, 5, device="vulkan", requires_grad=True)
+    given = {"target": torch.arange(3, device="vulkan"), "weight": torch.ones(5, device="vulkan")}
+    loss = torch.nn.functional.cross_entropy(logits, **given)
+    given[changed][0] = 4
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(loss, logits, create_graph=True)

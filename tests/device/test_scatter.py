@@ -163,3 +163,14 @@ def test_bad_arguments_raise_before_anything_is_written(call, message):
     with pytest.raises((RuntimeError, IndexError), match=message):
         call(x, torch.tensor([3, 1]).to("vulkan"))
     assert x.cpu().flatten().tolist() == list(range(15))
+
+
+@pytest.mark.parametrize("value", [torch.tensor(3), torch.tensor([2.5]), torch.tensor(True)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+@pytest.mark.parametrize("value_device", ["cpu", "vulkan"])
+def test_one_value_under_a_mask_is_converted(value, dtype, value_device):
+    expected, mask = torch.zeros(3, 2, dtype=dtype), torch.tensor([True, False, True])
+    x = expected.to("vulkan")
+    x[mask.to("vulkan")] = value.to(value_device)
+    expected[mask] = value
+    assert torch.equal(x.cpu(), expected)

@@ -155,3 +155,20 @@ def test_the_fallback_writes_through_views_and_takes_other_dtypes(fallback):
 def test_the_fallback_can_be_forbidden():
     with pytest.raises(NotImplementedError, match=r"aten::add .*float64.*GPUOPS_FALLBACK=error"):
         torch.ones(1, dtype=torch.float64, device="vulkan") + 1
+
+
+@pytest.mark.parametrize("reduce", [torch.sum, torch.argmax, lambda x: x.view(64, -1).var(1)])
+def test_a_long_reduction_is_cut_into_submissions(tune, reduce):
+    x = torch.randn(2**20)
+    on_device = x.to("vulkan")
+    whole = reduce(on_device).cpu()
+    tune({"submission_flops": 2**22})
+    before = gpuops.stats()["submissions"]
+    assert torch.equal(reduce(on_device).cpu(), whole)
+    assert gpuops.stats()["submissions"] - before > 4
+    torch.testing.assert_close(whole, reduce(x), rtol=1e-4, atol=1e-3)
+
+
+def test_more_elements_than_any_op_could_finish_are_refused():
+    with pytest.raises(RuntimeError, match=r"at most 2\^40 elements"):
+        torch.ones(1, device="vulkan").expand(2**41).sum()

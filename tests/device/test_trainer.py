@@ -8,6 +8,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from hf_models import number_tokenizer
 from placement import call_in_new_process
 from tiny_models import VOCABULARY, batch, tiny
 
@@ -83,6 +84,34 @@ def train_adapters_and_load_the_best(folder):
     loaded = peft.PeftModel.from_pretrained(tiny("llama"), trainer.state.best_model_checkpoint)
     assert loaded.device.type == "cpu"
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), check_device=False)
+
+
+def use_a_model_that_is_on_the_device(folder):
+    expected = losses_of(trainer_for(tiny("llama"), folder))
+    for _ in range(2):
+        model = tiny("llama").to("vulkan")
+        assert losses_of(trainer_for(model, folder)) == pytest.approx(expected, rel=1e-4)
+        pipe = transformers.pipeline("text-generation", model, tokenizer=number_tokenizer())
+        pipe("07", max_new_tokens=2, return_tensors=True)
+        assert model.device.type == "vulkan"
+    assert trainer_for(tiny("llama"), folder).model.device.type == "cpu"
+    assert trainer_for(model, folder, use_cpu=True).model.device.type == "cpu"
+
+
+def test_a_model_on_the_device_stays_there_after_the_import_alone(tmp_path):
+    call_in_new_process(
+        use_a_model_that_is_on_the_device,
+        str(tmp_path),
+        ACCELERATE_TORCH_DEVICE=None,
+        CUDA_VISIBLE_DEVICES="",
+    )
+
+
+def test_torch_compile_changes_no_loss(tmp_path):
+    hf.use_vulkan()
+    expected = losses_of(trainer_for(tiny("llama"), tmp_path))
+    compiled = trainer_for(hf.optimize(tiny("llama")), tmp_path, torch_compile=True)
+    assert losses_of(compiled) == pytest.approx(expected, rel=1e-4)
 
 
 def test_adapters_and_the_best_checkpoint_load_after_the_import_alone(tmp_path):

@@ -44,6 +44,9 @@ def collectives(device, group=None):
     waiting = [dist.irecv(found["received"], other, group), dist.isend(own(), other, group)]
     for work in waiting:
         work.wait()
+    found["longer"] = own(8)
+    for work in dist.irecv(found["longer"], other, group), dist.isend(own(), other, group):
+        work.wait()
     dist.barrier(group)
     return found if rank == 0 else found | {"reduce": None}
 

@@ -54,6 +54,7 @@ def trained_together(model, resume=None, **options):
     assert_close(both[0], trained_alone())
     loss = model(TOKENS.to(model.device), labels=TOKENS).loss.item()
     assert_close(trainer.evaluate()["eval_loss"], loss, rtol=1e-5, atol=0)
+    assert model.device.index in (None, dist.get_rank())
     return model.device.type
 
 
@@ -61,6 +62,7 @@ def main():
     accelerator = accelerate.Accelerator()
     assert accelerator.device.type == "vulkan" and accelerator.num_processes == 2
     assert trained_together(new_model()) == "cpu"
+    assert trained_together(new_model().to("vulkan:0")) == "vulkan"
     hf.use_vulkan()
     assert trained_together(hf.optimize(new_model())) == "vulkan"
     assert trained_together(new_model(), resume=f"{sys.argv[1]}/checkpoint-2") == "vulkan"

@@ -4,6 +4,7 @@
 #include <ATen/ops/empty_like.h>
 
 #include "bridge/storage.h"
+#include "device/allocator.h"
 #include "device/device.h"
 #include "device/fallback.h"
 #include "device/registration.h"
@@ -95,6 +96,7 @@ Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
     TORCH_CHECK(bridge::lies_within_storage(*tensor), "copy_: a tensor of shape ", tensor->sizes(),
                 " reaches past its storage; was that freed or resized?");
   }
+  device::heed_origin(from);
   if (from.device() == to.device()) {
     copy_on_device(to, from);
   } else if (to.is_cpu()) {
@@ -104,6 +106,7 @@ Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
   } else {
     to.copy_(from.cpu());
   }
+  device::note_origin(to);
   return to;
 }
 
@@ -117,6 +120,7 @@ at::Scalar read_scalar(const Tensor& self) {
   TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
   const Tensor host = at::empty({}, self.options().device(c10::kCPU));
   TORCH_CHECK(bridge::lies_within_storage(self), "item: the tensor's storage has been freed");
+  device::heed_origin(self);
   device::download(self.device(), host.mutable_data_ptr(), self.const_data_ptr(), self.itemsize());
   return host.item();
 }

@@ -186,6 +186,12 @@ Tensor sole_mask(const Tensor& self, const IndexList& indices) {
 Tensor index_put(const Tensor& self, const IndexList& indices, const Tensor& given, bool accumulate,
                  bool /*unsafe*/) {
   check_subscripts(self, indices);
+  // As on the CPU, one value under a mask is a masked_fill, which converts it.
+  const Tensor mask = given.numel() == 1 ? sole_mask(self, indices) : Tensor();
+  if (mask.defined() && !accumulate && !self.is_cpu() &&
+      (given.is_cpu() || given.dtype() != self.dtype())) {
+    return self.masked_fill_(mask, given.squeeze());
+  }
   TORCH_CHECK(self.dtype() == given.dtype(),
               "Index put requires the source and destination dtypes match, got ", self.dtype(),
               " for the destination and ", given.dtype(), " for the source.");
@@ -202,7 +208,7 @@ Tensor index_put(const Tensor& self, const IndexList& indices, const Tensor& giv
   const bool elementwise = values.numel() == 1 && values.dim() <= 1 &&
                            device::has_kernels(self.scalar_type()) &&
                            at::has_internal_overlap(self) != at::MemOverlap::Yes;
-  if (const Tensor mask = elementwise ? sole_mask(self, indices) : Tensor(); mask.defined()) {
+  if (elementwise && mask.defined()) {
     const Tensor value = values.squeeze();
     Tensor result = self;
     return at::where_out(result, mask, accumulate ? self.add(value) : value, self);

@@ -22,13 +22,25 @@ Tensor as_torch_takes(const Tensor& tensor) {
                                     : tensor;
 }
 
+int64_t version_of(const Tensor& tensor) {
+  return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
+}
+
+// Autograd's own check, for a tensor that only create_graph needs.
+void check_unchanged(const char* name, const c10::IValue& tensor, const c10::IValue& version) {
+  TORCH_CHECK(tensor.isNone() || version_of(tensor.toTensor()) == version.toInt(),
+              "one of the variables needed for gradient computation has been modified by an "
+              "inplace operation: the ", name, " of cross_entropy");
+}
+
 struct TorchCrossEntropy : torch::autograd::Function<TorchCrossEntropy> {
   static Tensor forward(AutogradContext* context, const Tensor& logits, const Tensor& target,
                         const Inputs& in, int64_t reduction) {
     const bool general = needs_general_kernel(in);
     context->saved_data["rest"] =
         c10::ivalue::Tuple::create({target.detach(), or_none(in.weight), reduction,
-                                    in.options.ignore_index, in.options.label_smoothing, general});
+                                    in.options.ignore_index, in.options.label_smoothing, general,
+                                    version_of(target), version_of(in.weight)});
     Outputs outputs;
     return general ? GeneralCrossEntropy::forward(context, logits, target, in, &outputs, {})
                    : CrossEntropy::forward(context, logits, in, &outputs);
@@ -47,6 +59,8 @@ struct TorchCrossEntropy : torch::autograd::Function<TorchCrossEntropy> {
   // Under create_graph, the composite runs on the saved inputs, put back into the graph.
   static variable_list by_composite(AutogradContext* context, c10::ArrayRef<c10::IValue> rest,
                                     const variable_list& grads) {
+    check_unchanged("target", rest[0], rest[6]);
+    check_unchanged("weight", rest[1], rest[7]);
     const variable_list inputs{context->get_saved_variables()[0].detach(),
                                rest[0].toTensor().detach()};
     variable_list trained;

@@ -10,9 +10,8 @@ namespace gpuops::ops {
 // Through the dispatcher, so that the library loads with a torch that has no distributed support.
 void ProcessGroup::all_reduce(const Tensor& tensor) const {
   if (!exists() || tensor.numel() == 0) return;
-  torch::jit::Stack stack{tensor, "sum", name};
-  find_op("_c10d_functional::all_reduce_").callBoxed(stack);
-  find_op("_c10d_functional::wait_tensor").callBoxed(stack);
+  call_with_defaults(find_op("_c10d_functional::all_reduce_"), {tensor, "sum", name});
+  call_with_defaults(find_op("_c10d_functional::wait_tensor"), {tensor});
 }
 
 ClassSlice exchange_class_counts(const char* op, const ProcessGroup& group, int64_t classes,

@@ -4,7 +4,6 @@ Each leaves calls for other devices as they were.
 """
 
 import functools
-import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +14,8 @@ from torch.torch_version import TorchVersion
 
 from gpuops import _C
 from gpuops._after_import import after_import
-
-
-def is_vulkan(device: object) -> bool:
-    return str(device).partition(":")[0] == "vulkan"
+from gpuops.device import _placement
+from gpuops.device._placement import is_vulkan
 
 
 def print_from_the_host(printing: Any) -> None:
@@ -55,6 +52,21 @@ def unscale_in_float32(module: Any) -> None:
             self._scale = scale
 
     module.GradScaler.unscale_ = unscale_on_the_device
+
+
+def make_no_scale_in_a_capture(module: Any) -> None:
+    initialize = module.GradScaler._lazy_init_scale_growth_tracker
+
+    @functools.wraps(initialize)
+    def initialize_outside(self: Any, dev: torch.device) -> None:
+        if _C.is_capturing():
+            raise RuntimeError(
+                "graph: this GradScaler would make its scale during the capture, so each replay "
+                "would start it afresh; take one step before capturing"
+            )
+        initialize(self, dev)
+
+    module.GradScaler._lazy_init_scale_growth_tracker = initialize_outside
 
 
 class MovedFile:
@@ -113,47 +125,32 @@ def skip_the_warm_up(modeling: Any) -> None:
     modeling.caching_allocator_warmup = warm_up_the_others
 
 
-def change_trainers_choice(module: Any, choose: Callable[[Any, Any], torch.device]) -> None:
-    """`choose` takes the TrainingArguments, and the function that chose their device so far."""
-    arguments = module.TrainingArguments
-    before = vars(arguments)["_setup_devices"].func
-    arguments._setup_devices = functools.cached_property(lambda self: choose(self, before))
-    arguments._setup_devices.__set_name__(arguments, "_setup_devices")
+def offload_without_streams(cache_utils: Any) -> None:
+    """An offloaded cache asks CUDA to order its copies, which here are in order already."""
+    update = cache_utils.Cache.update
 
-
-def follow_the_trainer(module: Any) -> None:
-    """accelerate would put the model on the device, while the Trainer keeps its inputs off it."""
-
-    def choose(arguments: Any, before: Any) -> torch.device:
-        device = before(arguments)
-        # Under torchrun, the Trainer takes accelerate's device.
-        if is_vulkan(device) and (arguments.use_cpu or "ACCELERATE_TORCH_DEVICE" not in os.environ):
-            device = torch.device("cpu")
-        if is_vulkan(arguments.distributed_state.device):
-            arguments.distributed_state.device = device
-        return device
-
-    change_trainers_choice(module, choose)
-
-
-def see_the_other_ranks(state: Any) -> None:
-    """accelerate knows no backend for the device, and would let each process train alone."""
-    prepare = state.PartialState._prepare_backend
-
-    @functools.wraps(prepare)
-    def prepare_gloo(
-        self: Any, cpu: bool = False, sagemaker_dp: bool = False, backend: str | None = None
+    @functools.wraps(update)
+    def update_in_order(
+        self: Any,
+        key_states: Tensor,
+        value_states: Tensor,
+        layer_idx: int,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        if cpu or sagemaker_dp or not (self.device is None or is_vulkan(self.device)):
-            return prepare(self, cpu, sagemaker_dp, backend)
-        # What it does for CPU ranks suits the device: gloo, and DDP with no device numbers.
-        found = prepare(self, True, False, "gloo")
-        if found[1] == state.DistributedType.NO or not torch.accelerator.is_available():
-            return prepare(self, cpu, sagemaker_dp, backend)
-        self.device = torch.device("vulkan", torch.accelerator.current_device_index())
-        return found
+        if not (self.offloading and is_vulkan(key_states.device)):
+            return update(self, key_states, value_states, layer_idx, *args, **kwargs)
+        if layer_idx < len(self.layers):
+            self.layers[layer_idx].prefetch()
+        self.offloading = False
+        try:
+            states = update(self, key_states, value_states, layer_idx, *args, **kwargs)
+        finally:
+            self.offloading = True
+        self.offload(layer_idx, self.only_non_sliding)
+        return states
 
-    state.PartialState._prepare_backend = prepare_gloo
+    cache_utils.Cache.update = update_in_order
 
 
 def warn_of_old_accelerate(accelerate: Any) -> None:
@@ -187,35 +184,56 @@ def report_captures(import_utils: Any) -> None:
     import_utils.is_cuda_stream_capturing = lambda: _C.is_capturing() or on_cuda()
 
 
-def refuse_inductor(compile_fx: Any) -> None:
-    """Inductor generates no code for the device, and would say so with an internal assertion."""
+def bypass_inductor(compile_fx: Any) -> None:
+    """Inductor generates no code for the device, so the traced ops run as they are."""
     compile_graph = compile_fx.compile_fx
 
     @functools.wraps(compile_graph)
     def compile_elsewhere(graph: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
         values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
-        if any(isinstance(value, Tensor) and is_vulkan(value.device) for value in values):
+        if not any(isinstance(value, Tensor) and is_vulkan(value.device) for value in values):
+            return compile_graph(graph, inputs, *rest, **options)
+        if compile_fx.V.aot_compilation is True:
             raise RuntimeError(
-                "gpuops: Inductor, the default backend of torch.compile, has no code generator for "
-                'the vulkan device. Use torch.compile(..., backend="aot_eager"), or do not compile.'
+                "gpuops: AOTInductor has no code generator for the vulkan device. Save the "
+                "exported program with torch.export.save instead."
             )
-        return compile_graph(graph, inputs, *rest, **options)
+        return graph.forward
 
     compile_fx.compile_fx = compile_elsewhere
 
 
+def run_backward_in_the_callers_thread(autograd: Any) -> None:
+    """Autograd makes its devices' threads at the first backward, which may have been before the
+    device existed. Ops return at once, so the caller's own thread serves as well."""
+    run = autograd.graph._engine_run_backward
+
+    @functools.wraps(run)
+    def run_here(*args: Any, **kwargs: Any) -> Any:
+        with autograd.set_multithreading_enabled(False):
+            return run(*args, **kwargs)
+
+    autograd._engine_run_backward = autograd.graph._engine_run_backward = run_here
+    torch._C._set_multithreading_enabled(False)  # for C++ and TorchScript, in this thread
+
+
 ADAPTERS: dict[str, Callable[[Any], None]] = {
     "torch._tensor_str": print_from_the_host,
-    "torch._inductor.compile_fx": refuse_inductor,
+    "torch._inductor.compile_fx": bypass_inductor,
+    "torch.autograd": run_backward_in_the_callers_thread,
     "torch.amp.grad_scaler": unscale_in_float32,
+    "torch.amp": make_no_scale_in_a_capture,
     "accelerate": warn_of_old_accelerate,
-    "accelerate.state": see_the_other_ranks,
+    "accelerate.state": _placement.see_the_other_ranks,
     "safetensors": open_on_the_host,
     "safetensors.torch": open_on_the_host,
     "transformers.integrations.hub_kernels": use_no_hub_kernels,
     "transformers.modeling_utils": skip_the_warm_up,
     "transformers.utils.import_utils": report_captures,
-    "transformers.training_args": follow_the_trainer,
+    "transformers.cache_utils": offload_without_streams,
+    "transformers.pipelines.base": _placement.choose_in_pipelines,
+    "transformers.trainer": _placement.adapt_the_trainer,
+    "transformers.training_args": _placement.choose_in_training_arguments,
 }
 
 

@@ -63,7 +63,8 @@ class Receipt(dist.Work):
 
     def __init__(self, op: Any, tensors: list[Tensor], *rest: Any) -> None:
         super().__init__()
-        self.tensors, self.staged = tensors, room_on_host(tensors)
+        # The message may be shorter than the tensor, whose other values then stay.
+        self.tensors, self.staged = tensors, on_host(tensors)
         self.work = dist.Work.unbox(op(self.staged, *rest))
         self.unfinished.add(self)
 

@@ -16,18 +16,17 @@ def register() -> None:
             f"torch has room for one added device, and {owner!r} has taken it. "
             "Import either that extension or gpuops.device."
         )
-    if torch.cuda.is_available():
-        warnings.warn(
-            "gpuops.device makes vulkan torch's accelerator, so backward on CUDA tensors fails in "
-            "this process. Set CUDA_VISIBLE_DEVICES to nothing to silence this notice.",
-            stacklevel=4,
-        )
+    for name, backend in {"CUDA": torch.cuda, "XPU": torch.xpu, "MPS": torch.backends.mps}.items():
+        if backend.is_available():
+            silence = " Set CUDA_VISIBLE_DEVICES to nothing to silence this notice."
+            warnings.warn(
+                f"gpuops.device makes vulkan torch's accelerator, so backward on {name} tensors "
+                f"fails in this process.{silence if name == 'CUDA' else ''}",
+                stacklevel=4,
+            )
     torch.utils.backend_registration.rename_privateuse1_backend("vulkan")
     _C.register_device()
     torch._register_device_module("vulkan", vulkan)
-    # Autograd makes its devices' threads at the first backward, which may have been before this
-    # import. Ops return at once, so the caller's own thread serves as well.
-    torch._C._set_multithreading_enabled(False)
     # That path would send nn.Transformer's layers to the CPU, or need nested tensors on the device.
     torch.backends.mha.set_fastpath_enabled(False)
     adapt_libraries()
