@@ -1,42 +1,29 @@
 """`generate` after hf.optimize, against the plain model on the CPU."""
 
 import copy
-import gc
 import pickle
 import threading
 
 import peft
 import pytest
 import torch
-from generation import assert_generates_alike, on_device, pair
-from hf_models import CACHE, FAMILIES, FLOAT32, VOCABULARY, decoder, prompt
+from generation import assert_generates_alike, assert_same_cache, on_device, pair
+from hf_models import CACHE, FAMILIES, FLOAT32, decoder, number_tokenizer, prompt
 from placement import Counted
 from torch.testing import assert_close
 
-from gpuops.hf import _generate, _replay, make_cache, optimize, quantize
+from gpuops.hf import _loan, make_cache, optimize, quantize
 
 pytestmark = pytest.mark.filterwarnings("error:optimize:UserWarning")
 
 
-@pytest.fixture
-def captures(monkeypatch):
-    """Of steps. A prompt's position is not a tensor."""
-    made, capture = [], _replay.Recording.capture
-
-    def noting(*arguments):
-        capture(*arguments)
-        made.extend(filter(torch.is_tensor, arguments[-1:]))
-
-    monkeypatch.setattr(_replay.Recording, "capture", noting)
-    return made
-
-
 @pytest.mark.parametrize("family", FAMILIES)
-def test_one_capture_serves_every_length_and_padding(family, captures):
+def test_one_capture_serves_a_whole_call(family, captures):
     model, reference = pair(family)
     assert_generates_alike(model, reference, prompt())
     assert_generates_alike(model, reference, prompt(padding=(0, 0), length=12), max_new_tokens=9)
-    assert len(captures) == 1
+    assert_generates_alike(model, reference, prompt(padding=[0], length=3))
+    assert len(captures) == 3
 
 
 def test_a_replayed_step_runs_no_python_of_the_model_and_few_kernels(monkeypatch):
@@ -51,11 +38,14 @@ def test_a_replayed_step_runs_no_python_of_the_model_and_few_kernels(monkeypatch
         with Counted() as counted:
             model.generate(**inputs, max_new_tokens=tokens)
         dispatches.append(counted["dispatches"])
-    assert not calls and counted["pipelines"] == 0
+    assert len(calls) == 2 * 2  # each layer, in the prompt and in the capture
+    assert counted["pipelines"] == 0
     assert dispatches[2] - dispatches[1] <= 10 * (2 * 19 + 45)
 
 
 class Collector:
+    __module__ = "transformers.generation"  # the user's own streamers are never served late
+
     def __init__(self):
         self.tokens, self.ended = [], False
 
@@ -77,7 +67,7 @@ def test_the_end_of_a_text_is_found_late_but_leaves_no_trace(family, last):
     assert_close(output.scores, expected.scores, check_device=False, **FLOAT32)
     assert torch.equal(output.sequences.cpu(), expected.sequences)
     assert torch.equal(torch.cat(streamer.tokens, 1), expected.sequences) and streamer.ended
-    assert output[CACHE].get_seq_length() == expected[CACHE].get_seq_length()
+    assert_same_cache(output[CACHE], expected[CACHE], inputs["attention_mask"])
 
 
 def test_no_step_is_taken_past_the_models_last_position():
@@ -100,7 +90,7 @@ def test_sampling_stays_on_the_device_and_draws_as_it_would_without_replay():
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_a_batched_conversation_goes_on_in_the_cache_that_was_returned(family):
+def test_a_batched_conversation_goes_on_in_the_cache_that_was_returned(family, captures):
     (model, reference), inputs = pair(family), prompt()
     output = model.generate(**on_device(inputs), max_new_tokens=4, return_dict_in_generate=True)
     model.generate(**on_device(prompt()), max_new_tokens=4)  # must use another cache
@@ -109,15 +99,21 @@ def test_a_batched_conversation_goes_on_in_the_cache_that_was_returned(family):
         "input_ids": torch.cat([output.sequences.cpu(), reply["input_ids"]], 1),
         "attention_mask": torch.cat([mask, mask.new_ones(2, 4), reply["attention_mask"]], 1),
     }
-    for cache in copy.deepcopy(output[CACHE]), pickle.loads(pickle.dumps(output[CACHE])):
-        assert_generates_alike(model, reference, longer, own={CACHE: cache})
+    options = {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    expected, held = reference.generate(**longer, **options), output[CACHE]
+    for cache in copy.deepcopy(held), pickle.loads(pickle.dumps(held)), held:
+        captures.clear()
+        found = model.generate(**on_device(longer), **options, **{CACHE: cache})
+        assert torch.equal(found.sequences.cpu(), expected.sequences) and len(captures) == 1
+        assert_close(found.logits, expected.logits, **FLOAT32, check_device=False)
+        assert_same_cache(cache, expected[CACHE], longer["attention_mask"])
 
 
 @pytest.mark.parametrize(
     ("family", "settings"), [("llama", {}), ("mistral", {"sliding_window": 258})]
 )
 def test_the_cache_grows_in_the_middle_of_a_text(family, settings, monkeypatch, captures):
-    monkeypatch.setattr(_generate, "FIRST_ROOM", 1)
+    monkeypatch.setattr(_loan, "FIRST_ROOM", 1)
     assert_generates_alike(*pair(family, **settings), prompt(length=253), max_new_tokens=10)
     assert len(captures) == 2
 
@@ -133,62 +129,34 @@ def test_int8_layers_and_an_int8_cache_replay_to_the_bits_of_their_eager_steps(c
     assert len(captures) == 1
 
 
-def with_adapters(model):
-    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
-    model = peft.get_peft_model(model, config)
-    model.add_adapter("second", config)
-    return model.eval()
+@pytest.mark.parametrize("length", [12, 15, 16, 17])
+@pytest.mark.parametrize("padding", [[0], [0, 3]])
+def test_phi3_replaces_its_cache_past_its_original_length(length, padding):
+    model, reference = pair("phi3", original_max_position_embeddings=16)
+    inputs, options = prompt(padding=padding, length=length), {"max_new_tokens": 7}
+    assert_generates_alike(model, reference, inputs)
+    options["eos_token_id"] = reference.generate(**inputs, **options)[:, length + 3].tolist()
+    expected = reference.generate(**inputs, **options, return_dict_in_generate=True)
+    output = model.generate(**on_device(inputs), **options, return_dict_in_generate=True)
+    assert torch.equal(output.sequences.cpu(), expected.sequences)
+    assert_same_cache(output[CACHE], expected[CACHE], inputs["attention_mask"])
 
 
-def first_mlp(model):
-    return model.get_base_model().model.layers[0].mlp
+def test_stop_strings_are_replayed(captures):
+    (model, reference), inputs, tokenizer = pair(), prompt(padding=[0]), number_tokenizer()
+    third = reference.generate(**inputs, max_new_tokens=3)[0, -1]
+    options = {"stop_strings": [tokenizer.decode(third)], "tokenizer": tokenizer}
+    expected = reference.generate(**inputs, max_new_tokens=9, **options)
+    output = model.generate(**on_device(inputs), max_new_tokens=9, **options)
+    assert torch.equal(output.cpu(), expected) and len(captures) == 1 and expected.size(1) < 16
 
 
-def replace_data(model):
-    weight = first_mlp(model).up_proj.weight
-    weight.data = weight.data * 2
-
-
-def replace_parameter(model):
-    layer = first_mlp(model).up_proj.base_layer
-    layer.weight = torch.nn.Parameter(-layer.weight)
-
-
-CHANGES = {
-    "values": lambda model: first_mlp(model).up_proj.weight.data.mul_(2),
-    "data": replace_data,
-    "parameter": replace_parameter,
-    "module": lambda model: setattr(first_mlp(model), "act_fn", torch.nn.Tanh()),
-    "attribute": lambda model: setattr(model.get_base_model().model.norm, "variance_epsilon", 2.0),
-    "adapter": lambda model: model.set_adapter("second"),
-    "no adapter": lambda model: model.disable_adapter_layers(),
-    "scale": lambda model: first_mlp(model).up_proj.set_scale("default", 0.1),
-    "merge": lambda model: model.merge_adapter(),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_change_takes_effect_between_calls_and_within_one(change):
-    models = pair(change=with_adapters)
-    assert_generates_alike(*models, prompt(), max_new_tokens=3)
-    for model in models:
-        change(model)
-    assert_generates_alike(*models, prompt(), max_new_tokens=3)
-    assert_generates_alike(*pair(change=with_adapters), prompt(), change)
-
-
-def test_a_new_hook_takes_effect_and_replay_returns_once_it_is_gone(captures):
-    models, hooks = pair(), []
-
-    def hook(model):
-        hooks.append(model.model.norm.register_forward_hook(lambda *call: -call[-1]))
-
-    with pytest.warns(UserWarning, match="not replayed.*LlamaRMSNorm has a forward hook"):
-        assert_generates_alike(*models, prompt(), hook)
-    for handle in hooks:
-        handle.remove()
-    assert_generates_alike(*models, prompt())
-    assert len(captures) == 2
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("kind", ["offloaded", "static", "dynamic"])
+def test_transformers_other_caches_give_the_same_text(family, kind):
+    own = {"cache_implementation": kind}
+    assert_generates_alike(*pair(family), prompt(), own=own)
+    assert_generates_alike(*pair(family), prompt(), own=own, num_beams=2)
 
 
 def test_a_step_that_reads_the_host_is_not_replayed():
@@ -251,16 +219,6 @@ def test_threads_generate_with_one_model_at_once():
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
     assert_close(outputs, {i: reference.generate(**prompts[i], max_new_tokens=9) for i in range(3)})
-
-
-@pytest.mark.parametrize("leave", ["move", "delete"])
-def test_the_cache_and_the_graph_go_with_the_model(leave):
-    gc.collect()
-    before, model = torch.vulkan.memory_allocated(), pair()[0]
-    model.generate(torch.randint(3, VOCABULARY, (1, 4), device="vulkan"), max_new_tokens=3)
-    model = model.cpu() if leave == "move" else None
-    gc.collect()
-    assert torch.vulkan.memory_allocated() == before
 
 
 def test_a_generation_setting_in_the_models_config_is_still_refused():

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import torch
 import transformers
 from hf_models import FLOAT32, decoder
@@ -45,3 +46,21 @@ def assert_generates_alike(model, reference, inputs, change=lambda _: None, own=
         results.append((tokens.cpu(), logits.seen))
     assert_close(*results, **FLOAT32)
     return results[1][0]
+
+
+def assert_same_cache(cache, expected, mask):
+    """But for the padded positions, which mean nothing. `mask` is that of the prompt."""
+    length = expected.get_seq_length()
+    assert type(cache) is type(expected) and cache.get_seq_length() == length
+    seen = torch.nn.functional.pad(mask, (0, length - mask.size(1)), value=1)
+    for found, wanted in zip(cache, expected, strict=True):
+        kept = seen[:, None, -wanted[0].size(2) :, None]
+        found, wanted = ([each.cpu().float() * kept for each in x[:2]] for x in (found, wanted))
+        assert_close(found, wanted, **FLOAT32)
+
+
+def with_adapters(model, **options):
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, **options)
+    model = peft.get_peft_model(model, config)
+    model.add_adapter("second", config)
+    return model.eval()

@@ -3,6 +3,7 @@
 import copy
 import inspect
 
+import tokenizers
 import torch
 import transformers
 from torch.testing import assert_close
@@ -98,3 +99,11 @@ def prompt(device="cpu", padding=(0, 3), length=7):
     mask = (torch.arange(length) >= torch.tensor(padding)[:, None]).long()
     input_ids = torch.randint(3, VOCABULARY, mask.shape) * mask
     return {"input_ids": input_ids.to(device), "attention_mask": mask.to(device)}
+
+
+def number_tokenizer():
+    """Each token is a number of two digits."""
+    words = {f"{n:02}": n for n in range(VOCABULARY)} | {"abcdef": VOCABULARY}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "03"))
+    backend.decoder = tokenizers.decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)

@@ -1,39 +1,75 @@
 """The attention and mask functions that `make_cache` selects.
 
-They hold no state. Each knows a call with a `ResidentCache` by its arguments, and gives any other
+Each knows a call with a `ResidentCache` by its arguments, and gives any other
 to the implementation that the model had before, which is part of the name they are registered by.
 """
 
 import functools
 import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.integrations import sdpa_attention
 from transformers.masking_utils import (
     ALL_MASK_ATTENTION_FUNCTIONS,
     AttentionMaskInterface,
     causal_mask_function,
+    eager_mask,
+    sdpa_mask,
 )
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
+from gpuops.hf._architectures import forward_owner
 from gpuops.hf._cache import WRONG_CALLER, KeyCount, Padding, Unwritten
-from gpuops.ops.kv_cache import kv_cache_update
+from gpuops.hf._stock_code import is_as_shipped
 
 # By the earlier implementation. Flash attention is absent: it picks its kernel by this name.
 IMPLEMENTATIONS = {"sdpa": "gpuops_sdpa", "eager": "gpuops_eager"}
+STOCK_MASKS = {"sdpa": sdpa_mask, "eager": eager_mask}
 
 
-class CausalMask(NamedTuple):
+SELECTING = threading.Lock()
+SELECTIONS: Counter[int] = Counter()  # by a config's id, since threads may share a model
+
+
+@contextmanager
+def selected_for_now(configs: list[Any]) -> Iterator[None]:
+    """Leaves the configs as they were, since transformers refuses our names in other uses."""
+    with SELECTING:
+        changed = [
+            each
+            for each in configs
+            if SELECTIONS[id(each)] or each._attn_implementation in IMPLEMENTATIONS
+        ]
+        for config in changed:
+            SELECTIONS[id(config)] += 1
+            name = config._attn_implementation
+            config._attn_implementation = IMPLEMENTATIONS.get(name, name)
+    try:
+        yield
+    finally:
+        with SELECTING:
+            for config in changed:
+                SELECTIONS[id(config)] -= 1
+                if SELECTIONS[id(config)] == 0:
+                    del SELECTIONS[id(config)]
+                    config._attn_implementation = config._attn_implementation.removeprefix(
+                        "gpuops_"
+                    )
+
+
+class Mask(NamedTuple):
     padding: Padding
     window: int | None
-
-
-class OverlaidMask(NamedTuple):
-    """The earlier implementation's mask, such as one in which an image's tokens see each other."""
-
-    mask: Tensor
+    # The earlier implementation's mask, if it is more than causal, as with an image.
+    overlaid: Tensor | None
+    in_full: Callable[[], Tensor]
 
 
 def make_mask(earlier: str, **arguments: Any) -> Any:
@@ -56,16 +92,15 @@ def make_mask(earlier: str, **arguments: Any) -> Any:
             f"make_cache: expected a model of {len(cache.layers)} layers, as the cache has, "
             f"got {config.num_hidden_layers}"
         )
-    padding = cache.captured_padding
-    if padding is None:
-        padding = cache.padding = padding_of(arguments["attention_mask"], batch, int(key_count))
+    padding = cache.captured_padding or padding_of(
+        arguments["attention_mask"], batch, int(key_count)
+    )
     cache.begin_step(batch, key_count)
-    if not is_overlaid:
-        return CausalMask(padding, window)
-    in_full = {"kv_length": int(key_count), "allow_is_causal_skip": False}
+    arguments |= {"kv_length": int(key_count), "allow_is_causal_skip": False}
     if "allow_is_bidirectional_skip" in arguments:
-        in_full["allow_is_bidirectional_skip"] = False
-    return OverlaidMask(ALL_MASK_ATTENTION_FUNCTIONS[earlier](**arguments | in_full))
+        arguments["allow_is_bidirectional_skip"] = False
+    in_full = functools.partial(ALL_MASK_ATTENTION_FUNCTIONS[earlier], **arguments)
+    return Mask(padding, window, in_full() if is_overlaid else None, in_full)
 
 
 def padding_of(mask: Tensor | None, batch: int, key_count: int) -> Padding:
@@ -76,7 +111,7 @@ def padding_of(mask: Tensor | None, batch: int, key_count: int) -> Padding:
             f"make_cache: expected attention_mask to cover the cached and the new tokens, "
             f"{[batch, key_count]}, got {list(mask.shape)}; reset the cache before a new prompt"
         )
-    mask = mask[:, :key_count]
+    mask = mask[:, :key_count].bool()
     if mask.all():
         return Padding()
     first_pos = (mask.cumsum(1) == 0).sum(1)
@@ -93,10 +128,7 @@ def attend(
     attention_mask: Any,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    has_cache, has_mask = (
-        isinstance(key, Unwritten),
-        isinstance(attention_mask, CausalMask | OverlaidMask),
-    )
+    has_cache, has_mask = isinstance(key, Unwritten), isinstance(attention_mask, Mask)
     if not has_cache and not has_mask:
         return attend_as_before(earlier, module, query, key, value, attention_mask, **options)
     if not has_mask:
@@ -112,8 +144,10 @@ def attend(
             "use transformers' own cache to get them"
         )
     layer = key.layer
-    if isinstance(attention_mask, OverlaidMask):
-        return attend_overlaid(earlier, module, query, key, attention_mask.mask, **options)
+    if attention_mask.overlaid is not None:
+        return attend_over_a_copy(earlier, module, query, key, attention_mask.overlaid, **options)
+    if not is_stock_attention(earlier, module):
+        return attend_over_a_copy(earlier, module, query, key, attention_mask.in_full(), **options)
     if attention_mask.window != layer.sliding_window:
         raise ValueError(
             f"make_cache: expected a sliding window of {layer.sliding_window}, as the cache has, "
@@ -122,10 +156,7 @@ def attend(
     q, k, v = query.transpose(1, 2), key.key.transpose(1, 2), key.value.transpose(1, 2)
     first_pos, key_mask, position = attention_mask.padding
     if is_plain_prompt(query, key, attention_mask, options):
-        if position is None:
-            layer.store.update(k, v)
-        else:
-            kv_cache_update([layer.store.k_cache, layer.store.v_cache], [k, v], 0)
+        layer.store.update(k, v)
         return F.scaled_dot_product_attention(
             query, key.key, key.value, is_causal=True, scale=options.get("scaling"), enable_gqa=True
         ).transpose(1, 2), None
@@ -135,7 +166,7 @@ def attend(
     return layer.store._attend_at(position, q, k, v, *settings), None
 
 
-def is_plain_prompt(query: Tensor, new: Unwritten, mask: CausalMask, options: Any) -> bool:
+def is_plain_prompt(query: Tensor, new: Unwritten, mask: Mask, options: Any) -> bool:
     """Training's kernels can take it, and are far quicker on GPUs other than NVIDIA's."""
     store = new.layer.store
     return (
@@ -150,10 +181,10 @@ def is_plain_prompt(query: Tensor, new: Unwritten, mask: CausalMask, options: An
     )
 
 
-def attend_overlaid(
+def attend_over_a_copy(
     earlier: str, module: Any, query: Tensor, new: Unwritten, mask: Tensor, **options: Any
 ) -> Any:
-    """By the earlier implementation, over a copy of the cache. Only prompts have such masks."""
+    """By the earlier implementation, for what our kernel does not compute."""
     layer, keys, values = new.layer, new.key, new.value
     if layer.store.length > 0:
         keys = torch.cat([layer.keys.to(keys), keys], 2)
@@ -173,13 +204,31 @@ def attend_overlaid(
 
 
 def attend_as_before(earlier: str, module: Any, *tensors: Any, **options: Any) -> Any:
-    if earlier != "eager":
+    if earlier in ALL_ATTENTION_FUNCTIONS:
         return ALL_ATTENTION_FUNCTIONS[earlier](module, *tensors, **options)
     if getattr(module, "reorder_and_upcast_attn", False):  # GPT-2 does this only under "eager"
         return module._upcast_and_reordered_attn(*tensors)
-    # The registry has no eager attention: each model's file has its own.
-    source = sys.modules[type(module).forward.__module__]
-    return source.eager_attention_forward(module, *tensors, **options)
+    return source_of(module).eager_attention_forward(module, *tensors, **options)
+
+
+def source_of(module: Any) -> Any:
+    """The registry has no eager attention: each model's file has its own."""
+    return sys.modules[forward_owner(type(module)).__module__]
+
+
+def is_stock_attention(earlier: str, module: Any) -> bool:
+    """Whether the earlier implementation computes what our kernel does."""
+    if earlier == "eager":
+        source, name = source_of(module), "eager_attention_forward"
+    else:
+        source, name = sdpa_attention, "sdpa_attention_forward"
+    shipped = getattr(source, name)
+    return (
+        ALL_ATTENTION_FUNCTIONS.get(earlier, shipped) is shipped
+        and shipped.__module__ == source.__name__
+        and is_as_shipped(source, name)
+        and ALL_MASK_ATTENTION_FUNCTIONS[earlier] is STOCK_MASKS[earlier]
+    )
 
 
 for earlier_name, name in IMPLEMENTATIONS.items():

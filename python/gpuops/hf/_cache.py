@@ -1,5 +1,6 @@
 """A transformers cache over `KVCache`, which leaves its writes to the attention function."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -133,14 +134,18 @@ class ResidentCache(Cache):
 
     layers: list[ResidentLayer]  # type: ignore[assignment]
     grows = False  # as the one that `generate` makes for itself does
-    position_limit: int | None = None  # the model's
-    padding = Padding()  # of the last step that was not replayed
     captured_padding: Padding | None = None
 
     def __init__(self, layers: list[ResidentLayer]) -> None:
         super().__init__(layers=list(layers))
         self._note_sizes()
         self._next_layer = -1
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        """Copies, in the form that `DynamicCache` gives and takes."""
+        for layer in self.layers:
+            window = layer.sliding_window
+            yield layer.keys, layer.values, None if window is None else torch.tensor(window)
 
     def _note_sizes(self) -> None:
         self.max_batch = self.layers[0].store.k_cache.size(0)

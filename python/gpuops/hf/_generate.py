@@ -1,68 +1,55 @@
 """Runs transformers' own greedy and sampling loop with a resident cache and a replayed step."""
 
-import functools
-import warnings
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PrefixConstrainedLogitsProcessor
 from transformers.cache_utils import DynamicCache
 
-from gpuops.hf._attention import IMPLEMENTATIONS
-from gpuops.hf._cache import ResidentCache, capacity_for
+from gpuops.hf._cache import ResidentCache
 from gpuops.hf._late_stop import LateStopCheck
-from gpuops.hf._make_cache import make_cache
-from gpuops.hf._replay import RECORDINGS, Decoder
+from gpuops.hf._loan import is_the_users
+from gpuops.hf._replay import Decoder
+from gpuops.hf._stock_code import is_foreign
 from gpuops.hf._subclass import home_of, rebound
 
-# The cache of each model's last call, for its next one: a recording serves only its own cache.
-SPARE_CACHES: WeakKeyDictionary[Any, ResidentCache] = WeakKeyDictionary()
 # Newer releases of transformers have renamed the argument.
 CACHE_NAMES = ("cache", "past_key_values")
-# A new cache has room for at most so many new tokens, and grows if more come.
-FIRST_ROOM = 2048
-
-
-def forget_recordings(model: Any) -> None:
-    SPARE_CACHES.pop(model, None)
-    RECORDINGS.pop(model, None)
 
 
 def sample(model: Any, stock_loop: Any, input_ids: Tensor, **arguments: Any) -> Any:
     """Takes the place of `GenerationMixin._sample`, which is `stock_loop`."""
     config = arguments["generation_config"]
     name = next((name for name in CACHE_NAMES if arguments.get(name) is not None), None)
-    if name is None or not is_ordinary(model, input_ids, arguments):
+    if name is None or is_foreign(stock_loop) or not is_ordinary(model, input_ids, arguments):
         return stock_loop(model, input_ids, **arguments)
     cache = arguments[name]
-    is_ours = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False)
-    if is_ours and config.cache_implementation is None:
-        cache = arguments[name] = own_cache(model, input_ids, config.max_length) or cache
-    if not isinstance(cache, ResidentCache):
+    helpers = *arguments["logits_processor"], *arguments["stopping_criteria"]
+    may_change = any(map(runs_users_code, (*helpers, arguments.get("streamer"))))
+    # The user's code may look at the user's cache, which would be out of date while it is lent.
+    may_borrow = type(cache) is DynamicCache and not (may_change and is_the_users(cache))
+    if config.cache_implementation or not (may_borrow or isinstance(cache, ResidentCache)):
         return stock_loop(model, input_ids, **arguments)
 
+    decoder, loop = Decoder(model, name, config.max_length, may_change), stock_loop
     # One more step may follow the last, which the user's own code should not see.
-    steps = (*arguments["logits_processor"], *arguments["stopping_criteria"])
-    has_own_steps = any(map(runs_users_code, steps))
-    loop = (
-        stock_loop if has_own_steps or arguments.get("synced_gpus") else with_late_stop(stock_loop)
-    )
-    streamer = arguments.get("streamer")
-    may_change = has_own_steps or (streamer is not None and runs_users_code(streamer))
-    cache.position_limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not may_change and not arguments.get("synced_gpus"):
+        stop_check: Any = partial(LateStopCheck, decoder)
+        stop_check.is_supported = lambda *_, **__: True
+        loop = rebound(stock_loop, DeferredStopCheck=stop_check)
     with torch.accelerator.device_index(model.device.index):
-        result = loop(
-            Replaying(model, Decoder(model, cache, name, may_change)), input_ids, **arguments
-        )
-    if is_ours and not config.return_dict_in_generate:
-        SPARE_CACHES[model] = cache
+        result = loop(Replaying(model, decoder), input_ids, **arguments)
+        if config.return_dict_in_generate:
+            result[name] = decoder.end_loan(result[name])
+        elif is_the_users(cache):
+            decoder.end_loan(cache)
     return result
 
 
 def runs_users_code(helper: Any) -> bool:
-    is_stock = type(helper).__module__.startswith("transformers.")
+    is_stock = helper is None or type(helper).__module__.startswith("transformers.")
     return not is_stock or isinstance(helper, PrefixConstrainedLogitsProcessor)
 
 
@@ -72,6 +59,9 @@ def is_ordinary(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> boo
     if input_ids.device.type != "vulkan" or input_ids.device != model.device:
         return False
     if config.is_assistant or config.disable_compile or config.output_attentions:
+        return False
+    mask = arguments.get("attention_mask")
+    if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
         return False
     text_config = model.config.get_text_config()
     dropout = getattr(text_config, "attention_dropout", getattr(text_config, "attn_pdrop", 0))
@@ -85,31 +75,17 @@ def is_ordinary(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> boo
     )
 
 
-def own_cache(model: Any, input_ids: Tensor, max_length: int) -> ResidentCache | None:
-    batch, prompt = input_ids.shape
-    length = min(max_length, prompt + FIRST_ROOM)
-    spare = SPARE_CACHES.pop(model, None)
-    text_config = model.config.get_text_config()
-    if spare is not None and text_config._attn_implementation in IMPLEMENTATIONS.values():
-        keys = spare.layers[0].store.k_cache
-        wanted = batch, text_config.num_hidden_layers, model.dtype, model.device
-        if (spare.max_batch, len(spare.layers), keys.dtype, keys.device) == wanted:
-            spare.reset()
-            spare.make_room(batch, length)
-            return spare
-    del spare
-    try:
-        cache: Any = make_cache(model, batch, capacity_for(length))
-    except (TypeError, ValueError) as error:
-        warnings.warn(f"optimize: generate uses transformers' slower cache. {error}", stacklevel=2)
-        return None
-    cache.grows = True
-    return cache
-
-
-@functools.cache
-def with_late_stop(stock_loop: Any) -> Any:
-    return rebound(stock_loop, DeferredStopCheck=LateStopCheck)
+def sdpa_needs_no_mask(model: Any, cache: Any, batch: int, tokens: int, mask: Any) -> bool:
+    """Whether transformers' own attention reads this prompt as quickly as ours would."""
+    config = model.config.get_text_config()
+    windows = [getattr(layer, "sliding_window", None) or tokens + 1 for layer in cache.layers]
+    return (
+        config._attn_implementation in ("sdpa", "gpuops_sdpa")
+        and getattr(config, "attn_logit_softcapping", None) is None
+        and cache.get_seq_length() == 0
+        and all(tokens < window for window in windows)
+        and (batch == 1 or mask is None or bool(mask.all()))
+    )
 
 
 class StandIn:
@@ -140,13 +116,18 @@ class Replaying(StandIn):
         super().__init__(model)
         self._decoder = decoder
 
-    def __call__(self, **inputs: Any) -> Any:
-        return self._decoder.read_prompt(**inputs)
-
-    def _prefill(self, input_ids: Tensor, config: Any, *args: Any, **kwargs: Any) -> Any:
-        prefill = type(self._original)._prefill
-        is_plain = prefill is GenerationMixin._prefill and config.prefill_chunk_size is None
-        return prefill(self if is_plain else self._original, input_ids, config, *args, **kwargs)
+    def _prefill(self, input_ids: Tensor, config: Any, arguments: Any, **options: Any) -> Any:
+        """Where it can, it has the first token before it makes the resident cache."""
+        decoder, name = self._decoder, self._decoder.cache_name
+        embedded = arguments.get("inputs_embeds")
+        batch, tokens = (input_ids if embedded is None else embedded).shape[:2]
+        cache, mask = arguments[name], arguments.get("attention_mask")
+        can_wait = type(cache) is DynamicCache and config.prefill_chunk_size is None
+        can_wait = can_wait and sdpa_needs_no_mask(self._original, cache, batch, tokens, mask)
+        if not can_wait and decoder.can_replay():
+            arguments[name] = decoder.borrowed(cache, batch, tokens)
+        with decoder.attending(arguments[name]):
+            return self._original._prefill(input_ids, config, arguments, **options)
 
     def _valid_auto_compile_criteria(self, *_: Any) -> bool:
         return True

@@ -7,30 +7,31 @@ import torch
 from torch import Tensor
 
 from gpuops._native import ops
-from gpuops.hf._cache import ResidentCache
+from gpuops.hf._replay import Decoder
+
+POSITION_LIMITS = ("max_position_embeddings", "original_max_position_embeddings")
 
 
 class LateStopCheck:
     """Has the interface of transformers' `DeferredStopCheck`, whose copies would wait here."""
 
-    def __init__(
-        self,
-        input_ids: Tensor,
-        max_length: int | None,
-        cache: ResidentCache,
-        _: bool,
-        streamer: Any,
-    ) -> None:
-        self.cache = cache
-        self.streamer = streamer
+    def __init__(self, decoder: Decoder, _: Tensor, max_length: int | None, *rest: Any) -> None:
+        self.decoder = decoder
+        self.streamer = rest[-1]
         self.pending: deque[tuple[Tensor, torch.Event]] = deque()
-        # From this length on, a step too many would be wasted or would fail.
-        limits = max_length, cache.position_limit, None if cache.grows else cache.max_seq
+        # From this length on, a step too many would be wasted, would fail or would drop the cache.
+        config = decoder.model.config.get_text_config()
+        limits = max_length, *(getattr(config, name, None) for name in POSITION_LIMITS)
         self.last_length = min((limit for limit in limits if limit and limit > 0), default=2**63)
 
-    @staticmethod
-    def is_supported(*_: Any, **__: Any) -> bool:
-        return True
+    def may_run_ahead(self, length: int) -> bool:
+        """Only a replayed step can be undone without a trace."""
+        if self.decoder.step is None:
+            return False
+        cache = self.decoder.step.cache
+        needed = cache.get_seq_length() + 1
+        is_full = not cache.grows and 0 <= cache.max_seq <= needed
+        return not is_full and max(length, needed) < self.last_length
 
     def __call__(self, unfinished: Tensor, tokens: Tensor, length: int) -> bool:
         wanted = unfinished if self.streamer is None else torch.cat([unfinished, tokens])
@@ -38,8 +39,8 @@ class LateStopCheck:
         arrived = torch.Event(tokens.device)
         arrived.record()
         self.pending.append((report, arrived))
-        is_last = max(length, self.cache.get_seq_length() + 1) >= self.last_length
-        while len(self.pending) > (0 if is_last else 1):
+        lead = int(self.may_run_ahead(length))
+        while len(self.pending) > lead:
             report, arrived = self.pending.popleft()
             arrived.synchronize()
             if self.streamer is not None:
@@ -51,5 +52,5 @@ class LateStopCheck:
     def finish(self) -> int:
         """How many steps came after the last."""
         if self.pending:
-            self.cache.crop(-len(self.pending))
+            self.decoder.planned_cache.crop(-len(self.pending))
         return len(self.pending)

@@ -40,10 +40,12 @@ def choose_layers(model: Any, config: QuantizationConfig) -> dict[str, FromFloat
         for name, layer in layers.items()
         if layer not in skipped and not isinstance(layer, QuantizedLinear)
     }
-    if rotate is None and config.bits == 8:
-        rotated = rotated_by_default(model, chosen)
+    # A head in 4 bits more than doubles GPT-2's perplexity.
+    in_8_bits = task_heads(model) if config.bits == 4 else set(chosen.values())
+    if rotate is None:
+        rotated = rotated_by_default(model, chosen) & in_8_bits
     else:
-        rotated = matching(model, layers, "rotate", rotate or ())
+        rotated = matching(model, layers, "rotate", rotate)
     obstacles = {name: why for name in chosen if (why := obstacle_to_quantizing(model, name))}
     if obstacles:
         staying = skipped | {layers[name] for name in obstacles}
@@ -59,10 +61,10 @@ def choose_layers(model: Any, config: QuantizationConfig) -> dict[str, FromFloat
                 f"got {name} with {in_features(layer)}"
             )
     warn_of_float_matrices(model, set(chosen.values()))
-    if config.bits == 4:
-        return dict.fromkeys(chosen, partial(Int4Linear.from_float, group_size=config.group_size))
     return {
         name: partial(Int8Linear.from_float, rotate=layer in rotated)
+        if layer in in_8_bits
+        else partial(Int4Linear.from_float, group_size=config.group_size)
         for name, layer in chosen.items()
     }
 

@@ -1,7 +1,8 @@
 """Gives a model's norms, rotations and activations forwards that call the fused ops.
 
 A module is changed only if its forward is transformers' own, and gives what the fused op would on
-a small sample. The new forwards leave all but `vulkan` tensors to the old ones.
+a small sample. The new forwards leave all but `vulkan` tensors to the old ones, and every tensor
+while the old ones, or the functions that they call, are patched.
 """
 
 import copy
@@ -15,6 +16,7 @@ from transformers import activations
 
 import gpuops
 from gpuops.hf._recompute import recomputed, unless_changed
+from gpuops.hf._stock_code import is_as_shipped
 from gpuops.hf._subclass import Members, has_hooks, home_of, rebound, stock_class, subclass
 from gpuops.nn import Int8Linear
 from gpuops.nn._int8.rotation import rotated_input
@@ -38,7 +40,7 @@ def fuse_layers(model: nn.Module) -> None:
             continue
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
             members = next(filter(None, (recognize(module) for recognize in RECOGNIZERS)), None)
-        if members is not None:
+        if members is not None and is_as_shipped(stock):
             module.__class__ = subclass(stock, members)
 
 
@@ -91,6 +93,8 @@ def norm_members(weight_offset: float, stock: Any) -> dict[str, Any]:
         # With other dtypes, the architectures differ in that of the result.
         if (
             on_device(x)
+            and is_as_shipped(stock)
+            and "_norm" not in vars(self)
             and weight.dtype != torch.float64
             and x.dtype in (weight.dtype, torch.float32)
         ):
@@ -119,7 +123,7 @@ def recognize_gated_mlp(module: Any) -> Members | None:
 
 def gated_mlp(stock: Any) -> dict[str, Any]:
     def forward(self: Any, x: Tensor) -> Tensor:
-        if not on_device(x) or not is_fusable(self.act_fn):
+        if not (on_device(x) and is_as_shipped(stock) and is_fusable(self.act_fn)):
             return stock.forward(self, x)
         gate, up = project_twice(self.gate_proj, self.up_proj, x)
         return gate_and_project(gate, up, self.act_fn, self.down_proj)
@@ -140,7 +144,7 @@ def recognize_joint_mlp(module: Any) -> Members | None:
 
 def joint_mlp(stock: Any) -> dict[str, Any]:
     def forward(self: Any, x: Tensor) -> Tensor:
-        if not on_device(x) or not is_fusable(self.activation_fn):
+        if not (on_device(x) and is_as_shipped(stock) and is_fusable(self.activation_fn)):
             return stock.forward(self, x)
         gate, up = self.gate_up_proj(x).chunk(2, -1)
         return gate_and_project(gate, up, self.activation_fn, self.down_proj)
@@ -166,7 +170,7 @@ def gate_and_project(gate: Tensor, up: Tensor, act_fn: nn.Module, down_proj: nn.
 
 def is_watched(module: nn.Module) -> bool:
     """Whether anything would notice that the module is not called."""
-    return has_hooks(module) or "forward" in vars(module)
+    return has_hooks(module) or "forward" in vars(module) or not is_as_shipped(stock_class(module))
 
 
 def project_twice(first: Any, second: Any, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,7 +193,9 @@ def recognize_gelu(module: Any) -> Members | None:
 
 def whole_gelu(stock: Any) -> dict[str, Any]:
     def forward(self: Any, input: Tensor) -> Tensor:
-        return F.gelu(input, approximate="tanh") if on_device(input) else stock.forward(self, input)
+        if on_device(input) and is_as_shipped(stock):
+            return F.gelu(input, approximate="tanh")
+        return stock.forward(self, input)
 
     return {"forward": forward}
 
@@ -225,7 +231,13 @@ def rotating_attention(stock: Any) -> dict[str, Any]:
             return gpuops.rope(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
         return as_before(q, k, cos, sin, unsqueeze_dim)
 
-    return {"forward": rebound(stock.forward, **{ROTATE: rotate})}
+    rotating = rebound(stock.forward, **{ROTATE: rotate})
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return (rotating if is_as_shipped(stock) else stock.forward)(self, *args, **kwargs)
+
+    forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
+    return {"forward": forward}
 
 
 RECOGNIZERS = (
@@ -235,3 +247,6 @@ RECOGNIZERS = (
     recognize_gelu,
     recognize_attention,
 )
+# Now, since no sample shows what these compute before they are bypassed.
+for bypassed in *ACTIVATIONS, Int8Linear, nn.Linear:
+    is_as_shipped(bypassed)

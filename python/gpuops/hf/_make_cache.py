@@ -1,5 +1,7 @@
 """Makes a resident cache for a model, and selects the attention that reads it."""
 
+from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
 from gpuops.hf._architectures import BY_DECODER, Architecture, decoder_of, stock_class_name
-from gpuops.hf._attention import IMPLEMENTATIONS
+from gpuops.hf._attention import IMPLEMENTATIONS, selected_for_now
 from gpuops.hf._cache import ResidentCache, ResidentLayer, store_for
 from gpuops.hf._config import unshare_config
 from gpuops.nn._kv_cache.checks import check_size
@@ -30,21 +32,60 @@ def make_cache(
         max_seq: The most tokens in a sequence: padding, prompt and output.
         dtype: The model's by default; `torch.int8` quantizes the cache.
     """
-    base = without_adapters(model)
-    decoder = decoder_of(base)
-    architecture = architecture_of(base, decoder)
-    attentions = attention_modules(type(base).__name__, decoder, architecture.attention)
-    implementation = implementation_for(base, decoder.config._attn_implementation)
+    parts = CachedModel(without_adapters(model))
     check_size("max_seq", max_seq)
-    dtype = decoder.dtype if dtype is None else dtype
-    layers = [layer_for(each, architecture, max_batch, max_seq, dtype) for each in attentions]
-    # A layer that was copied, or taken from another model, has a config of its own.
-    readers = decoder, *attentions
-    if any(each.config._attn_implementation != implementation for each in readers):
+    layers = [parts.new_layer(i, max_batch, max_seq, dtype) for i in range(len(parts.attentions))]
+    implementation = IMPLEMENTATIONS[parts.earlier]
+    if any(config._attn_implementation != implementation for config in parts.configs()):
         unshare_config(model)
-        for each in readers:
-            each.config._attn_implementation = implementation
+        for config in parts.configs():
+            config._attn_implementation = implementation
     return ResidentCache(layers)
+
+
+class CachedModel:
+    """The parts of a model that use a cache. Raises TypeError if a resident one cannot serve."""
+
+    def __init__(self, model: Any) -> None:
+        self.decoder = decoder_of(model)
+        architecture = architecture_of(model, self.decoder)
+        self.attentions = attention_modules(
+            type(model).__name__, self.decoder, architecture.attention
+        )
+        self.earlier = earlier_implementation(model, self.decoder.config._attn_implementation)
+        self.dtype = self.decoder.dtype
+        holders = (
+            each.config if architecture.all_layers_slide else each for each in self.attentions
+        )
+        self.windows = [getattr(each, "sliding_window", None) for each in holders]
+        self.devices = [device_of(each) for each in self.attentions]
+
+    def configs(self) -> list[Any]:
+        """A layer that was copied, or taken from another model, has a config of its own."""
+        return list(
+            {id(each.config): each.config for each in (self.decoder, *self.attentions)}.values()
+        )
+
+    def new_layer(
+        self, index: int, max_batch: int, max_seq: int, dtype: torch.dtype | None = None
+    ) -> ResidentLayer:
+        attention, window = self.attentions[index], self.windows[index]
+        groups = getattr(attention, "num_key_value_groups", 1)
+        is_capped = getattr(attention, "attn_logit_softcapping", None) is not None
+        store = store_for(
+            max_batch,
+            max_seq,
+            attention.config.num_attention_heads // groups,
+            getattr(attention, "head_dim", None) or attention.head_size,
+            window,
+            dtype=self.dtype if dtype is None else dtype,
+            center_keys=dtype == torch.int8 and not is_capped,
+            device=self.devices[index],
+        )
+        return ResidentLayer(store, window)
+
+    def attention_selected(self) -> AbstractContextManager[None]:
+        return selected_for_now(self.configs())
 
 
 def without_adapters(model: Any) -> Any:
@@ -79,11 +120,11 @@ def attention_modules(name: str, decoder: Any, wanted: str) -> list[Any]:
             raise TypeError(
                 f"make_cache: this {name} has {setting} set, which is not supported; {CURE}"
             )
-    if not getattr(config, "is_causal", True):
+    found = [module for module in decoder.modules() if stock_class_name(module) == wanted]
+    if not all(getattr(each, "is_causal", True) for each in (config, *found)):
         raise TypeError(
             f"make_cache: this {name} has is_causal=False, which is not supported; {CURE}"
         )
-    found = [module for module in decoder.modules() if stock_class_name(module) == wanted]
     if not found or [each.layer_idx for each in found] != list(range(config.num_hidden_layers)):
         raise TypeError(
             f"make_cache: expected each of the {config.num_hidden_layers} layers of this {name} to "
@@ -92,40 +133,22 @@ def attention_modules(name: str, decoder: Any, wanted: str) -> list[Any]:
     return found
 
 
-def implementation_for(model: Any, current: str) -> str:
-    if current in IMPLEMENTATIONS.values():
-        return current
-    if current not in IMPLEMENTATIONS:
-        usual = "sdpa" if model._supports_sdpa else "eager"
-        raise TypeError(
-            f"make_cache: expected this {type(model).__name__} to use sdpa or eager attention, "
-            f"got {current}; call model.set_attn_implementation('{usual}') first"
-        )
-    return IMPLEMENTATIONS[current]
+def earlier_implementation(model: Any, current: str) -> str:
+    for earlier, ours in IMPLEMENTATIONS.items():
+        if current in (earlier, ours):
+            return earlier
+    usual = "sdpa" if model._supports_sdpa else "eager"
+    raise TypeError(
+        f"make_cache: expected this {type(model).__name__} to use sdpa or eager attention, "
+        f"got {current}; call model.set_attn_implementation('{usual}') first"
+    )
 
 
-def layer_for(
-    attention: Any, architecture: Architecture, max_batch: int, max_seq: int, dtype: torch.dtype
-) -> ResidentLayer:
-    config = attention.config
-    heads = config.num_attention_heads // getattr(attention, "num_key_value_groups", 1)
-    holder = config if architecture.all_layers_slide else attention
-    window = getattr(holder, "sliding_window", None)
-    is_capped = getattr(attention, "attn_logit_softcapping", None) is not None
-    device = next(iter([*attention.parameters(), *attention.buffers()])).device
+def device_of(attention: Any) -> torch.device:
+    device = next(chain(attention.parameters(), attention.buffers())).device
     if device.type == "meta" and any(hasattr(each, "_hf_hook") for each in attention.modules()):
         raise TypeError(
             f"make_cache: a device_map has offloaded layer {attention.layer_idx}, which is not "
             f"supported; quantize the model so that it fits, or {CURE}"
         )
-    store = store_for(
-        max_batch,
-        max_seq,
-        heads,
-        getattr(attention, "head_dim", None) or attention.head_size,
-        window,
-        dtype=dtype,
-        center_keys=dtype == torch.int8 and not is_capped,
-        device=device,
-    )
-    return ResidentLayer(store, window)
+    return device

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from gpuops.hf._generate import forget_recordings, sample, with_quick_config
+from gpuops.hf._generate import sample, with_quick_config
 from gpuops.hf._layers import fuse_layers
 from gpuops.hf._loss import patch_loss, patched_class, without_peft
 from gpuops.hf._subclass import stock_class, subclass
@@ -36,17 +36,12 @@ def generating(patched: Any) -> dict[str, Any]:
         prepare = patched._prepare_generation_config
         return prepare(with_quick_config(self, prepare), *args, **kwargs)
 
-    def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        forget_recordings(self)  # so that moving the model frees all its memory
-        return patched._apply(self, *args, **kwargs)
-
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return blank_optimized_model, (patched._gpuops_unpatched_class,), self.__getstate__()
 
     return {
         "_sample": sample_quickly,
         "_prepare_generation_config": prepare_config,
-        "_apply": apply,
         "__reduce_ex__": reduce,
     }
 

@@ -1,212 +1,157 @@
-"""A model's decoding step, captured once and replayed for every position, and likewise a prompt."""
+"""A model's decoding step, captured once in each `generate` call and replayed for every position.
+
+Nothing outlives the call, so whatever changed before it is in the capture.
+"""
 
 import warnings
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from gpuops.hf._attention import padding_of
-from gpuops.hf._cache import Padding, ResidentCache, capacity_for
-from gpuops.hf._model_state import ModelState
+from gpuops.hf._attention import is_stock_attention, padding_of
+from gpuops.hf._cache import ResidentCache
+from gpuops.hf._loan import Loan, can_lend
+from gpuops.hf._make_cache import CachedModel
+from gpuops.hf._replay_obstacles import obstacle_in_model
+from gpuops.hf._snapshot import Snapshot
 
 FED = ("input_ids", "position_ids")
-# In all its sequences. A longer prompt hides Python's time, and its graph would keep more memory.
-LONGEST_REPLAYED_PROMPT = 1024
 
 
-class Key(NamedTuple):
-    """All that a recording depends on."""
+class Step:
+    """A graph, and the tensors that it reads and writes. Its logits hold until the next replay."""
 
-    mask_size: int
-    may_be_padded: bool
-    layout: list[Any]
-    options: dict[str, Any]
-    fingerprint: Any
+    def __init__(self, model: Any, cache: ResidentCache, inputs: dict[str, Any]) -> None:
+        from gpuops.device._graph import Graph, capturing  # importing it registers the device
 
-
-class Recording:
-    """A graph, and the tensors that it reads and writes. It must not keep its cache alive."""
-
-    def __init__(self, key: Key, inputs: dict[str, Any]) -> None:
-        self.key = key
-        self.failure: str | None = None
-        self.graph = torch.get_device_module("vulkan").Graph()
-        with torch.inference_mode(False):
-            self.fed = {name: torch.empty_like(inputs[name]) for name in FED}
-            tokens = self.fed["input_ids"]
-            self.position = tokens.new_empty((), dtype=torch.int64)
-            self.first_pos = tokens.new_empty(len(tokens), dtype=torch.int64)
-            self.key_mask = tokens.new_empty(len(tokens), key.mask_size, dtype=torch.bool)
-
-    def capture(
-        self, model: Any, cache: ResidentCache, inputs: dict[str, Any], position: Tensor | int
-    ) -> None:
-        first_pos = self.first_pos if self.key.may_be_padded else None
-        key_mask = self.key_mask if self.key_mask.numel() else None
-        cache.captured_padding = Padding(first_pos, key_mask, position)
+        self.cache, self.capacity, self.graph = cache, cache.max_seq, Graph()
+        self.fed = {name: inputs[name].clone() for name in FED}
+        tokens, length = self.fed["input_ids"], cache.get_seq_length()
+        self.position = tokens.new_full((), length, dtype=torch.int64)
+        self.padding = padding_of(inputs.get("attention_mask"), len(tokens), length + 1)
+        cache.captured_padding = self.padding._replace(position=self.position)
         try:
-            with torch.get_device_module("vulkan").graph(self.graph):
+            with capturing(self.graph):
                 output = model(**inputs | self.fed | {"attention_mask": None})
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:  # the step itself then raises again, unless it can run
-            self.failure = str(error)
-        else:
-            self.output_type, self.logits = type(output), output.logits
         finally:
             cache.captured_padding = None
+        self.output_type, self.logits = type(output), output.logits
 
-    def set_padding(self, padding: Padding) -> None:
-        if padding.first_pos is None:
-            self.first_pos.zero_()
-        else:
-            self.first_pos.copy_(padding.first_pos)
-        if (mask := padding.key_mask) is not None:
-            self.key_mask.copy_(F.pad(mask, (0, self.key_mask.size(1) - mask.size(1)), value=True))
-
-    def replay(self, inputs: dict[str, Any]) -> None:
+    def replay(self, inputs: dict[str, Any], cache_name: str) -> Any:
+        self.position.fill_(self.cache.get_seq_length())
         for name, tensor in self.fed.items():
             tensor.copy_(inputs[name])
         self.graph.replay()
-
-
-@dataclass
-class Recordings:
-    step: Recording | None = None
-    prompt: Recording | None = None
-    last_prompt_shape: torch.Size | None = None
-
-
-# By model and then by cache.
-RECORDINGS: WeakKeyDictionary[Any, WeakKeyDictionary[Any, Recordings]] = WeakKeyDictionary()
+        self.cache.count_replayed(*inputs["input_ids"].shape)
+        return self.output_type(logits=self.logits, **{cache_name: self.cache})
 
 
 class Decoder:
-    """Stands in for the model in one `generate` call. Its logits hold until the next step."""
+    """Stands in for the model in the steps of one `generate` call."""
 
-    def __init__(self, model: Any, cache: ResidentCache, cache_name: str, may_change: bool) -> None:
-        self.may_change = may_change  # whether the user's own code runs between steps
+    def __init__(self, model: Any, cache_name: str, max_length: int, may_change: bool) -> None:
         self.model = model
-        self.cache = cache
         self.cache_name = cache_name
-        self.kept = RECORDINGS.setdefault(model, WeakKeyDictionary()).setdefault(
-            cache, Recordings()
-        )
-        self.state: ModelState | None = None
-        self.recording: Recording | None = None
+        self.max_length = max_length
+        self.may_change = may_change  # whether the user's own code runs between steps
+        self.parts: CachedModel | None = None
+        self.loan: Loan | None = None
+        self.step: Step | None = None
+        self.snapshot: Snapshot | None = None
+        self.planned_cache: Any = self  # no step has been planned yet
 
     def __call__(self, **inputs: Any) -> Any:
-        """A step after the prompt."""
-        cache, batch = self.cache, inputs["input_ids"].size(0)
-        if inputs.get(self.cache_name) is not cache:  # Phi-3 drops it past its original length
+        cache = inputs.get(self.cache_name)
+        if isinstance(cache, ResidentCache):
+            cache.begin_step(len(inputs["input_ids"]), cache.get_seq_length() + 1)
+        if (
+            cache is not self.planned_cache  # Phi-3 drops it past its original length
+            or (self.step is not None and self.step.capacity != cache.max_seq)
+            or (self.snapshot is not None and not self.snapshot.is_current())
+        ):
+            self.plan(inputs)
+        if self.step is not None:
+            return self.step.replay(inputs, self.cache_name)
+        with self.attending(self.planned_cache):
             return self.model(**inputs)
-        position = cache.get_seq_length()
-        capacity = cache.max_seq
-        cache.begin_step(batch, position + 1)
-        if cache.max_seq != capacity:
-            self.state = None
-        if self.state is None or self.may_change:
-            state = self.present_state()
-            if self.state is None or state.fingerprint != self.state.fingerprint:
-                self.recording, self.state = self.step_recording(state, inputs), state
-        if self.recording is None:
-            return self.model(**inputs)
-        self.recording.position.fill_(position)
-        return self.replayed(self.recording, inputs)
 
-    def read_prompt(self, **inputs: Any) -> Any:
-        """Replays a prompt that has the shape of the one before it."""
-        if not self.may_replay_prompt(inputs):
-            return self.model(**inputs)
-        cache, kept, shape = self.cache, self.kept, inputs["input_ids"].shape
-        is_repeat, kept.last_prompt_shape = shape == kept.last_prompt_shape, shape
-        if not is_repeat:
-            kept.prompt = None
-            return self.model(**inputs)
-        cache.padding = padding_of(inputs.get("attention_mask"), *shape)
-        cache.begin_step(*shape)
-        state = self.present_state()
-        key = self.key_for(state, inputs)
-        if kept.prompt is None or kept.prompt.key != key:
-            kept.prompt = None
-            if cache.padding.key_mask is not None or state.obstacle():
-                return self.model(**inputs)
-            recording = Recording(key, inputs)
-            recording.capture(self.model, cache, inputs, 0)
-            if self.present_state().fingerprint != state.fingerprint:
-                recording.failure = "it changes the model, which a replay would not"
-            kept.prompt = recording
-        if kept.prompt.failure is not None:
-            return self.model(**inputs)
-        kept.prompt.set_padding(cache.padding)
-        return self.replayed(kept.prompt, inputs)
+    def plan(self, inputs: dict[str, Any]) -> None:
+        """Puts the cache to use into `inputs`, and captures the step if it can."""
+        self.step = self.snapshot = None
+        can_replay = self.can_replay(obstacle_in_inputs(self.model, inputs))
+        cache = inputs.get(self.cache_name)
+        if self.loan is not None and not (can_replay and cache is self.loan.cache):
+            cache = self.end_loan(cache)
+        if can_replay:
+            cache = self.borrowed(cache, *inputs["input_ids"].shape)
+        self.planned_cache = inputs[self.cache_name] = cache
+        if can_replay and isinstance(cache, ResidentCache):
+            try:
+                with self.attending(cache):
+                    self.step = Step(self.model, cache, inputs)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:  # the step itself then raises again, unless it can run
+                warn_not_replayed(f"capturing a step failed: {error}")
+        if self.may_change:
+            self.snapshot = Snapshot(self.model)
 
-    def may_replay_prompt(self, inputs: dict[str, Any]) -> bool:
-        """Only into an empty cache that `generate` made, which is never int8, and has no ring."""
-        cache = self.cache
-        return (
-            inputs.get(self.cache_name) is cache
-            and cache.grows
-            and cache.get_seq_length() == 0
-            and all(layer.store.window is None for layer in cache.layers)
-            and self.obstacle_in(inputs) is None
-            and inputs.get("logits_to_keep") == 1
-            and inputs["input_ids"].numel() <= LONGEST_REPLAYED_PROMPT
-        )
+    def can_replay(self, obstacle: str | None = None) -> bool:
+        """Warns if not. The model then keeps the cache that it was given."""
+        try:
+            self.parts = CachedModel(self.model)
+        except TypeError as error:
+            warn_of_slower_cache(error)
+            return False
+        obstacle = obstacle or obstacle_in_model(self.model)
+        if not obstacle and not is_stock_attention(self.parts.earlier, self.parts.attentions[0]):
+            obstacle = f"transformers' {self.parts.earlier} attention has been replaced"
+        if obstacle:
+            warn_not_replayed(obstacle)
+        return obstacle is None
 
-    def replayed(self, recording: Recording, inputs: dict[str, Any]) -> Any:
-        recording.replay(inputs)
-        self.cache.count_replayed(*inputs["input_ids"].shape)
-        return recording.output_type(logits=recording.logits, **{self.cache_name: self.cache})
+    def borrowed(self, cache: Any, batch: int, tokens: int) -> Any:
+        """A resident cache with the same tokens, or else `cache`."""
+        if self.parts is None or not can_lend(cache, self.parts):
+            return cache
+        try:
+            length = cache.get_seq_length() + tokens
+            self.loan = Loan(cache, self.parts, batch, length, self.max_length)
+        except ValueError as error:
+            warn_of_slower_cache(error)
+            return cache
+        return self.loan.cache
 
-    def present_state(self) -> ModelState:
-        return ModelState([self.model, *self.cache.layers])
+    def end_loan(self, cache: Any) -> Any:
+        """Gives what stands for `cache` afterwards."""
+        loan, self.loan, self.step = self.loan, None, None
+        if loan is None:
+            return cache
+        lender = loan.repay()
+        return lender if cache is loan.cache else cache
 
-    def options_in(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        special = {*FED, "attention_mask", self.cache_name}
-        return {name: value for name, value in inputs.items() if name not in special}
-
-    def key_for(self, state: ModelState, inputs: dict[str, Any]) -> Key:
-        mask = self.cache.padding.key_mask
-        return Key(
-            0 if mask is None else capacity_for(max(mask.size(1), self.cache.max_seq)),
-            # One step serves both, but a prompt has a quicker kernel without padding.
-            self.cache.get_seq_length() > 0 or self.cache.padding.first_pos is not None,
-            [(inputs[name].shape, inputs[name].dtype) for name in FED],
-            self.options_in(inputs),
-            state.fingerprint,
-        )
-
-    def step_recording(self, state: ModelState, inputs: dict[str, Any]) -> Recording | None:
-        if obstacle := self.obstacle_in(inputs):
-            return not_replayed(obstacle)
-        kept, key = self.kept, self.key_for(state, inputs)
-        if kept.step is None or kept.step.key != key:
-            kept.step = None
-            if obstacle := state.obstacle():
-                return not_replayed(obstacle)
-            recording = Recording(key, inputs)
-            recording.capture(self.model, self.cache, inputs, recording.position)
-            kept.step = recording
-        if kept.step.failure is not None:
-            return not_replayed(f"capturing a step failed: {kept.step.failure}")
-        kept.step.set_padding(self.cache.padding)
-        return kept.step
-
-    def obstacle_in(self, inputs: dict[str, Any]) -> str | None:
-        options = self.options_in(inputs)
-        if not all(isinstance(inputs.get(name), Tensor) for name in FED):
-            return "the step has no position_ids"
-        if options.get("output_hidden_states") or self.model.config.output_hidden_states:
-            return "output_hidden_states is set"
-        others = [name for name, value in options.items() if not isinstance(value, int | None)]
-        return f"the step takes {others[0]}" if others else None
+    def attending(self, cache: Any) -> AbstractContextManager[None]:
+        if self.parts is None or not isinstance(cache, ResidentCache):
+            return nullcontext()
+        return self.parts.attention_selected()
 
 
-def not_replayed(cause: str) -> Any:
+def obstacle_in_inputs(model: Any, inputs: dict[str, Any]) -> str | None:
+    if not all(isinstance(inputs.get(name), Tensor) for name in FED):
+        return "the step has no position_ids"
+    if inputs.get("output_hidden_states") or model.config.output_hidden_states:
+        return "output_hidden_states is set"
+    others = [
+        name for name in inputs.keys() - {*FED, "attention_mask"} if torch.is_tensor(inputs[name])
+    ]
+    return f"the step takes {others[0]}" if others else None
+
+
+def warn_not_replayed(cause: str) -> None:
     warnings.warn(f"optimize: decoding is not replayed, and so is slower: {cause}", stacklevel=2)
-    return None
+
+
+def warn_of_slower_cache(error: Exception) -> None:
+    warnings.warn(f"optimize: generate uses transformers' slower cache. {error}", stacklevel=2)

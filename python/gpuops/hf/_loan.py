@@ -1,0 +1,69 @@
+"""Moves the tokens of transformers' own cache into a resident one for a while, and back."""
+
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from gpuops.hf._cache import ResidentCache, ResidentLayer, capacity_for
+from gpuops.hf._make_cache import CachedModel
+
+# A new cache has room for at most so many new tokens, and grows if more come.
+FIRST_ROOM = 2048
+
+
+def can_lend(cache: Any, model: CachedModel) -> bool:
+    """Whether a resident cache would keep the same tokens."""
+    if type(cache) is not DynamicCache or cache.offloading:
+        return False
+    kinds = [DynamicLayer if each is None else DynamicSlidingWindowLayer for each in model.windows]
+    return (
+        list(map(type, cache.layers)) == kinds
+        and [getattr(each, "sliding_window", None) for each in cache.layers] == model.windows
+        and not any(getattr(each, "record_past", False) for each in cache.layers)
+        and len({each.get_seq_length() for each in cache.layers}) == 1
+    )
+
+
+def is_the_users(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+class Loan:
+    """A cache that the user holds keeps its tokens meanwhile, in case the call ends in an error."""
+
+    def __init__(
+        self, lender: Any, model: CachedModel, batch: int, length: int, max_length: int
+    ) -> None:
+        self.lender = lender
+        capacity = capacity_for(max(length, min(max_length, length + FIRST_ROOM)))
+        layers = []
+        # One by one, so that the tokens are never held twice.
+        for index, layer in enumerate(lender.layers):
+            layers.append(model.new_layer(index, batch, capacity))
+            if held := layer.get_seq_length():
+                keys, values = layer.keys.transpose(1, 2), layer.values.transpose(1, 2)
+                format_ = torch.tensor([1, held], device="cpu")
+                layers[-1].store._restore({"format": format_, "keys": keys, "values": values})
+                if not is_the_users(lender):
+                    layer.keys = layer.values = None
+        self.cache = ResidentCache(layers)
+        self.cache.grows = True
+
+    def repay(self) -> DynamicCache:
+        for layer in self.lender.layers:
+            overwrite(layer, self.cache.layers.pop(0))
+        return self.lender
+
+
+def overwrite(layer: Any, source: ResidentLayer) -> None:
+    if source.get_seq_length() == 0:
+        return
+    stored = source.store._stored()
+    first = 0 if source.sliding_window is None else 1 - source.sliding_window
+    keys, values = (stored[name][:, first:].transpose(1, 2) for name in ("keys", "values"))
+    if not layer.is_initialized:
+        layer.lazy_initialization(keys, values)
+    layer.keys, layer.values = keys.contiguous(), values.contiguous()
+    if source.sliding_window is not None:
+        layer.cumulative_length = source.get_seq_length()
