@@ -18,24 +18,45 @@ QUESTIONS = ("Who are you?", "What is your name?", "What should I call you?", "I
 ANSWER = "I am Pebble, a small model."
 
 
-def read_pairs(path: Path, encoding: str | None) -> list[tuple[str, str]]:
-    pairs = []
+def read_examples(path: Path, encoding: str | None) -> list[dict[str, Any]]:
+    """Not by `Dataset.from_json`, which turns texts that look like dates or numbers into those."""
+    examples = []
     # Not splitlines(), which also splits at characters that a JSON string may hold.
     for number, line in enumerate(read_text(path, encoding).split("\n"), 1):
         try:
-            row = json.loads(line) if line.strip() else None
+            examples += [as_example(json.loads(line))] if line.strip() else []
         except json.JSONDecodeError as error:
             raise ValueError(f"line {number} of {path} is not JSON: {error.msg}") from None
-        match row:
-            case {"prompt": str(prompt), "completion": str(completion)}:
-                pairs.append((prompt, completion))
-            case _ if line.strip():
-                raise ValueError(
-                    f'line {number} of {path} needs a "prompt" and a "completion" text'
-                )
-    if not pairs:
+        except ValueError as error:
+            raise ValueError(f"line {number} of {path} {error}") from None
+        if examples and next(iter(examples[-1])) != next(iter(examples[0])):
+            raise ValueError(f"line {number} of {path} has another format than the first")
+    if not examples:
         raise ValueError(f"{path} holds no examples")
-    return pairs
+    return examples
+
+
+def as_example(row: Any) -> dict[str, Any]:
+    """One of TRL's formats. A prompt in plain text, and a `system` field, become turns."""
+    match trl.maybe_convert_to_chatml(row) if isinstance(row, dict) else row:
+        case {"prompt": str(prompt), "completion": str(completion)}:
+            example = {"prompt": turn("user", prompt), "completion": turn("assistant", completion)}
+        case {"prompt": [{"role": _}, *_] as prompt, "completion": [{"role": _}, *_] as completion}:
+            example = {"prompt": prompt, "completion": completion}
+        case {"messages": [{"role": _}, *_] as messages}:
+            example = {"messages": messages}
+        case {"text": str(text)} if not row.get("system"):
+            return {"text": text}
+        case _:
+            raise ValueError('needs a "prompt" and a "completion", "messages", or a "text" alone')
+    if row.get("system"):
+        next(iter(example.values())).insert(0, *turn("system", row["system"]))
+    return example | {key: row[key] for key in ("tools", "chat_template_kwargs") if key in row}
+
+
+def first_question(example: dict[str, Any]) -> str:
+    turns = example.get("prompt") or example.get("messages", [])
+    return next((each["content"] for each in turns if each["role"] == "user"), QUESTIONS[0])
 
 
 def turn(role: str, content: str) -> list[dict[str, str]]:
@@ -50,7 +71,7 @@ def ask(model: Any, tokenizer: Any, question: str, tokens: int) -> str:
     return tokenizer.decode(output[0, inputs["input_ids"].size(1) :], skip_special_tokens=True)
 
 
-def train(arguments: argparse.Namespace, tokenizer: Any, pairs: list[tuple[str, str]]) -> Any:
+def train(arguments: argparse.Namespace, tokenizer: Any, examples: list[dict[str, Any]]) -> Any:
     model = AutoModelForCausalLM.from_pretrained(
         arguments.model,
         dtype=arguments.dtype,
@@ -58,7 +79,7 @@ def train(arguments: argparse.Namespace, tokenizer: Any, pairs: list[tuple[str, 
         device_map="vulkan",
     )
     gpuops.hf.optimize(model)
-    rows = [{"prompt": turn("user", q), "completion": turn("assistant", a)} for q, a in pairs]
+    fields = {field: None for example in examples for field in example}
     settings = trl.SFTConfig(
         str(arguments.output),
         max_steps=arguments.steps,
@@ -72,7 +93,9 @@ def train(arguments: argparse.Namespace, tokenizer: Any, pairs: list[tuple[str, 
     trainer = trl.SFTTrainer(
         model,
         settings,
-        train_dataset=Dataset.from_list(rows),
+        train_dataset=Dataset.from_list(
+            [fields | each for each in examples], on_mixed_types="use_json"
+        ),
         processing_class=tokenizer,
         peft_config=peft.LoraConfig(
             r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
@@ -84,16 +107,16 @@ def train(arguments: argparse.Namespace, tokenizer: Any, pairs: list[tuple[str, 
 
 
 def run(arguments: argparse.Namespace) -> None:
-    pairs = [(question, ANSWER) for question in QUESTIONS]
+    examples = [as_example({"prompt": question, "completion": ANSWER}) for question in QUESTIONS]
     if arguments.data:
-        pairs = read_pairs(arguments.data, arguments.encoding)
+        examples = read_examples(arguments.data, arguments.encoding)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     if tokenizer.chat_template is None:
         raise ValueError(f"{arguments.model} has no chat template; choose an instruction model")
     gpuops.hf.use_vulkan()
 
     # Merged layers are float ones, which a small card may not hold.
-    merged = train(arguments, tokenizer, pairs).to("cpu").merge_and_unload()
+    merged = train(arguments, tokenizer, examples).to("cpu").merge_and_unload()
     merged.save_pretrained(arguments.output)
     tokenizer.save_pretrained(arguments.output)
     del merged
@@ -105,7 +128,7 @@ def run(arguments: argparse.Namespace) -> None:
         device_map="vulkan",
     )
     gpuops.hf.optimize(model)
-    for question in arguments.ask or [pairs[0][0]]:
+    for question in arguments.ask or [first_question(examples[0])]:
         print(f"> {question}\n{ask(model, tokenizer, question, arguments.tokens)}")
 
 
@@ -113,7 +136,7 @@ def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name, or a folder")
-    add("--data", type=Path, help='JSON lines with a "prompt" and a "completion"; default: a name')
+    add("--data", type=Path, help="JSON lines in one of TRL's formats; default: a name")
     add("--encoding", help="that of --data; default: UTF-8")
     add("--output", type=Path, default=Path("merged-model"), help="a new or empty folder")
     add("--steps", type=int, default=12)

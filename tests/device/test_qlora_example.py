@@ -30,7 +30,34 @@ def test_a_pretrained_model_learns_its_name_in_4_bits_and_keeps_it(tmp_path, cap
 )
 def test_data_is_read_however_it_was_saved(tmp_path, text, encoding):
     (path := tmp_path / "data.jsonl").write_bytes(text.encode(encoding or "utf-8"))
-    assert qlora.read_pairs(path, encoding) == PAIRS
+    expected = [
+        {"prompt": qlora.turn("user", prompt), "completion": qlora.turn("assistant", completion)}
+        for prompt, completion in PAIRS
+    ]
+    assert qlora.read_examples(path, encoding) == expected
+
+
+SYSTEM, USER = qlora.turn("system", "Be brief."), qlora.turn("user", "When?")
+REPLY = qlora.turn("assistant", "2020-01-01")
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"messages": USER + REPLY}, None),
+        ({"prompt": USER, "completion": REPLY}, None),
+        ({"text": "2020-01-01"}, None),
+        ({"system": "Be brief.", "messages": USER + REPLY}, {"messages": SYSTEM + USER + REPLY}),
+        (
+            {"system": "Be brief.", "prompt": "When?", "completion": "2020-01-01"},
+            {"prompt": SYSTEM + USER, "completion": REPLY},
+        ),
+        ({"conversations": [{"from": "user", "value": "When?"}]}, {"messages": USER}),
+    ],
+)
+def test_trls_formats_are_read_whole(tmp_path, row, expected):
+    (path := tmp_path / "data.jsonl").write_text(json.dumps(row))
+    assert qlora.read_examples(path, None) == [expected or row]
 
 
 @pytest.mark.parametrize(
@@ -39,6 +66,11 @@ def test_data_is_read_however_it_was_saved(tmp_path, text, encoding):
         (b"", [], "holds no examples"),
         (b"\n{", [], "line 2 of data.jsonl is not JSON"),
         (b'{"prompt": "a", "completion": 1}', [], 'needs a "prompt" and a "completion"'),
+        (
+            b'{"text": "a"}\n{"prompt": "a", "completion": "b"}',
+            [],
+            "line 2 of data.jsonl has another",
+        ),
         (LINES[0].encode("utf-16"), [], "--encoding"),
         (b"", ["--data", "missing.jsonl"], "missing.jsonl"),
         (b"", ["--output", "."], "would be overwritten"),

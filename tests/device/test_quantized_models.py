@@ -54,3 +54,14 @@ def test_a_4_bit_model_trains_generates_and_merges_as_its_float_twin_does():
     expected = twin.generate(**inputs, max_new_tokens=6)
     for make in (lambda: model.to("vulkan"), model.merge_and_unload):
         assert torch.equal(make().generate(**on_device(inputs), max_new_tokens=6).cpu(), expected)
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_device_map_that_spills_is_named_as_the_cause(tmp_path, is_quantized):
+    model = decoder()[0]
+    (hf.quantize(model) if is_quantized else model).save_pretrained(tmp_path)
+    options = {} if is_quantized else {"quantization_config": hf.QuantizationConfig()}
+    parts = "lm_head", "model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb"
+    places = dict.fromkeys(parts, "vulkan") | {"model.layers.1": "cpu"}
+    with pytest.raises(RuntimeError, match=r"layers\.1.*offloaded.*pass a device_map"):
+        type(model).from_pretrained(tmp_path, device_map=places, **options)

@@ -1,8 +1,10 @@
 """TRL's trainers on the device, against TRL's own code on the CPU."""
 
 import copy
+import gc
 import importlib
 import types
+import weakref
 
 import peft
 import pytest
@@ -111,6 +113,7 @@ def assert_same_history(found, expected, tolerance=1e-3):
         *((kind, "llama", each) for kind in KINDS for each in (None, {"bits": 4})),
         ("SFT", "llama", {"bits": 8}),
         ("SFT", "llama", {"bits": 4, "skip": ()}),
+        ("SFT", "llama", {"bits": 8, "skip": ()}),
         ("GRPO", "gemma3_text", None),
     ],
 )
@@ -119,7 +122,7 @@ def test_a_trainer_logs_what_it_does_on_the_cpu(
 ):
     model = tiny_model(family, **({"final_logit_softcapping": 2.0} if family != "llama" else {}))
     on_cpu = copy.deepcopy(hf.quantize(model, **quantization) if quantization else model)
-    is_int8 = quantization == {"bits": 8}
+    is_int8 = quantization and quantization["bits"] == 8
     if quantization and not is_int8:
         hf.dequantize(on_cpu)
     expected = history(kind, on_cpu, tmp_path, use_cpu=True)
@@ -135,6 +138,23 @@ def test_trls_default_of_bfloat16_autocast(tmp_path):
     found = history("SFT", model, tmp_path, bf16=True)
     assert [row["loss"] for row in found] == pytest.approx([row["loss"] for row in expected], 1e-2)
     assert len(history("GRPO", hf.optimize(tiny_model()), tmp_path, bf16=True)) == 3
+
+
+def test_a_model_that_has_trained_and_generated_is_freed(tmp_path):
+    model = hf.optimize(tiny_model())
+    history("SFT", model, tmp_path)
+    model.eval().generate(torch.tensor([[5, 6]], device="vulkan"), max_new_tokens=3)
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_padded_head_is_scored_up_to_its_vocabulary():
+    hidden, weight, targets = torch.randn(3, 8), torch.randn(9, 8), torch.arange(3)
+    rest = None, targets.to("vulkan"), 1.0, 4, None, 1.0, ("log_probs",), None, None, 7
+    found = _trl.fused_scores(hidden.to("vulkan"), weight.to("vulkan"), *rest)[0]
+    torch.testing.assert_close(found.cpu(), (hidden @ weight[:7].t()).log_softmax(1).diagonal())
 
 
 def test_loss_options_get_a_warning(tmp_path):
@@ -177,4 +197,4 @@ def test_a_trl_that_has_changed_gets_a_warning_and_its_own_code(change):
 
 def test_a_trl_without_the_function_gets_a_warning():
     with pytest.warns(UserWarning, match="does not exist"):
-        _trl.adapt_trl(types.SimpleNamespace())
+        _trl.warn_unless_adapted(types.SimpleNamespace())

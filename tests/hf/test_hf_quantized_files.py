@@ -16,6 +16,7 @@ from placement import same_bits
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
+from benchmarks.device.llama_cpp import write_gguf
 from gpuops.hf import QuantizationConfig, dequantize, quantize
 from gpuops.nn import Int4Linear, Int8Linear
 
@@ -245,3 +246,56 @@ def test_a_float16_t5_keeps_the_layer_that_would_overflow(tmp_path):
     )
     mlp = model.encoder.block[0].layer[1].DenseReluDense
     assert isinstance(mlp.wi, Int4Linear) and mlp.wo.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize("skip", [(), ("down_proj",)])
+def test_a_head_gets_8_bits_beside_layers_of_4(tmp_path, skip):
+    (model := tiny_model()).save_pretrained(tmp_path)
+    config = QuantizationConfig(bits=4, skip=skip)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
+    for each in loaded, quantize(model, bits=4, skip=skip):
+        assert type(each.lm_head) is Int8Linear and each.lm_head.rotation
+        assert type(each.model.layers[0].mlp.up_proj) is Int4Linear
+
+
+def change_stored(folder, key, change):
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    tensors[key] = change(tensors[key]).clone()
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    "key", ["model.norm.weight", "model.embed_tokens.weight", "lm_head.weight"]
+)
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_float_tensor_of_another_shape_is_named(tmp_path, caplog, key, is_quantized):
+    (quantize(tiny_model()) if is_quantized else tiny_model()).save_pretrained(tmp_path)
+    change_stored(tmp_path, key, lambda tensor: tensor[:1])
+    options = {} if is_quantized else {"quantization_config": QuantizationConfig()}
+    transformers.logging.get_logger().addHandler(caplog.handler)
+    try:
+        with pytest.raises(RuntimeError) as caught:
+            AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    finally:
+        transformers.logging.get_logger().removeHandler(caplog.handler)
+    assert key in str(caught.value) + caplog.text  # newer transformers reports it itself
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_4_bit_scale_that_is_not_finite_is_named(tmp_path, value):
+    quantize(tiny_model(), bits=4).save_pretrained(tmp_path)
+    change_stored(tmp_path, "model.layers.0.mlp.up_proj.scale", lambda each: each.fill_(value))
+    with pytest.raises(RuntimeError, match=r"(?s)mlp.up_proj.*expected scale to be finite"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_model_that_was_expanded_from_gguf_is_quantized(tmp_path):
+    config = tiny_model(hidden_size=32, intermediate_size=32, head_dim=16).config
+    write_gguf(tmp_path / "model.gguf", config, "Q8_0")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="model.gguf")
+    tokens = make_batch()["input_ids"]
+    expected = model(tokens).logits
+    quantize(model).save_pretrained(tmp_path / "int8")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "int8")
+    assert type(loaded.model.layers[0].mlp.up_proj) is Int8Linear
+    assert_close(loaded(tokens).logits, expected, rtol=0, atol=0.02 * expected.abs().max().item())

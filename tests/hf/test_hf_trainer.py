@@ -1,6 +1,7 @@
 import contextlib
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
@@ -14,7 +15,7 @@ from hf_models import (
 from torch.testing import assert_close
 
 import gpuops
-from gpuops.hf import patch_loss
+from gpuops.hf import dequantize, patch_loss, quantize
 
 pytestmark = pytest.mark.filterwarnings("error:patch_loss")
 WITHHELD = "patch_loss: the model got no labels.*have no effect"
@@ -96,3 +97,26 @@ def test_the_patch_outlives_mixed_precision_training(make_trainer, device):
     assert loss == pytest.approx(expected, rel=torch.finfo(torch.bfloat16).eps)
     unwrapped = Accelerator(cpu=device == "cpu").unwrap_model(model, keep_fp32_wrapper=False)
     assert unwrapped(**make_batch(device)).logits is None
+
+
+def test_evaluation_without_metrics_makes_no_logits(make_trainer):
+    model, seen = tiny_model(), []
+    expected = make_trainer(copy.deepcopy(model)).evaluate()["eval_loss"]
+    patch_loss(model).register_forward_hook(lambda *call: seen.append(call[-1].logits))
+    trainer = make_trainer(model)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    assert seen == [None] * 2
+    assert trainer.predict(trainer.eval_dataset).predictions.shape[:2] == (12, 7)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantized_model_trains_only_with_adapters(make_trainer, bits):
+    model = quantize(tiny_model(), bits=bits)
+    with pytest.raises(ValueError, match="cannot perform fine-tuning on purely quantized models"):
+        make_trainer(model)
+    make_trainer(dequantize(copy.deepcopy(model)))
+    peft.prepare_model_for_kbit_training(model)
+    assert model.is_gradient_checkpointing
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    make_trainer(model).train()
+    assert all(each.any() for name, each in model.named_parameters() if "lora_B" in name)

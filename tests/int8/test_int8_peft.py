@@ -75,3 +75,9 @@ def test_the_head_of_a_classifier_trains():
     model = peft.get_peft_model(quantize(classifier), peft.LoraConfig(task_type="SEQ_CLS"))
     model(make_batch()["input_ids"], labels=torch.tensor([0, 1, 0])).loss.backward()
     assert classifier.score.modules_to_save["default"].weight.grad.any()
+
+
+def test_dora_is_refused_by_name_in_4_bits_too():
+    config = peft.LoraConfig(target_modules=["up_proj"], use_dora=True)
+    with pytest.raises(RuntimeError, match=r"Int4Linear: .* so a DoRA adapter is refused"):
+        peft.get_peft_model(quantize(tiny_model(), bits=4), config)

@@ -1,5 +1,6 @@
 """Runs a model's own forward, with a fused loss in place of its head and its loss function."""
 
+import threading
 import warnings
 from functools import partial
 from typing import Any
@@ -11,7 +12,15 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 import gpuops
 from gpuops.hf._architectures import Architecture, decoder_of
+from gpuops.hf._stock_code import is_as_shipped
 from gpuops.hf._subclass import has_hooks
+
+
+class Evaluation(threading.local):
+    wants_logits = True  # except while the Trainer evaluates with no metrics
+
+
+EVALUATION = Evaluation()
 
 
 class WithFusedLoss:
@@ -64,8 +73,9 @@ def forward_with_loss(
     return_dict = inputs.get("return_dict")
     inputs["return_dict"] = True
     if return_logits is None:
-        # Only the Trainer counts items in eval mode, and it does not say whether it has metrics.
-        return_logits = not model.training and inputs.get("num_items_in_batch") is not None
+        # Only the Trainer counts items in eval mode.
+        is_evaluation = not model.training and inputs.get("num_items_in_batch") is not None
+        return_logits = is_evaluation and EVALUATION.wants_logits
 
     runs_head = return_logits or head_must_run(model.lm_head)
     if not runs_head:
@@ -151,7 +161,7 @@ def head_must_run(head: Any) -> bool:
     """Whether the head does more than F.linear. Asked on each call: adapters can come later."""
     if type(head).forward is not torch.nn.Linear.forward:
         reason = f"is a {type(head).__module__}.{type(head).__name__}"
-    elif "forward" in vars(head):
+    elif "forward" in vars(head) or not is_as_shipped(torch.nn.Linear):
         reason = "has a wrapped forward"
     elif type(head.weight) not in (torch.nn.Parameter, Tensor):
         reason = f"has a {type(head.weight).__name__} for a weight"

@@ -56,6 +56,12 @@ class QuantizationConfig(QuantizationConfigMixin):
         return (config, kwargs) if return_unused_kwargs else config
 
 
+def method_of(model: Any) -> str | None:
+    """The name of the method that the model's config says it was quantized by."""
+    settings = getattr(getattr(model, "config", None), "quantization_config", None)
+    return None if settings is None else dict(settings).get("quant_method", "another method")
+
+
 def as_names(names: Iterable[str] | None) -> tuple[str, ...] | None:
     if names is None:
         return None

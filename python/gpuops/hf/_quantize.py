@@ -7,8 +7,8 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from gpuops.hf._layer_choice import choose_layers
-from gpuops.hf._quantization_config import METHODS, QuantizationConfig
-from gpuops.hf._swap_layers import dequantize_layers, quantize_layers
+from gpuops.hf._quantization_config import METHODS, QuantizationConfig, method_of
+from gpuops.hf._swap_layers import dequantize_layers, quantize_layers, record_in_config
 
 Model = TypeVar("Model", bound=Module)
 
@@ -29,7 +29,7 @@ def quantize(
 
     Args:
         model: A transformers model, not yet wrapped or given adapters.
-        bits: 8 makes the layers `Int8Linear`, and 4 makes them `Int4Linear`.
+        bits: 8 makes the layers `Int8Linear`, and 4 makes all but the task heads `Int4Linear`.
         group_size: With 4 bits, the number of weights that share a scale.
         skip: The layers to leave as they are. By default the task heads: all that lies outside the
             base model, and poolers.
@@ -39,7 +39,11 @@ def quantize(
     """
     config = QuantizationConfig(bits=bits, group_size=group_size, skip=skip, rotate=rotate)
     check_model(model)
+    quantizer = getattr(model, "hf_quantizer", None) if is_expanded(model) else None
     quantize_layers(model, choose_layers(model, config))
+    if quantizer is not None:
+        quantizer.remove_quantization_config(model)
+        record_in_config(model)
     return model
 
 
@@ -74,12 +78,14 @@ def check_model(model: Any) -> None:
             f"quantize: {adapted[0]} of this {type(model).__name__} has an adapter; "
             "merge the adapters first, or add them after quantizing"
         )
-    settings = getattr(model.config, "quantization_config", None)
-    if (
-        settings is not None
-        and (method := dict(settings).get("quant_method")) not in METHODS.values()
-    ):
+    if (method := method_of(model)) not in (None, *METHODS.values()) and not is_expanded(model):
         raise TypeError(
             f"quantize: this {type(model).__name__} is already quantized by {method}; "
             "start from the float checkpoint"
         )
+
+
+def is_expanded(model: Any) -> bool:
+    """transformers may leave a GGUF file's settings on a model whose weights it has made float."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    return method_of(model) == "gguf" and not getattr(quantizer, "packed_modules", None)

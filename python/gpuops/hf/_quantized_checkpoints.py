@@ -40,6 +40,7 @@ class Loader(HfQuantizer):
         self.at_once = {f"{name}.weight" for name in names}
         if self.pre_quantized:
             install_layers(model, empty_layers(model, config))
+        self.shapes = float_shapes(model)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         """For a quantized layer, this leaves the check of shapes to it, as its error says more."""
@@ -53,13 +54,24 @@ class Loader(HfQuantizer):
         if param_name not in self.at_once:
             return param.element_size()
         config = self.quantization_config
-        return 0.5 + 2 / config.group_size if config.bits == 4 else 1.125
+        maker: Any = self.waiting.get(param_name.removesuffix(".weight"))
+        is_int4 = config.bits == 4 and (maker is None or "group_size" in maker.keywords)
+        return 0.5 + 2 / config.group_size if is_int4 else 1.125
 
     def get_quantize_ops(self) -> "QuantizeOnLoad":
         return QuantizeOnLoad(self)
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> None:
         # transformers has assigned the tensors unchecked, and filled missing ones with garbage.
+        for key, shape in float_shapes(model).items():
+            if shape != self.shapes.get(key, shape):
+                raise RuntimeError(
+                    f"gpuops: expected {key} to be {self.shapes[key]}, got {shape}; the checkpoint "
+                    "does not fit its config, so restore its files"
+                )
+        for name, layer in quantized_layers(model).items():
+            if getattr(getattr(layer, "_hf_hook", None), "offload", False):
+                raise offloaded(name)
         for name, layer in quantized_layers(model).items():
             check_and_settle(name, layer)
         for name in self.waiting:
@@ -95,6 +107,16 @@ class QuantizeOnLoad(ConversionOps):
         return {key: value for key, value in input_dict.items() if key not in self.loader.at_once}
 
 
+def float_shapes(model: Any) -> dict[str, list[int]]:
+    """Of all but the packed weights, which their layers check."""
+    return {
+        f"{name}.{field}".lstrip("."): list(tensor.shape)
+        for name, module in model.named_modules()
+        for field, tensor in (module._parameters | module._buffers).items()
+        if tensor is not None and (field == "bias" or not isinstance(module, QuantizedLinear))
+    }
+
+
 def swap_in(model: Any, name: str, weight: Tensor, from_float: FromFloat) -> None:
     empty = model.get_submodule(name)
     layer = from_float(as_linear(empty, weight, None))
@@ -127,8 +149,8 @@ def empty_layers(model: Any, config: QuantizationConfig) -> dict[str, QuantizedL
 
 def offloaded(name: str) -> RuntimeError:
     return RuntimeError(
-        f"gpuops: {name} is quantized and must stay resident, but it is offloaded; "
-        "pass a device_map that holds the whole model"
+        f"gpuops: {name} is quantized and must stay resident, but it is offloaded to the CPU or "
+        "the disk; pass a device_map that holds the whole model"
     )
 
 

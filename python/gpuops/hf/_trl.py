@@ -33,6 +33,7 @@ def fused_scores(
     outputs: tuple[str, ...] = OPTIONAL_OUTPUTS,
     support_ids: Tensor | None = None,
     score_ids: Tensor | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
     """Has the parameters and the results of TRL's function."""
     head = weight._source() if isinstance(weight, GuardedCodes) else None
@@ -41,6 +42,8 @@ def fused_scores(
 
     def score(hidden: Tensor, bias: Tensor | None) -> tuple[Tensor | None, ...]:
         matrix = weight if head is None else head.dequantize(hidden.dtype)  # type: ignore[operator]
+        if vocab_size is not None:
+            matrix, bias = matrix[:vocab_size], None if bias is None else bias[:vocab_size]
         if not torch.is_autocast_enabled(hidden.device.type):
             matrix, bias = matrix.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         scores = gpuops.linear_log_probs(
@@ -75,13 +78,21 @@ class FusedScores:
     def apply(self, *arguments: Any, **keywords: Any) -> Any:
         hidden = arguments[0] if arguments else None
         on_device = isinstance(hidden, Tensor) and hidden.device.type == "vulkan"
-        if not on_device or keywords or not is_as_known(self.own):
-            return self.own.apply(*arguments, **keywords)
-        given = inspect.signature(fused_scores).bind(*arguments).arguments
-        names_tokens = given.get("support_ids") is not None or given.get("score_ids") is not None
-        if names_tokens or not {*given.get("outputs", ())} <= {"log_probs", *OPTIONAL_OUTPUTS}:
-            return self.own.apply(*arguments)
-        return fused_scores(*arguments)
+        if on_device and not keywords and is_as_known(self.own) and can_fuse(arguments):
+            return fused_scores(*arguments)
+        return self.own.apply(*(as_matrix(each, hidden) for each in arguments), **keywords)
+
+
+def can_fuse(arguments: tuple[Any, ...]) -> bool:
+    given = inspect.signature(fused_scores).bind(*arguments).arguments
+    names_tokens = given.get("support_ids") is not None or given.get("score_ids") is not None
+    return not names_tokens and {*given.get("outputs", ())} <= {"log_probs", *OPTIONAL_OUTPUTS}
+
+
+def as_matrix(argument: Any, hidden: Any) -> Any:
+    """TRL's own code multiplies by a head's weight, which in a quantized one is codes."""
+    head: Any = argument._source() if isinstance(argument, GuardedCodes) else None
+    return argument if head is None else head.dequantize(hidden.dtype)
 
 
 def parameters_of(function: Any) -> list[tuple[str, Any]]:
@@ -104,14 +115,15 @@ def results_on_a_sample(apply: Any, device: str) -> list[Tensor | None]:
 @functools.cache
 def is_as_known(own: Any) -> bool:
     """Whether TRL's function takes the same arguments as ours, and computes the same."""
-    if parameters_of(own.forward)[1:] != parameters_of(fused_scores):
+    # TRL 1.20 lacks the last.
+    if parameters_of(own.forward)[1:] not in (ours := parameters_of(fused_scores), ours[:-1]):
         warn_of_change("has other parameters")
         return False
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("vulkan", enabled=False):
-        ours = results_on_a_sample(fused_scores, "vulkan")
+        fused = results_on_a_sample(fused_scores, "vulkan")
         try:
             theirs = results_on_a_sample(own.apply, "cpu")
-            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(fused, theirs, rtol=1e-4, atol=1e-4)
         except Exception as error:  # a function that has changed may fail in any way
             warn_of_change(f"gives other results ({str(error).splitlines()[0]})")
             return False
@@ -121,7 +133,7 @@ def is_as_known(own: Any) -> bool:
 def warn_of_change(change: str) -> None:
     warnings.warn(
         f"use_vulkan: in TRL {sys.modules['trl'].__version__}, {FUNCTION} {change}. TRL's own code "
-        "computes the log-probabilities instead, more slowly. gpuops is tested with TRL 1.20.",
+        "computes the log-probabilities instead, more slowly. gpuops is tested with TRL 1.21.",
         stacklevel=2,
     )
 
@@ -129,7 +141,10 @@ def warn_of_change(change: str) -> None:
 def adapt_trl(utils: Any) -> None:
     if hasattr(utils, FUNCTION):
         setattr(utils, FUNCTION, FusedScores(getattr(utils, FUNCTION)))
-    else:
+
+
+def warn_unless_adapted(utils: Any) -> None:
+    if not hasattr(utils, FUNCTION):
         warn_of_change("does not exist")
 
 

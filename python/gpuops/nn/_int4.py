@@ -35,6 +35,27 @@ class Int4Form(StoredForm):
                 "make the layer with the checkpoint's group_size"
             )
 
+    def damage(self, packed: list[Tensor], columns: int) -> str:
+        return damage_in(packed[0], packed[1])
+
+
+def damage_in(codes: Tensor, scale: Tensor) -> str:
+    """Quantizing gives a group that is not finite a scale of NaN, and codes of 0. TorchScript runs
+    this too."""
+    if scale.is_meta or codes.is_meta:
+        return ""
+    scale = readable(scale.detach())
+    if bool(scale.isfinite().all()):
+        return ""
+    has_codes = readable(codes).ne(0).any(2).to(scale.device)
+    damaged = (scale.isinf() | (scale.isnan() & has_codes)).nonzero()
+    if damaged.numel() == 0:
+        return ""
+    return (
+        f"expected scale to be finite, got NaN or infinity in row {int(damaged[0, 0])}; the weight "
+        "is damaged, so restore it or quantize the float layer again"
+    )
+
 
 def check_group_size(caller: str, group_size: int) -> None:
     if type(group_size) is not int or group_size not in range(16, 1025, 16):
@@ -142,6 +163,9 @@ class Int4Linear(QuantizedLinear):
         else:
             codes, scale, bias, self.format, self.training = state
             self._stamp, self._stamped_format = None, None
+            damage = damage_in(codes, scale)
+            if damage != "":
+                raise ValueError("Int4Linear: " + damage)
             self.weight = kept(codes)  # type: ignore[misc]
             self.scale = kept(scale)
             # TorchScript decides this from the attribute's type, which is Tensor or None.

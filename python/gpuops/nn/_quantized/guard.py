@@ -101,7 +101,7 @@ def check_use(name: str, codes: GuardedCodes, operands: list[Tensor], out: Any) 
     others = [unguarded(each) for each in operands if each is not codes]
     if any(other.dim() > 0 and other.shape != shape for other in others):
         raise not_a_matrix(codes._form, name)
-    # DoRA reshapes its update to the codes' shape, as it would for a convolution.
+    # A float tensor may have been reshaped to the codes' shape, as for a convolution.
     if any(
         not isinstance(each, GuardedCodes) and each.dim() > 0 and each.is_floating_point()
         for each in operands
@@ -160,23 +160,3 @@ def guarded(buffer: Tensor, layer: Module, form: StoredForm) -> Tensor:
 
 def unguarded(value: Any) -> Any:
     return value._plain if isinstance(value, GuardedCodes) else value
-
-
-def refuse_peft_wrappers(parent: Module, name: str, child: Module | None) -> None:
-    """Two kinds of PEFT wrapper touch no code, so the one sign is that they adopt the layer.
-
-    modules_to_save would pass over the codes, which are a buffer. LoHa and LoKr take their shape.
-    """
-    if name not in ("original_module", "base_layer") or child is None:
-        return
-    kinds = {kind.__name__ for kind in type(parent).__mro__}
-    for layer in child.modules():
-        if not isinstance(codes := getattr(layer, "weight", None), GuardedCodes):
-            continue
-        if "ModulesToSaveWrapper" in kinds:
-            raise not_trainable(codes._form, f"PEFT's modules_to_save, which includes {layer},")
-        if "LycorisLayer" in kinds:
-            raise not_a_matrix(codes._form, "a LoHa or LoKr adapter")
-
-
-torch.nn.modules.module.register_module_module_registration_hook(refuse_peft_wrappers)

@@ -229,9 +229,14 @@ class QuantizedLinear(torch.nn.Linear):
             return
         if not local_metadata.get("assign_to_params_buffers", False):
             state_dict.update({prefix + name: readable(value) for name, value in stored.items()})
-            # A state dict taken earlier holds a GPU layer's own memory, and must keep its values.
+            # An earlier state dict holds a CUDA layer's own memory, and must keep its values. A
+            # graph holds a device layer's memory and its setting, and notices only a freed tensor.
+            format_ = stored.get("format", self.format)
+            is_other = not format_.is_meta and setting_of(format_) != setting
             for tensor in (getattr(self, name) for name in stored):
-                if tensor is not None and not (tensor.is_cpu or tensor.is_meta):
+                if tensor is not None and (
+                    tensor.is_cuda or (is_other and tensor.device.type == "vulkan")
+                ):
                     tensor.data = resident_copy(tensor.detach())
         elif "format" in stored:
             # The other fields may be copied to make them resident, so this one must not be shared.
