@@ -1,8 +1,8 @@
 SHELL := bash
 ACTIVATE := . .venv/bin/activate &&
 
-.PHONY: setup demo test test-wide test-transformers test-debian test-vendors test-portability \
-	test-install lint format benchmark clean
+.PHONY: setup demo test test-wide test-transformers test-torch-newest test-debian test-vendors \
+	test-portability test-install lint format benchmark clean
 
 setup:
 	scripts/setup
@@ -18,6 +18,9 @@ test-wide: setup
 
 test-transformers: setup
 	$(ACTIVATE) scripts/test-transformers
+
+test-torch-newest: setup
+	$(ACTIVATE) scripts/test-torch-newest
 
 test-debian: setup
 	$(ACTIVATE) scripts/test-debian

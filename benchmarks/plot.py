@@ -38,7 +38,6 @@ WHOLE_MODELS = {
     "Decoding it in int8": "decode 1B (optimized int8)",
     "Decoding it in 4 bits": "decode 1B (optimized int4)",
     "Its 512-token prompt": "prompt 1B (optimized)",
-    "The same length again": "prompt 1B (optimized)",
     "Its 4096-token prompt": "long prompt 1B (optimized)",
 }
 LOSS_CUDA = "loss cuda 8192x128256 bfloat16"

@@ -36,7 +36,7 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
         add(title, measure, workload, ["", *ours, int4])
     if device == "cpu":
         return {
-            title: each for title, each in found.items() if not re.search(r"\(|long|new", title)
+            title: each for title, each in found.items() if not re.search(r"\(|long", title)
         }
     # Liger changes transformers' own functions, so it comes after the stock models.
     for name in ["small Llama", "1B LoRA"] if not ours and find_spec("liger_kernel") else []:

@@ -1,7 +1,6 @@
 """The ops under TorchScript, torch.compile, torch.export and opcheck."""
 
 import io
-from functools import partial
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from attention_reference import assert_attention, attention_reference
 from int8_reference import assert_linear, check_packed
 from linear_reference import assert_gradients, head, linear_reference
 from loss_reference import FORMS, assert_gradient, assert_loss, problem, reference
-from placement import PLACEMENTS, host, same_bits
+from placement import host, same_bits
 
 import gpuops
 
@@ -20,9 +19,7 @@ OPTIONS = {"label_smoothing": 0.1, "z_loss": 1e-3, "softcap": 8.0, "logit_scale"
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler(monkeypatch):
-    if "vulkan" in PLACEMENTS:
-        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+def fresh_compiler():
     torch.compiler.reset()
     # Cached graphs would not notice a rebuilt library, and probing the CPU takes half a minute.
     with torch._inductor.config.patch({"fx_graph_cache": False, "cpp.vec_isa_ok": False}):
