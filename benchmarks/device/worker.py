@@ -35,9 +35,7 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
         measure = partial(models.generate, count=min(count, 4) if small else count)
         add(title, measure, workload, ["", *ours, int4])
     if device == "cpu":
-        return {
-            title: each for title, each in found.items() if not re.search(r"\(|long", title)
-        }
+        return {title: each for title, each in found.items() if not re.search(r"\(|long", title)}
     # Liger changes transformers' own functions, so it comes after the stock models.
     for name in ["small Llama", "1B LoRA"] if not ours and find_spec("liger_kernel") else []:
         add(f"train {name}", models.train, models.TRAINING[name], ["Liger"])

@@ -50,7 +50,7 @@ class Collector:
         self.tokens, self.ended = [], False
 
     def put(self, tokens):
-        self.tokens.append(tokens.view(2, -1))
+        self.tokens.append(tokens.view(len(tokens), -1))
 
     def end(self):
         self.ended = True
@@ -58,8 +58,10 @@ class Collector:
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 @pytest.mark.parametrize("last", [0, 3, 6])
-def test_the_end_of_a_text_is_found_late_but_leaves_no_trace(family, last):
-    (model, reference), inputs = pair(family), prompt()
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_end_of_a_text_is_found_late_but_leaves_no_trace(family, last, batch):
+    model, reference = pair(family)
+    inputs = {name: tensor[:batch] for name, tensor in prompt().items()}
     ends = reference.generate(**inputs, max_new_tokens=7)[:, 7 + last].tolist()
     options = {"eos_token_id": ends, "return_dict_in_generate": True, "output_scores": True}
     streamer, expected = Collector(), reference.generate(**inputs, max_new_tokens=7, **options)

@@ -5,11 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, PrefixConstrainedLogitsProcessor
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    PrefixConstrainedLogitsProcessor,
+    StoppingCriteriaList,
+)
 from transformers.cache_utils import DynamicCache
 
 from gpuops.hf._cache import ResidentCache
-from gpuops.hf._late_stop import LateStopCheck
+from gpuops.hf._late_stop import LateStopCheck, needs_only_the_last_token
 from gpuops.hf._loan import is_the_users
 from gpuops.hf._replay import Decoder
 from gpuops.hf._stock_code import is_foreign
@@ -36,7 +41,12 @@ def sample(model: Any, stock_loop: Any, input_ids: Tensor, **arguments: Any) -> 
     decoder, loop = Decoder(model, name, config.max_length, may_change), stock_loop
     # One more step may follow the last, which the user's own code should not see.
     if not may_change and not arguments.get("synced_gpus"):
-        stop_check: Any = partial(LateStopCheck, decoder)
+        criteria = None
+        # A lone text is never padded, so the GPU need not know of its end. That spares ten kernels.
+        if len(input_ids) == 1 and needs_only_the_last_token(arguments["stopping_criteria"]):
+            criteria = arguments["stopping_criteria"]
+            arguments["stopping_criteria"] = StoppingCriteriaList()
+        stop_check: Any = partial(LateStopCheck, decoder, criteria)
         stop_check.is_supported = lambda *_, **__: True
         loop = rebound(stock_loop, DeferredStopCheck=stop_check)
     with torch.accelerator.device_index(model.device.index):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
 from gpuops._native import ops
 from gpuops.hf._replay import Decoder
@@ -12,15 +13,31 @@ from gpuops.hf._replay import Decoder
 POSITION_LIMITS = ("max_position_embeddings", "original_max_position_embeddings")
 
 
-class LateStopCheck:
-    """Has the interface of transformers' `DeferredStopCheck`, whose copies would wait here."""
+def needs_only_the_last_token(criteria: StoppingCriteriaList) -> bool:
+    return all(type(each) in (EosTokenCriteria, MaxLengthCriteria) for each in criteria)
 
-    def __init__(self, decoder: Decoder, _: Tensor, max_length: int | None, *rest: Any) -> None:
+
+class LateStopCheck:
+    """Has the interface of transformers' `DeferredStopCheck`, whose copies would wait here.
+
+    It applies `criteria` itself, on the host, if it has been given them in place of the loop.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        criteria: StoppingCriteriaList | None,
+        _: Tensor,
+        max_length: int | None,
+        *rest: Any,
+    ) -> None:
         self.decoder = decoder
+        self.criteria = criteria
         self.streamer = rest[-1]
-        self.pending: deque[tuple[Tensor, torch.Event]] = deque()
+        self.pending: deque[tuple[Tensor, torch.Event, int]] = deque()
         # From this length on, a step too many would be wasted, would fail or would drop the cache.
         config = decoder.model.config.get_text_config()
+        max_length = max_length if criteria is None else criteria.max_length
         limits = max_length, *(getattr(config, name, None) for name in POSITION_LIMITS)
         self.last_length = min((limit for limit in limits if limit and limit > 0), default=2**63)
 
@@ -34,20 +51,27 @@ class LateStopCheck:
         return not is_full and max(length, needed) < self.last_length
 
     def __call__(self, unfinished: Tensor, tokens: Tensor, length: int) -> bool:
-        wanted = unfinished if self.streamer is None else torch.cat([unfinished, tokens])
+        wanted = tokens
+        if self.criteria is None:
+            wanted = unfinished if self.streamer is None else torch.cat([unfinished, tokens])
         report = ops._start_download.default(wanted)
         arrived = torch.Event(tokens.device)
         arrived.record()
-        self.pending.append((report, arrived))
+        self.pending.append((report, arrived, length))
         lead = int(self.may_run_ahead(length))
         while len(self.pending) > lead:
-            report, arrived = self.pending.popleft()
+            report, arrived, length = self.pending.popleft()
             arrived.synchronize()
             if self.streamer is not None:
-                self.streamer.put(report[len(tokens) :].clone())
-            if not any(report.tolist()[: len(tokens)]):
+                self.streamer.put(report[-len(tokens) :].clone())
+            if self.is_over(report[: len(tokens)], length):
                 return True
         return False
+
+    def is_over(self, report: Any, length: int) -> bool:
+        if self.criteria is None:
+            return not any(report.tolist())
+        return any(each(report.expand(1, length), None) for each in self.criteria)
 
     def finish(self) -> int:
         """How many steps came after the last."""

@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from gpuops.hf._cache import ResidentCache, ResidentLayer, capacity_for
 from gpuops.hf._make_cache import CachedModel
+from gpuops.nn import KVCache
 
 # A new cache has room for at most so many new tokens, and grows if more come.
 FIRST_ROOM = 2048
@@ -42,9 +44,9 @@ class Loan:
         for index, layer in enumerate(lender.layers):
             layers.append(model.new_layer(index, batch, capacity))
             if held := layer.get_seq_length():
-                keys, values = layer.keys.transpose(1, 2), layer.values.transpose(1, 2)
-                format_ = torch.tensor([1, held], device="cpu")
-                layers[-1].store._restore({"format": format_, "keys": keys, "values": values})
+                fill(
+                    layers[-1].store, layer.keys.transpose(1, 2), layer.values.transpose(1, 2), held
+                )
                 if not is_the_users(lender):
                     layer.keys = layer.values = None
         self.cache = ResidentCache(layers)
@@ -54,6 +56,14 @@ class Loan:
         for layer in self.lender.layers:
             overwrite(layer, self.cache.layers.pop(0))
         return self.lender
+
+
+def fill(store: KVCache, keys: Tensor, values: Tensor, length: int) -> None:
+    if keys.size(1) == length and keys.device == store.k_cache.device:
+        store.update(keys, values)
+    else:  # a sliding layer keeps only its last tokens
+        format_ = torch.tensor([1, length], device="cpu")
+        store._restore({"format": format_, "keys": keys, "values": values})
 
 
 def overwrite(layer: Any, source: ResidentLayer) -> None:

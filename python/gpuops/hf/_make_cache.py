@@ -12,6 +12,7 @@ from gpuops.hf._architectures import BY_DECODER, Architecture, decoder_of, stock
 from gpuops.hf._attention import IMPLEMENTATIONS, selected_for_now
 from gpuops.hf._cache import ResidentCache, ResidentLayer, store_for
 from gpuops.hf._config import unshare_config
+from gpuops.hf._subclass import modules_in
 from gpuops.nn._kv_cache.checks import check_size
 
 CURE = "use transformers' own cache"
@@ -120,7 +121,10 @@ def attention_modules(name: str, decoder: Any, wanted: str) -> list[Any]:
             raise TypeError(
                 f"make_cache: this {name} has {setting} set, which is not supported; {CURE}"
             )
-    found = [module for module in decoder.modules() if stock_class_name(module) == wanted]
+    modules = modules_in(decoder)
+    samples = {type(module): module for module in modules}
+    kinds = {kind for kind, module in samples.items() if stock_class_name(module) == wanted}
+    found = [module for module in modules if type(module) in kinds]
     if not all(getattr(each, "is_causal", True) for each in (config, *found)):
         raise TypeError(
             f"make_cache: this {name} has is_causal=False, which is not supported; {CURE}"

@@ -9,8 +9,8 @@ from torch.nn import Module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from gpuops.hf._stock_code import bindings_of, is_foreign
-from gpuops.hf._subclass import home_of
+from gpuops.hf._stock_code import is_foreign, present_bindings
+from gpuops.hf._subclass import home_of, modules_in
 
 
 def obstacle_in_model(model: Module) -> str | None:
@@ -22,10 +22,10 @@ def obstacle_in_model(model: Module) -> str | None:
     if modes or torch._C._len_torch_dispatch_stack():
         return "a torch function mode or dispatch mode is in force"
     methods: dict[type, set[str]] = {}
-    for module in model.modules():
+    for module in modules_in(model):
         kind, own = type(module), vars(module)
         if kind not in methods:
-            bindings = [each for base in classes_run_by(kind) for each in bindings_of(base)]
+            bindings = [each for base in classes_run_by(kind) for each in present_bindings(base)]
             if foreign := [each.name for each in bindings if is_foreign(each.value)]:
                 return f"a {kind.__name__} has a {foreign[0]} that gpuops does not know"
             methods[kind] = {each.name for each in bindings if isinstance(each.owner, type)}

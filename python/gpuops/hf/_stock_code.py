@@ -98,3 +98,8 @@ def is_as_shipped(owner: Any, name: str = "forward") -> bool:
         if getattr(space, key) is not value:
             return False
     return True
+
+
+def present_bindings(owner: Any) -> list[Binding]:
+    """`bindings_of`, which searches only if something has changed."""
+    return SHIPPED[owner, "forward"] if is_as_shipped(owner) else bindings_of(owner)

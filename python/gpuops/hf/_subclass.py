@@ -36,6 +36,17 @@ def home_of(function: Any) -> str:
     return namespace.get("__name__") or namespace.get("__package__") or ""
 
 
+def modules_in(model: Module) -> list[Module]:
+    """`Module.modules`, without the time that it takes to name each."""
+    found: dict[Module, None] = {}
+    waiting: list[Module | None] = [model]
+    while waiting:
+        if (module := waiting.pop()) is not None and module not in found:
+            found[module] = None
+            waiting += reversed(module._modules.values())
+    return list(found)
+
+
 def has_hooks(module: Module) -> bool:
     return bool(
         module._forward_pre_hooks

@@ -60,4 +60,6 @@ def resident_copy(tensor: TensorOrParameter) -> TensorOrParameter:
 
 def resident_zeros(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Made without a plain tensor of that size."""
+    if device.type == "vulkan":
+        return torch.zeros(shape, dtype=dtype, device=device)
     return resident(torch.zeros([1], dtype=dtype, device=device).expand(shape))

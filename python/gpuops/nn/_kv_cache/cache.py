@@ -101,10 +101,14 @@ class KVCache(torch.nn.Module):
         with torch.inference_mode(False):
             tensors = self._new_storage([*shape, dim], [*shape, v_dim], dtype, device)
             tensors["cursor"] = torch.zeros(3, dtype=torch.int64, device="cpu")
-            offsets = torch.zeros(shape[0], shape[2], dim, dtype=torch.float32, device=device)
-            tensors["key_offsets"] = offsets if center_keys else None
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor, persistent=False)
+            tensors["key_offsets"] = (
+                torch.zeros(shape[0], shape[2], dim, dtype=torch.float32, device=device)
+                if center_keys
+                else None
+            )
+        # register_buffer's checks would show in `generate`, which makes a cache in each call.
+        self._buffers.update(tensors)
+        self._non_persistent_buffers_set.update(tensors)
 
     def _new_storage(
         self, k_shape: list[int], v_shape: list[int], dtype: torch.dtype, device: torch.device
