@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 import torch._inductor.config
+import torchscript
 from attention_reference import assert_attention, attention_reference
 from int8_reference import assert_linear, check_packed
 from linear_reference import assert_gradients, head, linear_reference
@@ -34,7 +35,7 @@ def reloaded(save, load, program):
 
 
 def scripted(module, _):
-    return reloaded(torch.jit.save, torch.jit.load, torch.jit.script(module))
+    return reloaded(torchscript.save, torchscript.load, torchscript.script(module))
 
 
 def compiled(module, _):
@@ -292,13 +293,30 @@ def test_compiled_decoding_neither_recompiles_nor_copies_the_cache(place):
     assert not any("fused" in event.name or "clone" in event.name for event in profile.events())
 
 
-def test_torchscript_orders_reads_around_a_list_update():
-    @torch.jit.script
-    def growth(cache: torch.Tensor, value: torch.Tensor):
-        before = cache.sum()
-        torch.ops.gpuops.kv_cache_update([cache], [value], 1)
-        return cache.sum() - before
+def test_the_core_ops_run_from_torchscript_source(place):
+    step = torch.jit.CompilationUnit("""
+        def step(logits: Tensor, target: Tensor, cache: Tensor, value: Tensor):
+            torch.ops.gpuops.kv_cache_update(cache, value, 1)
+            packed = torch.ops.gpuops.quantize_pack_int8(value)
+            return torch.ops.gpuops.fused_cross_entropy(logits, target), packed
+    """).step
+    for _ in range(3):
+        (values, target), value = problem((6, 33)), torch.randn(2, 3, 2, 36)
+        leaf, cache = place(values).requires_grad_(), place(torch.zeros(2, 4, 2, 36))
+        loss, fields = step(leaf, place(target), cache, place(value))
+        assert_loss(loss, expected := reference(values, target))
+        assert_gradient(torch.autograd.grad(loss, leaf)[0], expected)
+        assert same_bits(cache[:, 1:], value) and not host(cache)[:, 0].any()
+        check_packed(gpuops.PackedInt8(*fields, 36), value)
 
+
+def test_torchscript_orders_reads_around_a_list_update():
+    growth = torch.jit.CompilationUnit("""
+        def growth(cache: Tensor, value: Tensor):
+            before = cache.sum()
+            torch.ops.gpuops.kv_cache_update([cache], [value], 1)
+            return cache.sum() - before
+    """).growth
     assert [growth(torch.zeros(1, 4, 1, 3), torch.ones(1, 2, 1, 3)) for _ in range(4)] == [6] * 4
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from placement import Counted
 
 import gpuops
@@ -111,7 +112,7 @@ def test_the_ops_and_modules_neither_wait_nor_copy(tune):
 
 def test_scripted_modules_give_the_cpus_results():
     layer = gpuops.nn.Int8Linear.from_float(torch.nn.Linear(64, 50))
-    model = torch.jit.script(layer), torch.jit.script(gpuops.nn.CrossEntropyLoss())
+    model = torchscript.script(layer), torchscript.script(gpuops.nn.CrossEntropyLoss())
     x, target = torch.randn(5, 64), torch.randint(50, (5,))
     expected = model[1](model[0](x), target)
     actual = model[1](model[0].to("vulkan")(x.to("vulkan")), target.to("vulkan"))

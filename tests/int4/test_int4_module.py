@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import safetensors.torch
 import torch
+import torchscript
 from int4_reference import assert_product, check_packed, documented_weight, fixture_layer
 from int8_layers import assert_same_state, snapshot
 from module_copies import ResidentReads, reloaded
@@ -51,7 +52,7 @@ def materialized(layer):
 
 
 def scripted(layer):
-    return reloaded(torch.jit.script(layer), torch.jit.save, torch.jit.load)
+    return reloaded(torchscript.script(layer), torchscript.save, torchscript.load)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded, assigned, materialized, scripted])
@@ -140,7 +141,7 @@ def from_safetensors(path):
 
 @pytest.mark.parametrize(
     ("suffix", "load"),
-    [("pt", torch.load), ("jit", torch.jit.load), ("safetensors", from_safetensors)],
+    [("pt", torch.load), ("jit", torchscript.load), ("safetensors", from_safetensors)],
 )
 def test_files_of_format_version_1_load(suffix, load):
     layer, expected = load(FIXTURES / f"int4_linear_v1.{suffix}"), snapshot(fixture_layer())

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
+import torchscript
 from int8_layers import (
     COLUMNS,
     PACKED,
@@ -115,7 +116,7 @@ def test_autocast_keeps_the_input_type(device, rotate):
 @pytest.mark.parametrize("script", [False, True])
 def test_rotating_large_float16_values_does_not_overflow(place, rows, script):
     layer = Int8Linear.from_float(torch.nn.Linear(256, ROWS).half().to(place.device), rotate=True)
-    call = torch.jit.script(layer) if script else layer
+    call = torchscript.script(layer) if script else layer
     x = place(torch.full([rows, 256], 5000.0).half()).requires_grad_()
     output = call(x)
     assert gpuops.is_resident(output) == place.resident

@@ -3,6 +3,7 @@
 import pytest
 import safetensors.torch
 import torch
+import torchscript
 import transformers
 from int8_layers import COLUMNS, assert_resident, assert_right_output, fixture_layer
 from int8_reference import check_packed
@@ -17,8 +18,8 @@ import gpuops.hf
     ("file", "load", "rotation"),
     [
         ("int8_linear_v1_unrotated.pt", torch.load, 0),
-        ("int8_linear_v1_unrotated.jit", torch.jit.load, 0),
-        ("int8_linear_v1.jit", torch.jit.load, 16),
+        ("int8_linear_v1_unrotated.jit", torchscript.load, 0),
+        ("int8_linear_v1.jit", torchscript.load, 16),
     ],
 )
 def test_a_released_layer_loads(device, file, load, rotation):

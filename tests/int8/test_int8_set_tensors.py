@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch._inductor.config
+import torchscript
 from int8_layers import COLUMNS, ROWS, assert_right_output, assert_same_state, quantized, snapshot
 from module_copies import reloaded
 from placement import same_bits
@@ -72,7 +73,7 @@ def test_an_assigned_state_dict_outlives_the_next_load():
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_rotation_follows_the_tensors(tmp_path, device, route, rotate):
     source, x = quantized(device, rotate=rotate), torch.randn(3, COLUMNS, device=device)
-    for then in (lambda m: m, copy.deepcopy, reloaded, torch.jit.script, lambda m: m.float()):
+    for then in (lambda m: m, copy.deepcopy, reloaded, lambda m: m.float(), torchscript.script):
         layer = quantized(device, rotate=not rotate)
         layer(x)
         route(layer, snapshot(source), tmp_path)
@@ -101,7 +102,7 @@ def test_functional_call_uses_the_given_rotation(device, rotate):
 
 @pytest.mark.parametrize("route", [by_loading, by_assignment, in_place])
 def test_a_scripted_layer_follows_its_tensors(tmp_path, device, route):
-    layer = reloaded(torch.jit.script(quantized(device)), torch.jit.save, torch.jit.load)
+    layer = reloaded(torchscript.script(quantized(device)), torchscript.save, torchscript.load)
     x = torch.randn(3, COLUMNS, device=device)
     for rotate in (True, False):
         source = quantized(device, rotate=rotate)
@@ -223,12 +224,12 @@ def test_a_damaged_weight_is_refused_on_every_route(tmp_path, device, kind):
                 use(layer)
     with refused():
         reloaded(layer)
-    scripted = torch.jit.script(quantized(device))
+    scripted = torchscript.script(quantized(device))
     scripted.load_state_dict(state)
     with refused():
         scripted(x)
     with refused():
-        reloaded(scripted, torch.jit.save, torch.jit.load)
+        reloaded(scripted, torchscript.save, torchscript.load)
 
 
 @pytest.mark.parametrize("symmetric", [False, True])

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
+import torchscript
 from int8_layers import (
     COLUMNS,
     PACKED,
@@ -68,7 +69,7 @@ COPIES = {
     "torch.load": reloaded,
     "pickle": lambda layer: pickle.loads(pickle.dumps(layer)),
     "deepcopy": copy.deepcopy,
-    "script": lambda layer: reloaded(torch.jit.script(layer), torch.jit.save, torch.jit.load),
+    "script": lambda layer: reloaded(torchscript.script(layer), torchscript.save, torchscript.load),
 }
 
 
@@ -175,13 +176,13 @@ def test_stored_modules_name_public_paths(make):
     module = make()
     name = type(module).__name__
     assert f"gpuops.nn\n{name}".encode() in pickle.dumps(module, protocol=2)
-    scripted = torch.jit.script(module)._c.qualified_name
+    scripted = torchscript.script(module)._c.qualified_name
     assert re.sub(r"___torch_mangle_\d+\.", "", scripted) == f"__torch__.gpuops.nn.{name}"
 
 
 @pytest.mark.parametrize(
     ("suffix", "load"),
-    [("pt", lambda path: torch.load(path, weights_only=False)), ("jit", torch.jit.load)],
+    [("pt", lambda path: torch.load(path, weights_only=False)), ("jit", torchscript.load)],
 )
 def test_released_cross_entropy_files_load(suffix, load):
     """The files were written when gpuops.nn was a single module."""

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchscript
 from attention_reference import assert_attention, attention_reference
 from kv_cache_fixtures import FIXTURES, FORMS, HELD, KINDS, empty_cache, tokens
 
@@ -11,7 +12,7 @@ import gpuops
 def load(kind, form, device):
     path = FIXTURES / f"kv_cache_{kind}_{form}"
     if form == "script.jit":
-        return torch.jit.load(path, map_location=device)
+        return torchscript.load(path, map_location=device)
     if form == "module.pt":
         return torch.load(path, map_location=device)
     cache = empty_cache(kind).to(device)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch._inductor.config
+import torchscript
 from kv_caches import Tokens, assert_resident, assert_same_state, filled, make
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -55,20 +56,20 @@ def test_jit_trace_is_refused_and_changes_nothing(call):
     cache, tokens = filled("float", "cpu")
     before = cache.state_dict()
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace would hold.*torch\.jit\.script"):
-        torch.jit.trace(Calling(cache, call), tuple(tokens[11:12]), check_trace=False)
+        torchscript.trace(Calling(cache, call), tuple(tokens[11:12]), check_trace=False)
     assert_same_state(cache.state_dict(), before)
 
 
 def test_jit_trace_of_the_cache_itself_is_refused():
     cache, tokens = filled("float", "cpu")
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace would hold"):
-        torch.jit.trace(cache, tuple(tokens[11:12]), check_trace=False)
+        torchscript.trace(cache, tuple(tokens[11:12]), check_trace=False)
 
 
 def test_a_traced_model_may_contain_a_scripted_cache(device):
     cache, tokens = make("centered", device), Tokens(lambda tensor: tensor.to(device))
-    model = Calling(torch.jit.script(cache), "attend")
-    traced = torch.jit.trace(model, tuple(tokens[:1]), check_trace=False)
+    model = Calling(torchscript.script(cache), "attend")
+    traced = torchscript.trace(model, tuple(tokens[:1]), check_trace=False)
     cache.reset()
     for position in range(6):
         tokens.check(cache, position, position + 1, attend=traced)

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loss_reference import (
@@ -233,7 +234,7 @@ def test_mistakes_are_named(form, target, options, message):
 @pytest.mark.parametrize(
     "trace",
     [
-        torch.jit.script,
+        torchscript.script,
         lambda module: pickle.loads(pickle.dumps(module)),
         lambda module: torch.compile(module, backend="aot_eager", fullgraph=True, dynamic=True),
     ],
@@ -276,7 +277,7 @@ def test_a_kernel_checks_many_resident_targets_before_anything_is_written(tune, 
     assert same_bits(placed, arranged)
 
 
-@pytest.mark.parametrize("prepare", [lambda module: module, lambda m: torch.jit.script(m)])
+@pytest.mark.parametrize("prepare", [lambda module: module, torchscript.script])
 def test_the_module_refuses_shapes_that_torch_reads_another_way(prepare):
     logits, target = torch.randn(2, 5, 5), torch.randint(5, (2, 5))
     for labels in target, logits.softmax(1):

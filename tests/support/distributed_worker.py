@@ -86,10 +86,8 @@ def split_head(place, dtype, options, weighted):
 def module_compiles():
     logits, target = problem((6, CLASSES))
     module = gpuops.nn.CrossEntropyLoss(process_group=dist.group.WORLD)
-    for wrapped in (
-        torch.jit.script(module),
-        torch.compile(module, backend="aot_eager", fullgraph=True),
-    ):
+    scripted = [torch.jit.script(module)] if hasattr(torch.jit, "script") else []
+    for wrapped in *scripted, torch.compile(module, backend="aot_eager", fullgraph=True):
         assert_loss(
             wrapped(logits[:, own_classes()].requires_grad_(), target), reference(logits, target)
         )

@@ -1,6 +1,7 @@
 """What fixtures/kv_cache_* hold. Run it to write a missing file."""
 
 import torch
+import torchscript
 from paths import FIXTURES
 
 from gpuops.nn import KVCache
@@ -22,7 +23,7 @@ KINDS = {
 FORMS = {
     "state.pt": lambda cache, path: torch.save(cache.state_dict(), path),
     "module.pt": torch.save,
-    "script.jit": lambda cache, path: torch.jit.save(torch.jit.script(cache), path),
+    "script.jit": lambda cache, path: torchscript.save(torchscript.script(cache), path),
 }
 
 

@@ -5,6 +5,7 @@ import pickle
 
 import safetensors.torch
 import torch
+import torchscript
 from attention_reference import assert_attention, attention_reference
 from module_copies import reloaded
 from placement import same_bits
@@ -88,5 +89,7 @@ COPIES = {
     "pickle": lambda cache, _: pickle.loads(pickle.dumps(cache)),
     "deepcopy": lambda cache, _: copy.deepcopy(cache),
     "inference_mode": in_inference_mode,
-    "script": lambda cache, _: reloaded(torch.jit.script(cache), torch.jit.save, torch.jit.load),
+    "script": lambda cache, _: reloaded(
+        torchscript.script(cache), torchscript.save, torchscript.load
+    ),
 }
