@@ -48,10 +48,8 @@ def load(arguments: argparse.Namespace) -> Any:
         arguments.model,
         dtype=arguments.dtype,
         device_map=arguments.device,
-        quantization_config=gpuops.hf.QuantizationConfig(bits=bits) if bits else None,
+        quantization_config=gpuops.hf.QuantizationConfig(bits=bits, skip=()) if bits else None,
     )
-    if bits:  # the head, which loses too much in 4 bits
-        gpuops.hf.quantize(model, bits=8, skip=())
     return gpuops.hf.optimize(model)
 
 
@@ -119,9 +117,14 @@ def report_speed(times: list[float], prompt_tokens: int) -> None:
     print(f"Output: {len(times) - 1} tokens{rate}")
 
 
+def tensors_of(layer: Any) -> Any:
+    """A layer of `make_cache`'s has a store, and its keys and values are only copies."""
+    return layer.store.buffers() if hasattr(layer, "store") else (layer.keys, layer.values)
+
+
 def report_memory(model: Any, cache: Any) -> None:
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    cached = sum(tensor.nbytes for layer in cache.layers for tensor in layer.store.buffers())
+    cached = sum(tensor.nbytes for layer in cache.layers for tensor in tensors_of(layer))
     vulkan = gpuops.stats()["peak_bytes_allocated"]
     unit = 1 if sys.platform == "darwin" else 1024
     process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -146,11 +146,12 @@ def test_dequantizing_gives_a_stock_model(tmp_path, bits, undo, family, skip):
     model = with_biases(family)
     kinds = kinds_of(model)
     model = saved_and_loaded(quantize(model, bits=bits, skip=skip), tmp_path / "quantized")
-    expected = model(IDS).logits
+    expected, hidden = model(IDS).logits, model.base_model(IDS)[0]
     assert undo(model) is model and kinds_of(model) == kinds
     assert not hasattr(model.config, "quantization_config")
     assert all(parameter.requires_grad for parameter in model.parameters())
-    assert_same_function(model(IDS).logits, expected, bits)
+    assert_same_function(model.base_model(IDS)[0], hidden, bits)
+    assert_same_function(model(IDS).logits, expected, 8 if skip == () else bits)
     assert_close(saved_and_loaded(model, tmp_path / "float")(IDS).logits, model(IDS).logits)
 
 

@@ -116,7 +116,7 @@ def test_a_quantized_model_trains_only_with_adapters(make_trainer, bits):
         make_trainer(model)
     make_trainer(dequantize(copy.deepcopy(model)))
     peft.prepare_model_for_kbit_training(model)
-    assert model.is_gradient_checkpointing
+    assert model.is_gradient_checkpointing and not hasattr(model, "is_loaded_in_8bit")
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
     make_trainer(model).train()
     assert all(each.any() for name, each in model.named_parameters() if "lora_B" in name)

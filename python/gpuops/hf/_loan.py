@@ -18,12 +18,13 @@ def can_lend(cache: Any, model: CachedModel) -> bool:
     """Whether a resident cache would keep the same tokens."""
     if type(cache) is not DynamicCache or cache.offloading:
         return False
+    layers: list[Any] = cache.layers
     kinds = [DynamicLayer if each is None else DynamicSlidingWindowLayer for each in model.windows]
     return (
-        list(map(type, cache.layers)) == kinds
-        and [getattr(each, "sliding_window", None) for each in cache.layers] == model.windows
-        and not any(getattr(each, "record_past", False) for each in cache.layers)
-        and len({each.get_seq_length() for each in cache.layers}) == 1
+        list(map(type, layers)) == kinds
+        and [getattr(each, "sliding_window", None) for each in layers] == model.windows
+        and not any(getattr(each, "record_past", False) for each in layers)
+        and len({each.get_seq_length() for each in layers}) == 1
     )
 
 

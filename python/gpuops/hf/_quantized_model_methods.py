@@ -1,10 +1,11 @@
-"""Teaches three methods of `PreTrainedModel` about quantized layers. Other models see no change.
+"""Teaches `PreTrainedModel` about quantized layers. Other models see no change.
 
-transformers has no hook for them. They are wrapped on the class, because a wrapper on the
+transformers has no hook for these methods. They are wrapped on the class, because a wrapper on the
 instance would keep the model alive in a cycle, and would be named in its pickles.
 """
 
 import functools
+import sys
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -61,6 +62,21 @@ def dequantize(self: Any, dtype: Any = None) -> Any:
     return self
 
 
+class QuantizedForPreparation:
+    """PEFT's `prepare_model_for_kbit_training` knows a quantized model only by bitsandbytes' flag.
+
+    Every other reader of the flag would take the layers for bitsandbytes' own. The function cannot
+    be wrapped instead, since scripts import it by name, perhaps before gpuops.
+    """
+
+    def __get__(self, model: Any, _: type | None = None) -> bool:
+        is_asked = sys._getframe(1).f_code.co_name == "prepare_model_for_kbit_training"
+        if is_asked and quantized_layers(model):
+            return True
+        raise AttributeError("is_loaded_in_8bit")
+
+
+PreTrainedModel.is_loaded_in_8bit = QuantizedForPreparation()  # type: ignore[attr-defined]
 PreTrainedModel.dequantize = dequantize  # type: ignore[method-assign]
 PreTrainedModel.num_parameters = num_parameters  # type: ignore[method-assign]
 PreTrainedModel.resize_token_embeddings = resize_token_embeddings  # type: ignore[method-assign]

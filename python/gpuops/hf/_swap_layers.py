@@ -100,10 +100,6 @@ def record_in_config(model: Any) -> None:
         model.config.quantization_config = settings
     else:
         vars(model.config).pop("quantization_config", None)
-    # PEFT and TRL know a quantized base by this. The flag for 4 bits would import bitsandbytes.
-    vars(model).pop("is_loaded_in_8bit", None)
-    if int8_layers or int4_layers:
-        model.is_loaded_in_8bit = True
 
 
 def without_base_prefix(model: Any, name: str) -> str:
