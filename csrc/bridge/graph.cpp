@@ -55,7 +55,8 @@ bool Graph::add(vulkan::Dispatch dispatch, int seed_at, bool writes_outside) {
   // Attention has a seed even without dropout.
   if (seed_at >= 0 && last_generator_ >= 0) {
     end_run();
-    commands_.emplace_back(RandomDispatch{std::move(dispatch), seed_at, last_generator_, writes_outside});
+    commands_.emplace_back(
+        RandomDispatch{std::move(dispatch), seed_at, last_generator_, writes_outside});
     return false;
   }
   if (commands_.empty() || !std::holds_alternative<Run>(commands_.back()))
@@ -137,9 +138,10 @@ void Graph::replay() {
               "Graph.replay: a tensor that the capture used has been freed, moved or resized. Keep "
               "such tensors alive and change them in place, or capture again.");
   const auto reader = host_reads_ ? host_reads_->reader_of_a_changed_one() : std::nullopt;
-  TORCH_CHECK(!reader, "Graph.replay: a CPU tensor that ", reader.value_or(""),
-              " read in the capture has changed, but the graph holds its old value. Put that tensor "
-              "on the vulkan device, and capture again.");
+  TORCH_CHECK(
+      !reader, "Graph.replay: a CPU tensor that ", reader.value_or(""),
+      " read in the capture has changed, but the graph holds its old value. Put that tensor "
+      "on the vulkan device, and capture again.");
   c10::SmallVector<std::array<uint64_t, 2>, 1> states;
   for (Draws& draws : draws_) {
     const std::scoped_lock lock(draws.generator.mutex());
@@ -185,7 +187,8 @@ void Graph::replay() {
 bool Graph::mark_as_run() {
   auto& waiting = context_.stream.graphs_not_run;
   std::erase_if(waiting, [](const auto& graph) { return graph.expired(); });
-  return std::erase_if(waiting, [this](const auto& graph) { return graph.lock().get() == this; }) > 0;
+  return std::erase_if(waiting, [this](const auto& graph) { return graph.lock().get() == this; }) >
+         0;
 }
 
 void Graph::rehearse() {

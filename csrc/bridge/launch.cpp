@@ -287,8 +287,8 @@ void Launch::record(const vulkan::Specialization& kernel, std::span<const std::b
     independent &= !unordered().conflicts_with(footprint_) && tuned("stream.overlap", 1) != 0;
   if (graph_ != nullptr) {
     // No barrier follows the dispatch that this one joins.
-    const bool joined =
-        graph_->add({kernel, {push.begin(), push.end()}, groups, independent}, seed_at, writes_outside_graph_);
+    const bool joined = graph_->add({kernel, {push.begin(), push.end()}, groups, independent},
+                                    seed_at, writes_outside_graph_);
     if (!independent && !joined) unordered().clear();
     return;
   }

@@ -156,8 +156,10 @@ void Kernels::add_boxed(const std::string& name, Boxed kernel, Takes takes) {
   added_[name] = {std::move(kernel), takes};
 }
 
-void Kernels::add_unboxed(const char* name, c10::KernelFunction kernel, size_t parameters, Takes takes) {
-  const auto on_a_copy = [kernel = std::move(kernel), parameters](const c10::OperatorHandle& op, Stack& stack) {
+void Kernels::add_unboxed(const char* name, c10::KernelFunction kernel, size_t parameters,
+                          Takes takes) {
+  const auto on_a_copy = [kernel = std::move(kernel), parameters](const c10::OperatorHandle& op,
+                                                                  Stack& stack) {
     // Unboxing moves from the stack, which the fallback may yet need.
     const size_t count = op.schema().arguments().size();
     Stack own(stack.end() - static_cast<ptrdiff_t>(count), stack.end());

@@ -42,8 +42,8 @@ struct Parameters {
   uint64_t depth;
   uint inner;
   uint results;
-  uint run;     // how many neighbouring results a thread has: ITEMS or 1
-  uint lanes;   // threads that share a result, a power of two
+  uint run;    // how many neighbouring results a thread has: ITEMS or 1
+  uint lanes;  // threads that share a result, a power of two
   uint split_groups;
   uint splits;
   uint span;     // each split's share of the depth

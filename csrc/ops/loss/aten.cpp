@@ -30,17 +30,17 @@ int64_t version_of(const Tensor& tensor) {
 void check_unchanged(const char* name, const c10::IValue& tensor, const c10::IValue& version) {
   TORCH_CHECK(tensor.isNone() || version_of(tensor.toTensor()) == version.toInt(),
               "one of the variables needed for gradient computation has been modified by an "
-              "inplace operation: the ", name, " of cross_entropy");
+              "inplace operation: the ",
+              name, " of cross_entropy");
 }
 
 struct TorchCrossEntropy : torch::autograd::Function<TorchCrossEntropy> {
   static Tensor forward(AutogradContext* context, const Tensor& logits, const Tensor& target,
                         const Inputs& in, int64_t reduction) {
     const bool general = needs_general_kernel(in);
-    context->saved_data["rest"] =
-        c10::ivalue::Tuple::create({target.detach(), or_none(in.weight), reduction,
-                                    in.options.ignore_index, in.options.label_smoothing, general,
-                                    version_of(target), version_of(in.weight)});
+    context->saved_data["rest"] = c10::ivalue::Tuple::create(
+        {target.detach(), or_none(in.weight), reduction, in.options.ignore_index,
+         in.options.label_smoothing, general, version_of(target), version_of(in.weight)});
     Outputs outputs;
     return general ? GeneralCrossEntropy::forward(context, logits, target, in, &outputs, {})
                    : CrossEntropy::forward(context, logits, in, &outputs);
