@@ -12,7 +12,7 @@ from hf_models import CACHE, FAMILIES, FLOAT32, decoder, number_tokenizer, promp
 from placement import Counted
 from torch.testing import assert_close
 
-from gpuops.hf import _loan, make_cache, optimize, quantize
+from gpuops.hf import _generate, _loan, make_cache, optimize, quantize
 
 pytestmark = pytest.mark.filterwarnings("error:optimize:UserWarning")
 
@@ -40,7 +40,7 @@ def test_a_replayed_step_runs_no_python_of_the_model_and_few_kernels(monkeypatch
         dispatches.append(counted["dispatches"])
     assert len(calls) == 2 * 2  # each layer, in the prompt and in the capture
     assert counted["pipelines"] == 0
-    assert dispatches[2] - dispatches[1] <= 10 * (2 * 19 + 45)
+    assert dispatches[2] - dispatches[1] <= 10 * (2 * 19 + 39)
 
 
 class Collector:
@@ -116,6 +116,7 @@ def test_a_batched_conversation_goes_on_in_the_cache_that_was_returned(family, c
 )
 def test_the_cache_grows_in_the_middle_of_a_text(family, settings, monkeypatch, captures):
     monkeypatch.setattr(_loan, "FIRST_ROOM", 1)
+    monkeypatch.setattr(_generate, "TOKENS_AHEAD", 3)
     assert_generates_alike(*pair(family, **settings), prompt(length=253), max_new_tokens=10)
     assert len(captures) == 2
 

@@ -5,16 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import (
-    GenerationConfig,
-    GenerationMixin,
-    PrefixConstrainedLogitsProcessor,
-    StoppingCriteriaList,
-)
+from transformers import GenerationConfig, GenerationMixin, PrefixConstrainedLogitsProcessor
 from transformers.cache_utils import DynamicCache
 
 from gpuops.hf._cache import ResidentCache
-from gpuops.hf._late_stop import LateStopCheck, needs_only_the_last_token
+from gpuops.hf._late_stop import LateStopCheck, NeverMet, needs_only_the_last_token
 from gpuops.hf._loan import is_the_users
 from gpuops.hf._replay import Decoder
 from gpuops.hf._stock_code import is_foreign
@@ -22,6 +17,8 @@ from gpuops.hf._subclass import home_of, rebound
 
 # Newer releases of transformers have renamed the argument.
 CACHE_NAMES = ("cache", "past_key_values")
+# These inputs grow with each token, whatever it is, so they can be made many tokens ahead.
+FORESEEN, TOKENS_AHEAD = ("attention_mask", "position_ids"), 256
 
 
 def sample(model: Any, stock_loop: Any, input_ids: Tensor, **arguments: Any) -> Any:
@@ -45,7 +42,7 @@ def sample(model: Any, stock_loop: Any, input_ids: Tensor, **arguments: Any) -> 
         # A lone text is never padded, so the GPU need not know of its end. That spares ten kernels.
         if len(input_ids) == 1 and needs_only_the_last_token(arguments["stopping_criteria"]):
             criteria = arguments["stopping_criteria"]
-            arguments["stopping_criteria"] = StoppingCriteriaList()
+            arguments["stopping_criteria"] = NeverMet()
         stop_check: Any = partial(LateStopCheck, decoder, criteria)
         stop_check.is_supported = lambda *_, **__: True
         loop = rebound(stock_loop, DeferredStopCheck=stop_check)
@@ -125,6 +122,7 @@ class Replaying(StandIn):
     def __init__(self, model: Any, decoder: Decoder) -> None:
         super().__init__(model)
         self._decoder = decoder
+        self._ahead: dict[str, Tensor] = {}
 
     def _prefill(self, input_ids: Tensor, config: Any, arguments: Any, **options: Any) -> Any:
         """Where it can, it has the first token before it makes the resident cache."""
@@ -138,6 +136,20 @@ class Replaying(StandIn):
             arguments[name] = decoder.borrowed(cache, batch, tokens)
         with decoder.attending(arguments[name]):
             return self._original._prefill(input_ids, config, arguments, **options)
+
+    def _update_model_kwargs_for_generation(
+        self, outputs: Any, arguments: dict[str, Any], **options: Any
+    ) -> Any:
+        """Takes views of longer inputs, since extending them takes six kernels."""
+        update = self._original._update_model_kwargs_for_generation
+        is_plain = home_of(update) == GenerationMixin.__module__
+        if self._decoder.step is None or not is_plain:
+            return update(outputs, arguments, **options)
+        now = {name: arguments.pop(name) for name in FORESEEN if arguments.get(name) is not None}
+        if any(self._ahead.get(name, each).size(-1) <= each.size(-1) for name, each in now.items()):
+            self._ahead = update({}, dict(now), num_new_tokens=TOKENS_AHEAD)
+        longer = {name: self._ahead[name][..., : each.size(-1) + 1] for name, each in now.items()}
+        return update(outputs, arguments, **options) | longer
 
     def _valid_auto_compile_criteria(self, *_: Any) -> bool:
         return True

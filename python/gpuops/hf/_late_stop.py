@@ -17,6 +17,11 @@ def needs_only_the_last_token(criteria: StoppingCriteriaList) -> bool:
     return all(type(each) in (EosTokenCriteria, MaxLengthCriteria) for each in criteria)
 
 
+class NeverMet(StoppingCriteriaList):
+    def __call__(self, *_: Any, **__: Any) -> Any:
+        return 0  # a tensor would take two kernels
+
+
 class LateStopCheck:
     """Has the interface of transformers' `DeferredStopCheck`, whose copies would wait here.
 
