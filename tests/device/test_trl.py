@@ -198,3 +198,14 @@ def test_a_trl_that_has_changed_gets_a_warning_and_its_own_code(change):
 def test_a_trl_without_the_function_gets_a_warning():
     with pytest.warns(UserWarning, match="does not exist"):
         _trl.warn_unless_adapted(types.SimpleNamespace())
+
+
+def test_torch_compile_changes_no_loss(tmp_path):
+    _trl.is_as_known.cache_clear()
+    found = history("SFT", hf.optimize(tiny_model()), tmp_path, torch_compile=True)
+    assert_same_history(found, history("SFT", tiny_model(), tmp_path, use_cpu=True))
+
+
+def test_torch_compile_with_a_quantized_head_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match="Keep 'lm_head' in skip"):
+        history("SFT", hf.quantize(tiny_model(), skip=()), tmp_path, torch_compile=True)

@@ -75,8 +75,14 @@ class FusedScores:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.own, name)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # its self-check cannot be traced
     def apply(self, *arguments: Any, **keywords: Any) -> Any:
         hidden = arguments[0] if arguments else None
+        if any(type(each) is Tensor and each.dtype == torch.int8 for each in arguments[1:2]):
+            raise RuntimeError(
+                "gpuops: under torch.compile, TRL would take a quantized head's codes for a "
+                "matrix. Keep 'lm_head' in skip, or train without torch_compile"
+            )
         on_device = isinstance(hidden, Tensor) and hidden.device.type == "vulkan"
         if on_device and not keywords and is_as_known(self.own) and can_fuse(arguments):
             return fused_scores(*arguments)
