@@ -100,7 +100,10 @@ def test_single_pass_without_grad_mutates_its_input(place, tracer):
 @pytest.mark.parametrize("form", FORMS)
 def test_compiled_wrappers_leave_a_graph_input_intact(place, form):
     function = torch.compile(
-        lambda x, t: FORMS[form](x, t, reduction="none", return_stats=True)[0].sum(), fullgraph=True
+        lambda x, t: FORMS[form](x, t, reduction="none", return_stats=True)[0].sum(),
+        fullgraph=True,
+        # The default runs the device's ops as they are, and so consumes logits as eager mode does.
+        backend="aot_eager" if place.device == "vulkan" else "inductor",
     )
     values, target = problem((6, 33))
     leaf = values.clone().requires_grad_()

@@ -202,8 +202,9 @@ def test_a_trl_without_the_function_gets_a_warning():
 
 def test_torch_compile_changes_no_loss(tmp_path):
     _trl.is_as_known.cache_clear()
-    found = history("SFT", hf.optimize(tiny_model()), tmp_path, torch_compile=True)
-    assert_same_history(found, history("SFT", tiny_model(), tmp_path, use_cpu=True))
+    model = tiny_model()
+    expected = history("SFT", copy.deepcopy(model), tmp_path, use_cpu=True)
+    assert_same_history(history("SFT", hf.optimize(model), tmp_path, torch_compile=True), expected)
 
 
 def test_torch_compile_with_a_quantized_head_is_refused(tmp_path):
