@@ -172,6 +172,8 @@ def generate(workload: Workload, timer: Timer, count: int) -> Result:
     """
     model = build(workload, timer.device, training=False)
     prompt = random_tokens(workload, timer.device)
+    # Each step looks for the end, but random weights must not come upon it.
+    model.generation_config.eos_token_id = workload.config.vocab_size
 
     def run(new: int, **options: Any) -> Any:
         output = model.generate(prompt, max_new_tokens=new, pad_token_id=0, **options)
