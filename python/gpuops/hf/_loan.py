@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from gpuops.hf._cache import ResidentCache, ResidentLayer, capacity_for
@@ -44,10 +43,8 @@ class Loan:
         # One by one, so that the tokens are never held twice.
         for index, layer in enumerate(lender.layers):
             layers.append(model.new_layer(index, batch, capacity))
-            if held := layer.get_seq_length():
-                fill(
-                    layers[-1].store, layer.keys.transpose(1, 2), layer.values.transpose(1, 2), held
-                )
+            if layer.get_seq_length():
+                fill(layers[-1].store, layer)
                 if not is_the_users(lender):
                     layer.keys = layer.values = None
         self.cache = ResidentCache(layers)
@@ -59,10 +56,12 @@ class Loan:
         return self.lender
 
 
-def fill(store: KVCache, keys: Tensor, values: Tensor, length: int) -> None:
+def fill(store: KVCache, layer: Any) -> None:
+    keys, values = layer.keys.transpose(1, 2), layer.values.transpose(1, 2)
+    length = layer.get_seq_length()
     if keys.size(1) == length and keys.device == store.k_cache.device:
         store.update(keys, values)
-    else:  # a sliding layer keeps only its last tokens
+    else:  # slower, but it takes a sliding layer's last tokens, and those on another device
         format_ = torch.tensor([1, length], device="cpu")
         store._restore({"format": format_, "keys": keys, "values": values})
 

@@ -14,7 +14,8 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from gpuops.hf._replay_obstacles import classes_run_by
-from gpuops.hf._stock_code import bindings_of
+from gpuops.hf._stock_code import bindings_of, present_bindings
+from gpuops.hf._subclass import modules_in
 
 # The rest of a Module's own containers play no part in its forward.
 USED = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
@@ -33,10 +34,11 @@ class Snapshot:
         for table in ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS:
             self.visit(table._global_mapping)
             self.visit(table._local_mapping)
-        kinds = {base for each in set(map(type, model.modules())) for base in classes_run_by(each)}
-        self.bindings = [binding for kind in kinds for binding in bindings_of(kind)]
+        kinds = set(map(type, modules_in(model)))
+        bases = {base for kind in kinds for base in classes_run_by(kind)}
+        self.bindings = [binding for base in bases for binding in present_bindings(base)]
         self.bindings += bindings_of(sdpa_attention, "sdpa_attention_forward")
-        for kind in set(map(type, model.modules())):
+        for kind in kinds:
             self.containers[id(kind)] = vars(kind).values()
         self.versioned = [each for each in self.tensors if not each.is_inference()]
         self.objects, self.values = self.present_objects(), self.present_values()

@@ -78,7 +78,8 @@ class FusedScores:
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # its self-check cannot be traced
     def apply(self, *arguments: Any, **keywords: Any) -> Any:
         hidden = arguments[0] if arguments else None
-        if any(type(each) is Tensor and each.dtype == torch.int8 for each in arguments[1:2]):
+        weight = arguments[1] if len(arguments) > 1 else None
+        if type(weight) is Tensor and weight.dtype == torch.int8:
             raise RuntimeError(
                 "gpuops: under torch.compile, TRL would take a quantized head's codes for a "
                 "matrix. Keep 'lm_head' in skip, or train without torch_compile"
