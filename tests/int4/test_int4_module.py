@@ -9,7 +9,7 @@ import torch
 import torchscript
 from int4_reference import assert_product, check_packed, documented_weight, fixture_layer
 from int8_layers import assert_same_state, snapshot
-from module_copies import ResidentReads, reloaded
+from module_copies import ResidentReads, reloaded, scripted_and_reloaded
 from paths import FIXTURES
 from placement import FLOATS, host, same_bits
 
@@ -51,11 +51,9 @@ def materialized(layer):
     return empty
 
 
-def scripted(layer):
-    return reloaded(torchscript.script(layer), torchscript.save, torchscript.load)
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded, assigned, materialized, scripted])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, reloaded, assigned, materialized, scripted_and_reloaded]
+)
 def test_copies_are_resident_and_equal(device, duplicate):
     layer, x = quantized(device), torch.randn(3, 40, device=device)
     twin = duplicate(layer)
@@ -65,7 +63,7 @@ def test_copies_are_resident_and_equal(device, duplicate):
 
 def test_a_layer_without_a_bias_is_scripted():
     layer, x = quantized(bias=False), torch.randn(3, 40)
-    assert same_bits(scripted(layer)(x), layer(x))
+    assert same_bits(scripted_and_reloaded(layer)(x), layer(x))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 import torch._inductor.config
 import torchscript
 from int8_layers import COLUMNS, ROWS, assert_right_output, assert_same_state, quantized, snapshot
-from module_copies import reloaded
+from module_copies import reloaded, scripted_and_reloaded
 from placement import same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -102,7 +102,7 @@ def test_functional_call_uses_the_given_rotation(device, rotate):
 
 @pytest.mark.parametrize("route", [by_loading, by_assignment, in_place])
 def test_a_scripted_layer_follows_its_tensors(tmp_path, device, route):
-    layer = reloaded(torchscript.script(quantized(device)), torchscript.save, torchscript.load)
+    layer = scripted_and_reloaded(quantized(device))
     x = torch.randn(3, COLUMNS, device=device)
     for rotate in (True, False):
         source = quantized(device, rotate=rotate)

@@ -22,7 +22,7 @@ from int8_layers import (
     quantized,
     snapshot,
 )
-from module_copies import ResidentReads, reloaded
+from module_copies import ResidentReads, reloaded, scripted_and_reloaded
 from paths import FIXTURES
 from placement import host, same_bits
 from torch.testing import assert_close
@@ -69,7 +69,7 @@ COPIES = {
     "torch.load": reloaded,
     "pickle": lambda layer: pickle.loads(pickle.dumps(layer)),
     "deepcopy": copy.deepcopy,
-    "script": lambda layer: reloaded(torchscript.script(layer), torchscript.save, torchscript.load),
+    "script": scripted_and_reloaded,
 }
 
 

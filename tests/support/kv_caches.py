@@ -5,9 +5,8 @@ import pickle
 
 import safetensors.torch
 import torch
-import torchscript
 from attention_reference import assert_attention, attention_reference
-from module_copies import reloaded
+from module_copies import reloaded, scripted_and_reloaded
 from placement import same_bits
 
 import gpuops
@@ -89,7 +88,5 @@ COPIES = {
     "pickle": lambda cache, _: pickle.loads(pickle.dumps(cache)),
     "deepcopy": lambda cache, _: copy.deepcopy(cache),
     "inference_mode": in_inference_mode,
-    "script": lambda cache, _: reloaded(
-        torchscript.script(cache), torchscript.save, torchscript.load
-    ),
+    "script": lambda cache, _: scripted_and_reloaded(cache),
 }

@@ -4,6 +4,7 @@ import io
 
 import torch
 import torch._inductor.config
+import torchscript
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -31,3 +32,7 @@ class ResidentReads(TorchDispatchMode):
         if reads and any(torch.is_tensor(t) and gpuops.is_resident(t) for t in sources):
             self.names.append(name)
         return op(*args, **(kwargs or {}))
+
+
+def scripted_and_reloaded(module):
+    return reloaded(torchscript.script(module), torchscript.save, torchscript.load)
