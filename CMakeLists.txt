@@ -36,9 +36,9 @@ endif()
 
 include(cmake/Shaders.cmake)
 
-# The runtime knows nothing of torch.
-file(GLOB runtime_sources CONFIGURE_DEPENDS csrc/vulkan/*.cpp)
-add_library(gpuops_vulkan OBJECT ${runtime_sources} ${GPUOPS_EMBEDDED_SHADERS})
+# This part knows nothing of torch.
+file(GLOB_RECURSE vulkan_sources CONFIGURE_DEPENDS csrc/vulkan/*.cpp)
+add_library(gpuops_vulkan OBJECT ${vulkan_sources} ${GPUOPS_EMBEDDED_SHADERS})
 target_include_directories(gpuops_vulkan PUBLIC csrc .)
 target_include_directories(gpuops_vulkan SYSTEM PUBLIC ${GPUOPS_VULKAN_HEADERS})
 target_link_libraries(gpuops_vulkan PUBLIC ${CMAKE_DL_LIBS})
@@ -50,7 +50,7 @@ find_library(TORCH_CPU torch_cpu PATHS ${TORCH_ROOT}/lib NO_DEFAULT_PATH NO_CACH
 # Only the header is needed: the driver is opened at run time. NVIDIA's wheels lie beside torch.
 file(GLOB cuda_wheels ${TORCH_ROOT}/../nvidia/cu*/include)
 find_path(CUDA_HEADERS cuda.h HINTS ${cuda_wheels} $ENV{CUDA_HOME}/include /usr/local/cuda/include)
-file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/bridge/cuda/*.cpp)
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/interop/cuda/*.cpp)
 # Memory is shared with CUDA by file descriptor.
 if(CUDA_HEADERS AND CMAKE_SYSTEM_NAME STREQUAL Linux)
   list(FILTER cuda_sources EXCLUDE REGEX "absent.cpp$")
@@ -59,9 +59,9 @@ else()
   list(FILTER cuda_sources INCLUDE REGEX "absent.cpp$")
 endif()
 
-file(GLOB op_sources CONFIGURE_DEPENDS csrc/bridge/*.cpp csrc/device/*.cpp csrc/ops/*.cpp
-     csrc/ops/*/*.cpp)
-add_library(gpuops SHARED ${op_sources} ${cuda_sources})
+file(GLOB_RECURSE op_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp csrc/device/*.cpp csrc/ops/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/interop/*.cpp)
+add_library(gpuops SHARED ${op_sources} ${host_sources} ${cuda_sources})
 target_include_directories(gpuops SYSTEM PUBLIC ${TORCH_ROOT}/include)
 if(CUDA_HEADERS)
   target_include_directories(gpuops SYSTEM PRIVATE ${CUDA_HEADERS})

@@ -3,12 +3,12 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "bridge/context.h"
-#include "bridge/devices.h"
-#include "bridge/interrupt.h"
-#include "bridge/launch.h"
 #include "device/device.h"
-#include "vulkan/instance.h"
+#include "runtime/context.h"
+#include "runtime/devices.h"
+#include "runtime/interrupt.h"
+#include "runtime/launch.h"
+#include "vulkan/device/instance.h"
 
 namespace gpuops::device {
 namespace {
@@ -17,11 +17,11 @@ using c10::CachingAllocator::format_size;
 
 struct Allocation {
   vulkan::Block block;
-  std::atomic<bridge::Origin> origin{0};
+  std::atomic<runtime::Origin> origin{0};
 };
 
 void release(void* allocation) {
-  if (!bridge::in_forked_child()) delete static_cast<Allocation*>(allocation);
+  if (!runtime::in_forked_child()) delete static_cast<Allocation*>(allocation);
 }
 
 Allocation* allocation_of(const at::TensorBase& tensor) {
@@ -29,12 +29,12 @@ Allocation* allocation_of(const at::TensorBase& tensor) {
   return tensor.storage().data_ptr().cast_context<Allocation>(&release);
 }
 
-bridge::Stream& stream_of(c10::DeviceIndex index) {
-  return bridge::context_for(resolved(c10::Device(kType, index))).stream;
+runtime::Stream& stream_of(c10::DeviceIndex index) {
+  return runtime::context_for(resolved(c10::Device(kType, index))).stream;
 }
 
 void copy_bytes(c10::Device device, void* to, const void* from, size_t bytes) {
-  bridge::Launch launch(device);
+  runtime::Launch launch(device);
   const auto extent = static_cast<int64_t>(bytes);
   launch.declare(reinterpret_cast<uintptr_t>(from), extent, false, extent);
   launch.declare(reinterpret_cast<uintptr_t>(to), extent, true, extent);
@@ -47,7 +47,7 @@ class Allocator final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     const c10::Device device = current();
-    bridge::Context& context = bridge::context_for(device);
+    runtime::Context& context = runtime::context_for(device);
     used_ = true;
     if (bytes == 0) return {nullptr, nullptr, &release, device};
     const vulkan::Pool& pool = context.stream.pool;
@@ -73,7 +73,7 @@ class Allocator final : public c10::DeviceAllocator {
   }
 
   bool initialized() override { return used_; }
-  void emptyCache(c10::MempoolId_t /*pool*/) override { bridge::empty_cache(); }
+  void emptyCache(c10::MempoolId_t /*pool*/) override { runtime::empty_cache(); }
   void recordStream(const c10::DataPtr& /*memory*/, c10::Stream /*stream*/) override {}
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
@@ -96,7 +96,7 @@ class Allocator final : public c10::DeviceAllocator {
   }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
-    const bridge::Context& context = bridge::context_for(resolved(c10::Device(kType, index)));
+    const runtime::Context& context = runtime::context_for(resolved(c10::Device(kType, index)));
     const uint64_t total = context.stream.most_reserved();
     const uint64_t unused = total - std::min(total, context.stream.pool.reserved.current());
     const auto reported = free_memory(vulkan::Instance::get().api(), context.device.physical());
@@ -116,11 +116,11 @@ c10::Allocator* allocator() {
 }
 
 void heed_origin(const at::TensorBase& tensor) {
-  if (const Allocation* allocation = allocation_of(tensor)) bridge::heed(allocation->origin);
+  if (const Allocation* allocation = allocation_of(tensor)) runtime::heed(allocation->origin);
 }
 
 void note_origin(const at::TensorBase& tensor) {
-  if (Allocation* allocation = allocation_of(tensor)) allocation->origin = bridge::origin_here();
+  if (Allocation* allocation = allocation_of(tensor)) allocation->origin = runtime::origin_here();
 }
 
 void resize_storage(c10::StorageImpl& storage, size_t bytes) {

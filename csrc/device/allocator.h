@@ -9,7 +9,7 @@ namespace gpuops::device {
 // Allocates on this thread's device.
 c10::Allocator* allocator();
 
-// For the tensors that an op reads, and for those that it has written. See bridge/faults.h.
+// For the tensors that an op reads, and for those that it has written. See runtime/faults.h.
 void heed_origin(const at::TensorBase& tensor);
 void note_origin(const at::TensorBase& tensor);
 

@@ -3,11 +3,11 @@
 #include <ATen/Context.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
-#include "bridge/devices.h"
 #include "device/allocator.h"
 #include "device/generator.h"
 #include "device/registration.h"
 #include "device/transfers.h"
+#include "runtime/devices.h"
 
 namespace gpuops::device {
 namespace {
@@ -19,7 +19,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isAvailable() const override { return deviceCount() > 0; }
   bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
   c10::DeviceIndex deviceCount() const override {
-    return static_cast<c10::DeviceIndex>(bridge::torch_devices().size());
+    return static_cast<c10::DeviceIndex>(runtime::torch_devices().size());
   }
   c10::DeviceIndex getCurrentDevice() const override { return current().index(); }
 

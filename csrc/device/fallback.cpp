@@ -7,11 +7,11 @@
 #include <cstring>
 #include <set>
 
-#include "bridge/graph.h"
 #include "device/allocator.h"
 #include "device/device.h"
 #include "device/generator.h"
 #include "device/registration.h"
+#include "runtime/graph.h"
 
 namespace gpuops::device {
 namespace {
@@ -86,7 +86,7 @@ void fall_back_by(const std::string& name, const std::string& dtypes,
                   c10::function_ref<void()> work) {
   const std::string lack =
       c10::str("gpuops: ", name, " has no Vulkan kernel for this call (", dtypes, ")");
-  bridge::refuse_during_capture(lack + ", so it");
+  runtime::refuse_during_capture(lack + ", so it");
   TORCH_CHECK_NOT_IMPLEMENTED(!is_forbidden(), lack,
                               ", and GPUOPS_FALLBACK=error forbids running it on the CPU");
   work();  // first, since kernels leave it to the CPU to explain what is wrong with a bad call

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <map>
 
-#include "bridge/graph.h"
 #include "device/device.h"
+#include "runtime/graph.h"
 
 namespace gpuops::device {
 namespace {
@@ -19,7 +19,7 @@ class Generator final : public c10::GeneratorImpl {
         state_{.seed = seed, .offset = 0} {}
 
   void set_current_seed(uint64_t seed) override {
-    bridge::refuse_during_capture("Seeding a generator");
+    runtime::refuse_during_capture("Seeding a generator");
     state_ = {.seed = seed, .offset = 0};
   }
   uint64_t current_seed() const override { return state_.seed; }
@@ -76,7 +76,7 @@ Philox reserve_philox(const std::optional<at::Generator>& generator, c10::Device
   TORCH_CHECK(chosen.device().type() == kType, "Expected a 'vulkan' device type for generator but ",
               "found '", chosen.device().type(), "'; make one with torch.Generator('vulkan')");
   const std::scoped_lock lock(chosen.mutex());
-  if (bridge::Graph* graph = bridge::Graph::capturing()) graph->note_draw(chosen);
+  if (runtime::Graph* graph = runtime::Graph::capturing()) graph->note_draw(chosen);
   const Philox philox{.seed = chosen.current_seed(), .offset = chosen.get_offset()};
   chosen.set_offset(philox.offset + 1);
   return philox;

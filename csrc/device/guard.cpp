@@ -1,11 +1,11 @@
 // torch's view of devices, streams and events. Every stream is the device's one queue.
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include "bridge/context.h"
-#include "bridge/devices.h"
-#include "bridge/graph.h"
-#include "bridge/interrupt.h"
 #include "device/device.h"
+#include "runtime/context.h"
+#include "runtime/devices.h"
+#include "runtime/graph.h"
+#include "runtime/interrupt.h"
 
 namespace gpuops::device {
 namespace {
@@ -13,15 +13,15 @@ namespace {
 thread_local c10::DeviceIndex current_index = 0;
 
 struct Event {
-  bridge::Context* context = nullptr;
-  bridge::Stream::Ticket ticket = 0;
+  runtime::Context* context = nullptr;
+  runtime::Stream::Ticket ticket = 0;
   std::shared_ptr<const vulkan::Timestamp> timestamp;
 };
 
 void synchronize(c10::Device device) {
-  bridge::refuse_during_capture("Waiting for the device");
-  bridge::Context& context = bridge::context_for(resolved(device));
-  const auto lock = bridge::lock_device(context.mutex);
+  runtime::refuse_during_capture("Waiting for the device");
+  runtime::Context& context = runtime::context_for(resolved(device));
+  const auto lock = runtime::lock_device(context.mutex);
   context.stream.check();
   context.wait_idle();
   context.raise_fault();
@@ -31,12 +31,12 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return kType; }
   c10::DeviceIndex deviceCount() const noexcept override {
-    return static_cast<c10::DeviceIndex>(bridge::torch_devices().size());
+    return static_cast<c10::DeviceIndex>(runtime::torch_devices().size());
   }
 
   c10::Device getDevice() const override { return current(); }
   void setDevice(c10::Device device) const override {
-    if (device.index() >= deviceCount()) bridge::context_for(device);  // raises the cause
+    if (device.index() >= deviceCount()) runtime::context_for(device);  // raises the cause
     uncheckedSetDevice(device);
   }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
@@ -72,13 +72,13 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   void record(void** handle, const c10::Stream& stream, c10::DeviceIndex /*index*/,
               c10::EventFlag flag) const override {
-    bridge::refuse_during_capture("Recording an event");
-    bridge::Context& context = bridge::context_for(stream.device());
+    runtime::refuse_during_capture("Recording an event");
+    runtime::Context& context = runtime::context_for(stream.device());
     if (*handle == nullptr) *handle = new Event;
     Event& event = *static_cast<Event*>(*handle) = {.context = &context};
-    const auto lock = bridge::lock_device(context.mutex);
+    const auto lock = runtime::lock_device(context.mutex);
     if (flag == c10::EventFlag::BACKEND_DEFAULT && context.info().features.timestamps) {
-      const bridge::Stream::Op op(context.stream);
+      const runtime::Stream::Op op(context.stream);
       event.timestamp = std::make_shared<vulkan::Timestamp>(context.device);
       context.queue.stamp(event.timestamp);
     }
@@ -90,14 +90,14 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   bool queryEvent(void* handle) const override {
     const auto* event = static_cast<const Event*>(handle);
     if (event == nullptr) return true;
-    const auto lock = bridge::lock_device(event->context->mutex);
+    const auto lock = runtime::lock_device(event->context->mutex);
     event->context->queue.retire_completed();
     return event->context->queue.retired() >= event->ticket;
   }
   void synchronizeEvent(void* handle) const override {
     const auto* event = static_cast<const Event*>(handle);
     if (event == nullptr) return;
-    const auto lock = bridge::lock_device(event->context->mutex);
+    const auto lock = runtime::lock_device(event->context->mutex);
     event->context->stream.wait(event->ticket);
     event->context->raise_fault();
   }
@@ -112,7 +112,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return start->timestamp->microseconds_until(*end->timestamp) / 1000;
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
-    if (!bridge::in_forked_child()) delete static_cast<Event*>(event);
+    if (!runtime::in_forked_child()) delete static_cast<Event*>(event);
   }
 };
 

@@ -2,10 +2,10 @@
 
 #include <ATen/native/Resize.h>
 
-#include "bridge/storage.h"
 #include "device/allocator.h"
 #include "device/device.h"
 #include "device/fallback.h"
+#include "runtime/storage.h"
 
 namespace gpuops::device {
 namespace {
@@ -44,9 +44,9 @@ bool screen(const c10::OperatorHandle& op, const Stack& stack, Takes takes) {
                   "devices, ",
                   device.value_or(tensor.device()), " and ", tensor.device(), "!");
       device = tensor.device();
-      TORCH_CHECK(bridge::lies_within_storage(tensor), op.schema().name(), ": a tensor of shape ",
+      TORCH_CHECK(runtime::lies_within_storage(tensor), op.schema().name(), ": a tensor of shape ",
                   tensor.sizes(), " reaches past its storage; was that freed or resized?");
-      TORCH_CHECK(tensor.numel() <= bridge::kMaxElements, op.schema().name(),
+      TORCH_CHECK(tensor.numel() <= runtime::kMaxElements, op.schema().name(),
                   ": expected a tensor of at most 2^40 elements, got shape ", tensor.sizes());
       heed_origin(tensor);
     });

@@ -7,19 +7,19 @@
 
 #include <cstring>
 
-#include "bridge/context.h"
-#include "bridge/devices.h"
-#include "bridge/graph.h"
-#include "bridge/interrupt.h"
-#include "bridge/resident_ranges.h"
 #include "device/allocator.h"
 #include "device/device.h"
+#include "runtime/context.h"
+#include "runtime/devices.h"
+#include "runtime/graph.h"
+#include "runtime/interrupt.h"
+#include "runtime/resident_ranges.h"
 #include "vulkan/arithmetic.h"
 
 namespace gpuops::device {
 namespace {
 
-using bridge::Context;
+using runtime::Context;
 using vulkan::Span;
 
 // In an upload, the host fills one piece while the bus carries another.
@@ -28,15 +28,15 @@ constexpr uint64_t kMostStagedBytes = 4 * kPieceBytes;
 // Below this, copying on the host costs less than waiting for the device, or than waking threads.
 constexpr uint64_t kLargeBytes = kMiB;
 
-bridge::ResidentRanges& pinned_ranges() {
-  static auto* const ranges = new bridge::ResidentRanges;
+runtime::ResidentRanges& pinned_ranges() {
+  static auto* const ranges = new runtime::ResidentRanges;
   return *ranges;
 }
 
 class PinnedAllocator final : public at::HostAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    Context& context = bridge::context_for(current());
+    Context& context = runtime::context_for(current());
     auto* block = new vulkan::Block(context.pinned_pool.allocate(bytes));
     const Span& span = block->span();
     pinned_ranges().add(span.mapped(), {std::max<size_t>(bytes, 1), c10::kCPU, &context, span});
@@ -51,14 +51,14 @@ class PinnedAllocator final : public at::HostAllocator {
   bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override {
     return true;
   }
-  void empty_cache() override { bridge::empty_cache(); }
+  void empty_cache() override { runtime::empty_cache(); }
   at::HostStats get_stats() override { return {}; }
   void reset_accumulated_stats() override {}
   void reset_peak_stats() override {}
 
  private:
   static void release(void* handle) {
-    if (bridge::in_forked_child()) return;
+    if (runtime::in_forked_child()) return;
     const std::unique_ptr<vulkan::Block> block(static_cast<vulkan::Block*>(handle));
     pinned_ranges().remove(block->span().mapped());
   }
@@ -70,7 +70,7 @@ std::optional<Span> find_pinned(const Context& context, const void* data, size_t
 }
 
 Span find_on_device(Context& context, const void* data, size_t bytes) {
-  bridge::Graph::rehearse_owner_of(context, reinterpret_cast<uintptr_t>(data));
+  runtime::Graph::rehearse_owner_of(context, reinterpret_cast<uintptr_t>(data));
   const auto span = context.stream.pool.find(reinterpret_cast<uintptr_t>(data), bytes);
   TORCH_CHECK(span, "gpuops: a vulkan tensor lies outside its device's memory");
   return *span;
@@ -82,15 +82,15 @@ void copy_on_host(void* to, const void* from, uint64_t bytes) {
     return;
   }
   const auto view = [&](const void* data) {
-    return bridge::View{.data = static_cast<std::byte*>(const_cast<void*>(data)),
-                        .sizes = {static_cast<int64_t>(bytes)}};
+    return runtime::View{.data = static_cast<std::byte*>(const_cast<void*>(data)),
+                         .sizes = {static_cast<int64_t>(bytes)}};
   };
-  bridge::copy_with_torch(view(to), view(from), c10::kCPU);
+  runtime::copy_with_torch(view(to), view(from), c10::kCPU);
 }
 
 // Records one copy as an op of its own.
 void record_copy(Context& context, const Span& to, const Span& from, uint64_t bytes) {
-  const bridge::Stream::Op op(context.stream);
+  const runtime::Stream::Op op(context.stream);
   context.queue.upload(from, to, bytes);
   context.stream.count_command();
 }
@@ -104,7 +104,7 @@ void copy_pinned(Context& context, const Span& to, const Span& from, uint64_t by
 
 // Does not wait, so the result has its values only once a later event has passed.
 at::Tensor start_download(const at::Tensor& tensor) {
-  bridge::refuse_during_capture("Reading a value on the host");
+  runtime::refuse_during_capture("Reading a value on the host");
   TORCH_CHECK(tensor.device().type() == kType && tensor.is_contiguous() && tensor.numel() > 0,
               "_start_download: expected a contiguous vulkan tensor that is not empty");
   const c10::DeviceGuard guard(tensor.device());
@@ -115,7 +115,7 @@ at::Tensor start_download(const at::Tensor& tensor) {
   const auto range = pinned_ranges().find(pinned.const_data_ptr());
   TORCH_INTERNAL_ASSERT(range);
   Context& context = *range->context;
-  const auto lock = bridge::lock_device(context.mutex);
+  const auto lock = runtime::lock_device(context.mutex);
   record_copy(context, range->span,
               find_on_device(context, tensor.const_data_ptr(), tensor.nbytes()), tensor.nbytes());
   context.stream.hold(std::make_shared<c10::Storage>(pinned.storage()), 0);
@@ -129,9 +129,9 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
 }
 
 void upload(c10::Device device, void* to, const void* from, size_t bytes, bool may_wait) {
-  bridge::refuse_during_capture("A copy from the host");
-  Context& context = bridge::context_for(device);
-  const auto lock = bridge::lock_device(context.mutex);
+  runtime::refuse_during_capture("A copy from the host");
+  Context& context = runtime::context_for(device);
+  const auto lock = runtime::lock_device(context.mutex);
   const Span target = find_on_device(context, to, bytes);
   if (const auto pinned = may_wait ? find_pinned(context, from, bytes) : std::nullopt) {
     copy_pinned(context, target, *pinned, bytes);
@@ -152,9 +152,9 @@ void upload(c10::Device device, void* to, const void* from, size_t bytes, bool m
 }
 
 void download(c10::Device device, void* to, const void* from, size_t bytes) {
-  bridge::refuse_during_capture("Reading a value on the host");
-  Context& context = bridge::context_for(device);
-  const auto lock = bridge::lock_device(context.mutex);
+  runtime::refuse_during_capture("Reading a value on the host");
+  Context& context = runtime::context_for(device);
+  const auto lock = runtime::lock_device(context.mutex);
   const Span source = find_on_device(context, from, bytes);
   if (const auto pinned = find_pinned(context, to, bytes)) {
     copy_pinned(context, *pinned, source, bytes);
@@ -186,7 +186,7 @@ at::HostAllocator* pinned_allocator() {
 }
 
 bool is_pinned(const void* data) {
-  return !bridge::in_forked_child() && pinned_ranges().find(data).has_value();
+  return !runtime::in_forked_child() && pinned_ranges().find(data).has_value();
 }
 
 }  // namespace gpuops::device

@@ -3,7 +3,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 
-#include "bridge/resident.h"
+#include "interop/resident.h"
 #include "ops/checks.h"
 
 namespace gpuops::ops {
@@ -48,7 +48,7 @@ bool is_sole_owner(const Tensor& tensor) {
   // A storage's Python wrapper lives as long as the storage, even once nothing refers to it.
   const c10::Storage& storage = tensor.storage();
   const bool idle_wrapper = storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference();
-  return storage.use_count() == (idle_wrapper ? 2 : 1) && bridge::owns_its_memory(tensor);
+  return storage.use_count() == (idle_wrapper ? 2 : 1) && interop::owns_its_memory(tensor);
 }
 
 Tensor without_second_derivative(const Tensor& gradient, const Tensor& upstream) {

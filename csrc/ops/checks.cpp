@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "bridge/resident.h"
-#include "bridge/storage.h"
+#include "interop/resident.h"
+#include "runtime/storage.h"
 #include "vulkan/platform.h"
 
 namespace gpuops::ops {
@@ -49,10 +49,10 @@ void Checker::tensor(const char* name, const Tensor& tensor) const {
   TORCH_CHECK(tensor.device() == device_, op_, ": expected ", name, " on ", device_, " like ",
               first_name_, ", got ", tensor.device());
   if (!has_real_memory(tensor)) return;
-  TORCH_CHECK(tensor.numel() <= bridge::kMaxElements, op_, ": expected ", name,
+  TORCH_CHECK(tensor.numel() <= runtime::kMaxElements, op_, ": expected ", name,
               " to have at most 2^40 elements, got shape ", tensor.sizes(),
               ", which no device could allocate");
-  TORCH_CHECK(bridge::lies_within_storage(tensor), op_, ": expected ", name,
+  TORCH_CHECK(runtime::lies_within_storage(tensor), op_, ": expected ", name,
               " to lie within its storage, got shape ", tensor.sizes(), " over ",
               tensor.storage().nbytes(), " bytes; was the storage freed or resized?");
 }
@@ -90,18 +90,19 @@ void Checker::dimension(const char* what, int64_t size) const {
 }
 
 void Checker::writable(const char* name, const Tensor& tensor) const {
-  TORCH_CHECK(!bridge::overlaps_itself(bridge::read(tensor)), op_, ": expected each element of ",
+  TORCH_CHECK(!runtime::overlaps_itself(runtime::read(tensor)), op_, ": expected each element of ",
               name, " to have its own memory, got one that overlaps itself (shape ", tensor.sizes(),
               ", strides ", tensor.strides(), "); clone it first");
   // Only memory that NumPy or a file lends pays for the system call.
-  TORCH_CHECK(!tensor.is_cpu() || bridge::owns_its_memory(tensor) || bridge::is_resident(tensor) ||
-                  tensor.numel() == 0 || !platform::is_write_protected(tensor.const_data_ptr()),
+  TORCH_CHECK(!tensor.is_cpu() || interop::owns_its_memory(tensor) ||
+                  interop::is_resident(tensor) || tensor.numel() == 0 ||
+                  !platform::is_write_protected(tensor.const_data_ptr()),
               op_, ": expected ", name, " to be writable, got read-only memory; clone it first");
 }
 
 void Checker::disjoint(const char* name, const Tensor& written, const char* other_name,
                        const Tensor& other) const {
-  TORCH_CHECK(!bridge::overlap(bridge::read(written), bridge::read(other)), op_, ": expected ",
+  TORCH_CHECK(!runtime::overlap(runtime::read(written), runtime::read(other)), op_, ": expected ",
               other_name, " not to overlap ", name, " in memory; clone it first");
 }
 

@@ -3,8 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "bridge/launch.h"
 #include "ops/planning.h"
+#include "runtime/launch.h"
 
 namespace gpuops::ops {
 

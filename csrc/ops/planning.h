@@ -6,7 +6,7 @@
 
 #include "shaders/common/interface.h"
 #include "vulkan/arithmetic.h"
-#include "vulkan/device_info.h"
+#include "vulkan/device/device_info.h"
 #include "vulkan/settings.h"
 
 namespace gpuops::ops {

@@ -3,23 +3,23 @@
 
 #include <ATen/ops/empty.h>
 
-#include "bridge/resident.h"
+#include "interop/resident.h"
 #include "ops/checks.h"
 
 namespace gpuops::ops {
 
-inline bool has_whole_vectors(const bridge::Rows& rows, int64_t row_bytes = 0) {
+inline bool has_whole_vectors(const runtime::Rows& rows, int64_t row_bytes = 0) {
   return (rows.address | rows.row_stride | rows.run_stride | row_bytes) % 16 == 0;
 }
 
-inline bridge::View read_rows(const Tensor& tensor) {
+inline runtime::View read_rows(const Tensor& tensor) {
   const bool scalar = tensor.defined() && tensor.dim() == 0;
-  return bridge::read(scalar ? tensor.view({1}) : tensor, bridge::Layout::Rows);
+  return runtime::read(scalar ? tensor.view({1}) : tensor, runtime::Layout::Rows);
 }
 
 // A contiguous tensor, as [rows, width].
-inline bridge::View write_rows(const Tensor& tensor, int64_t width) {
-  bridge::View view = bridge::write(tensor, bridge::Layout::Rows);
+inline runtime::View write_rows(const Tensor& tensor, int64_t width) {
+  runtime::View view = runtime::write(tensor, runtime::Layout::Rows);
   view.sizes = {view.numel() / width, width};
   view.strides = {width, 1};
   return view;
@@ -29,7 +29,7 @@ inline bridge::View write_rows(const Tensor& tensor, int64_t width) {
 template <bool kMeta>
 Tensor result_beside(const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype) {
   return kMeta ? at::empty_symint(sizes, like.options().dtype(dtype))
-               : bridge::empty_beside(like, C10_AS_INTARRAYREF_SLOW(sizes), dtype);
+               : interop::empty_beside(like, C10_AS_INTARRAYREF_SLOW(sizes), dtype);
 }
 
 template <bool kMeta>

@@ -7,8 +7,8 @@
 #include <optional>
 #include <thread>
 
-#include "bridge/devices.h"
-#include "bridge/interrupt.h"
+#include "runtime/devices.h"
+#include "runtime/interrupt.h"
 
 namespace gpuops::python {
 namespace {
@@ -65,7 +65,7 @@ void park_daemon_threads() {
 // A driver that unloads with work in flight may crash.
 void close_devices() {
   try {
-    bridge::close_devices();
+    runtime::close_devices();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a lost device has no work
   }
 }
@@ -78,8 +78,8 @@ void stop_ops_on_interrupt() {
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>(),
       py::object(signal.attr("getsignal")).release(),
       py::object(signal.attr("default_int_handler")).release()};
-  bridge::set_interrupt_check(&raise_if_interrupted);
-  bridge::set_lock_wait(&lock_without_gil);
+  runtime::set_interrupt_check(&raise_if_interrupted);
+  runtime::set_lock_wait(&lock_without_gil);
 }
 
 void prepare_for_exit() {

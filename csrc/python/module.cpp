@@ -3,15 +3,15 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "bridge/cuda/interop.h"
-#include "bridge/devices.h"
-#include "bridge/graph.h"
 #include "device/device.h"
 #include "device/missing.h"
 #include "python/lifetime.h"
+#include "runtime/devices.h"
+#include "runtime/graph.h"
+#include "runtime/interop.h"
 #include "vulkan/counters.h"
-#include "vulkan/instance.h"
-#include "vulkan/profiler.h"
+#include "vulkan/device/instance.h"
+#include "vulkan/queue/profiler.h"
 #include "vulkan/settings.h"
 
 namespace gpuops {
@@ -36,7 +36,7 @@ py::dict describe(vulkan::DeviceInfo info) {
 py::list devices() {
   const auto infos = [] {
     const py::gil_scoped_release without_gil;  // the first call loads the drivers
-    return bridge::devices();
+    return runtime::devices();
   }();
   py::list all;
   for (const auto& info : infos) all.append(describe(info));
@@ -81,28 +81,28 @@ PYBIND11_MODULE(_C, module) {
   // Ops hold their device's lock without the GIL, so nothing may wait for that lock with it.
   const py::call_guard<py::gil_scoped_release> without_gil;
 
-  module.attr("cuda_built") = bridge::cuda::built();
+  module.attr("cuda_built") = interop::cuda::built();
   module.def("devices", &devices);
-  module.def("current_device", [] { return bridge::device_info(c10::kCPU).index; }, without_gil);
-  module.def("set_device", &bridge::set_device, without_gil);
-  module.def("synchronize", &bridge::synchronize, without_gil);
-  module.def("wait_idle", &bridge::wait_idle, without_gil);
-  module.def("empty_cache", &bridge::empty_cache, without_gil);
+  module.def("current_device", [] { return runtime::device_info(c10::kCPU).index; }, without_gil);
+  module.def("set_device", &runtime::set_device, without_gil);
+  module.def("synchronize", &runtime::synchronize, without_gil);
+  module.def("wait_idle", &runtime::wait_idle, without_gil);
+  module.def("empty_cache", &runtime::empty_cache, without_gil);
   module.def("register_device", &device::register_device);
   module.def("explain_missing_device", &device::explain_missing_device);
-  module.def("torch_devices", &bridge::torch_devices, without_gil);
-  module.def("in_forked_child", &bridge::in_forked_child);
+  module.def("torch_devices", &runtime::torch_devices, without_gil);
+  module.def("in_forked_child", &runtime::in_forked_child);
   module.def("fallbacks", &device::fallbacks);
-  py::class_<bridge::Graph, std::shared_ptr<bridge::Graph>>(module, "Graph")
+  py::class_<runtime::Graph, std::shared_ptr<runtime::Graph>>(module, "Graph")
       .def(py::init([](c10::DeviceIndex index, bool watches_host) {
         const py::gil_scoped_release opening_the_device;
-        return std::make_shared<bridge::Graph>(c10::Device(device::kType, index), watches_host);
+        return std::make_shared<runtime::Graph>(c10::Device(device::kType, index), watches_host);
       }))
-      .def("end_capture", &bridge::Graph::end_capture, without_gil)
-      .def("replay", &bridge::Graph::replay, without_gil)
-      .def("rehearse", &bridge::Graph::rehearse, without_gil)
-      .def("owns", &bridge::Graph::owns);
-  module.def("is_capturing", [] { return bridge::Graph::capturing() != nullptr; });
+      .def("end_capture", &runtime::Graph::end_capture, without_gil)
+      .def("replay", &runtime::Graph::replay, without_gil)
+      .def("rehearse", &runtime::Graph::rehearse, without_gil)
+      .def("owns", &runtime::Graph::owns);
+  module.def("is_capturing", [] { return runtime::Graph::capturing() != nullptr; });
   module.def("shaders", [] {
     py::list names;
     for (const auto& shader : vulkan::embedded_spirv()) names.append(shader.first);
@@ -123,7 +123,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("stop_profile", &stop_profile);
   module.def("set_tuning", &vulkan::set_tuning);
   module.def("take_validation_messages", &vulkan::take_validation_messages);
-  module.def("provoke_validation", &bridge::provoke_validation, without_gil);
+  module.def("provoke_validation", &runtime::provoke_validation, without_gil);
 }
 
 }  // namespace gpuops

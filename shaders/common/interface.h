@@ -5,7 +5,7 @@
 
 // clang-format off
 #ifdef __cplusplus
-#include "vulkan/kernel.h"
+#include "vulkan/queue/kernel.h"
 namespace gpuops::shaders::common { using uint = uint32_t; using Address = uint64_t; }
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names to declare
 #define BEGIN_FAMILY(name) namespace gpuops::shaders::name { using namespace common

@@ -1,6 +1,6 @@
 // From the packed form to floating rows. A thread for each word of codes.
 #include "parameters.h"
-#include "codes.glsl"
+#include "../formats/int4.glsl"
 
 PUSH_CONSTANTS(ConvertParameters);
 

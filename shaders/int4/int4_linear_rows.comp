@@ -4,7 +4,7 @@
 // LANES threads of those rows add up at the end. Workgroups that read the same weights are
 // neighbours.
 #include "parameters.h"
-#include "codes.glsl"
+#include "../formats/int4.glsl"
 
 PUSH_CONSTANTS(LinearParameters);
 

@@ -4,7 +4,7 @@
 // those a least-squares scale. The scale with the least error is rounded, and the codes are chosen
 // for it.
 #include "parameters.h"
-#include "codes.glsl"
+#include "../formats/int4.glsl"
 
 PUSH_CONSTANTS(ConvertParameters);
 

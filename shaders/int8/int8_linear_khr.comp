@@ -5,7 +5,7 @@
 const uint ELEMENT_BYTES = 1;
 const bool A_ALONG_K = true;
 const bool B_ALONG_K = true;
-#include "../common/khr_product.glsl"
+#include "../product/khr_product.glsl"
 
 uvec2 corner;
 vec4 column_terms[4];

@@ -6,7 +6,7 @@
 // rest is one fixed expression, so every kernel gives the same bits.
 // Grid: a workgroup for each TILE_M x TILE_N results.
 #include "linear.h"
-#include "../common/bands.glsl"
+#include "../product/bands.glsl"
 #include "../common/floats.glsl"
 #include "../common/rows.glsl"
 

@@ -7,7 +7,7 @@ BEGIN_CONSTANTS;
 CONSTANT(3, bool, GELU, false);  // its approximation by tanh; otherwise SiLU
 CONSTANT(4, bool, BACKWARD, false);
 CONSTANT(5, bool, WHOLE_VECTORS, true);
-// Forward alone, with whole vectors. A graph sets it; see csrc/bridge/fusion.cpp.
+// Forward alone, with whole vectors. A graph sets it; see csrc/runtime/fusion.cpp.
 CONSTANT(6, uint, ROTATION, 0);  // the block of hadamard.glsl, which makes the second result
 END_CONSTANTS;
 

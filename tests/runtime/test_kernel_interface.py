@@ -9,13 +9,13 @@ from compiling import compiler
 from paths import ROOT
 
 HOST = """
-#include "shaders/matmul/parameters.h"
+#include "shaders/product/parameters.h"
 using namespace gpuops;
 template <class P, class C> void dispatch(vulkan::Kernel<P, C>, std::type_identity_t<P>);
-void use() {{ dispatch(shaders::matmul::matmul({{{}}}), shaders::matmul::{}); }}
+void use() {{ dispatch(shaders::product::matmul({{{}}}), shaders::product::{}); }}
 """
 SHADER = """#version 460
-#include "matmul/parameters.h"
+#include "product/parameters.h"
 PUSH_CONSTANTS({});
 void main() {{}}
 """

@@ -51,7 +51,7 @@ each_device = pytest.mark.parametrize("name", DEVICES)
 class Planner:
     def __init__(self, folder):
         self.program = folder / "planner"
-        names = "memory_types", "settings", "tuning"
+        names = "memory/memory_types", "settings", "device/tuning"
         runtime = [ROOT / f"csrc/vulkan/{name}.cpp" for name in names]
         compile_cpp(self.program, SUPPORT / "planner.cpp", *runtime)
 

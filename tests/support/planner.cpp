@@ -7,9 +7,9 @@
 #include "ops/attention/plan.h"
 #include "ops/int8/plan.h"
 #include "ops/loss/plan.h"
-#include "ops/matmul/plan.h"
+#include "ops/product/plan.h"
 #include "ops/sdpa/plan.h"
-#include "vulkan/memory_types.h"
+#include "vulkan/memory/memory_types.h"
 
 namespace {
 
@@ -103,14 +103,14 @@ void plan_loss(const DeviceInfo& device) {
 }
 
 void plan_matmul(const DeviceInfo& device) {
-  const matmul::Shape shape{.type = word("type"),
-                            .m = given["m"],
-                            .n = given["n"],
-                            .k = given["k"],
-                            .a_along_k = given["a_transposed"] == 0,
-                            .b_along_k = given["b_transposed"] != 0,
-                            .batched = given["batched"] != 0};
-  const auto plan = matmul::plan(device, shape);
+  const product::Shape shape{.type = word("type"),
+                             .m = given["m"],
+                             .n = given["n"],
+                             .k = given["k"],
+                             .a_along_k = given["a_transposed"] == 0,
+                             .b_along_k = given["b_transposed"] != 0,
+                             .batched = given["batched"] != 0};
+  const auto plan = product::plan(device, shape);
   show(plan.kernel);
   SHOW(plan.kernel, TILE_M);
   SHOW(plan.kernel, TILE_N);

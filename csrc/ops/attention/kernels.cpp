@@ -5,9 +5,9 @@
 namespace gpuops::ops::attention {
 namespace {
 
-using bridge::Launch;
-using bridge::Layout;
-using bridge::View;
+using runtime::Launch;
+using runtime::Layout;
+using runtime::View;
 using shader::Heads;
 using shader::Parameters;
 
@@ -23,7 +23,7 @@ bool has_whole_vectors(const Heads& heads, int64_t dim, int64_t item_size) {
 }
 
 Heads bind(Launch& launch, const View& view) {
-  const bridge::Strided bound = launch.strided(view);
+  const runtime::Strided bound = launch.strided(view);
   const auto stride = [&](int64_t d) -> uint64_t {
     return d < view.dim() && (view.sizes[d] > 1 || d == 3) ? bound.strides[d] * view.item_size : 0;
   };
@@ -33,18 +33,18 @@ Heads bind(Launch& launch, const View& view) {
 shader::Indices bind_indices(Launch& launch, const Tensor& indices, int64_t otherwise) {
   if (!indices.defined()) return {.item_bytes = 8, .otherwise = otherwise};
   const uint32_t bytes = u32(indices.element_size());
-  return {.address = launch.dense(bridge::read(indices)),
+  return {.address = launch.dense(runtime::read(indices)),
           .stride = indices.dim() == 0 ? 0 : bytes,
           .item_bytes = bytes};
 }
 
-shader::Problem bind_problem(Launch& launch, const Problem& problem, bridge::Chunk slots) {
+shader::Problem bind_problem(Launch& launch, const Problem& problem, runtime::Chunk slots) {
   // Only `slots` are bound, but kernels count from slot 0.
   const auto bind_cache = [&](const Tensor& cache) -> Heads {
     if (!cache.defined() || problem.textures != nullptr) return {};
     // Nothing is read then, but lavapipe loads even in a branch that no lane takes.
     if (slots.count == 0) return {launch.scratch(16)};
-    Heads heads = bind(launch, bridge::read(cache, Layout::Strided)
+    Heads heads = bind(launch, runtime::read(cache, Layout::Strided)
                                    .narrow(0, 0, problem.batch())
                                    .narrow(1, slots.first, slots.count));
     heads.address -= slots.first * heads.token;
@@ -62,7 +62,7 @@ shader::Problem bind_problem(Launch& launch, const Problem& problem, bridge::Chu
           .last_start = problem.last_start(),
           .capacity = u32(problem.capacity()),
           .window = static_cast<int32_t>(problem.window),
-          .mask = masked ? bind(launch, bridge::read(problem.key_mask)) : Heads{},
+          .mask = masked ? bind(launch, runtime::read(problem.key_mask)) : Heads{},
           .mask_length = masked ? problem.key_mask.size(1) : 0,
           .pages = problem.textures != nullptr ? problem.textures->pages() : Pages{}};
 }
@@ -103,8 +103,8 @@ void record_few_tokens(Launch& launch, const Shape& shape, Parameters p) {
 }  // namespace
 
 void record(Launch& launch, const Problem& problem, KeyRange keys, const Tensor& result) {
-  const View query = bridge::read(problem.query, Layout::Strided);
-  const View out = bridge::write(result);
+  const View query = runtime::read(problem.query, Layout::Strided);
+  const View out = runtime::write(result);
   const shader::Problem bound = bind_problem(launch, problem, keys.slots);
   const Shape shape = shape_of(problem, bound, keys.longest);
   Parameters p{.problem = launch.constants(bound),

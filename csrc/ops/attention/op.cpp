@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "bridge/resident.h"
+#include "interop/resident.h"
 #include "ops/checks.h"
 #include "ops/memory/op.h"
 #include "ops/registration.h"
@@ -88,9 +88,9 @@ void check_options(std::optional<double> scale, std::optional<int64_t> window, b
 }
 
 bool has_addressable_caches(const Problem& problem) {
-  bridge::Launch launch(problem.query.device());
+  runtime::Launch launch(problem.query.device());
   const auto is_addressable = [&](const Tensor& tensor) {
-    return launch.is_addressable(bridge::read(tensor, bridge::Layout::Strided));
+    return launch.is_addressable(runtime::read(tensor, runtime::Layout::Strided));
   };
   const bool all = std::ranges::all_of(problem.caches, is_addressable) &&
                    std::ranges::all_of(problem.scales, is_addressable);
@@ -125,7 +125,7 @@ KeyRange find_keys(const Problem& problem) {
     end = std::max(end, start + problem.tokens());
   }
   if (end == 0) return {{0, std::min<int64_t>(capacity, 1)}, 1};
-  return {end > capacity ? bridge::Chunk{0, capacity} : bridge::Chunk{begin, end - begin},
+  return {end > capacity ? runtime::Chunk{0, capacity} : runtime::Chunk{begin, end - begin},
           std::min(widest, end)};
 }
 
@@ -152,7 +152,7 @@ void run(const Checker& check, const Problem& problem, const std::array<Tensor, 
       update.reset();
     }
   }
-  bridge::Launch launch(result.device());
+  runtime::Launch launch(result.device());
   if (update) update->record(launch);
   if (problem.textures != nullptr)
     problem.textures->record_write(launch, fresh, problem.positions.start);
@@ -208,7 +208,7 @@ Tensor solve(Problem problem, const std::array<Tensor, 2>& fresh, std::optional<
   problem.softcap = softcap.value_or(0);
   problem.window = std::min(window.value_or(INT64_MAX), problem.capacity());
   problem.scale = scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))));
-  Tensor result = bridge::empty_beside(query, C10_AS_INTARRAYREF_SLOW(sizes), query.scalar_type());
+  Tensor result = interop::empty_beside(query, C10_AS_INTARRAYREF_SLOW(sizes), query.scalar_type());
   run(check, problem, fresh, result);
   return result;
 }

@@ -29,8 +29,8 @@ struct Problem {
 
 // What the host knows of the positions that a call reads.
 struct KeyRange {
-  bridge::Chunk slots;  // holds them all
-  int64_t longest;      // at least the count of any one sequence
+  runtime::Chunk slots;  // holds them all
+  int64_t longest;       // at least the count of any one sequence
 };
 
 // Checks the problem, and completes it from the options. `fresh` are the keys and values to write
@@ -40,6 +40,6 @@ Tensor solve(Problem problem, const std::array<Tensor, 2>& fresh, std::optional<
 
 // Dispatches the kernels that fill the contiguous `result`. The arguments have been checked, except
 // for CUDA positions.
-void record(bridge::Launch& launch, const Problem& problem, KeyRange keys, const Tensor& result);
+void record(runtime::Launch& launch, const Problem& problem, KeyRange keys, const Tensor& result);
 
 }  // namespace gpuops::ops::attention

@@ -61,7 +61,7 @@ class TextureCache : public torch::CustomClassHolder {
                       ": expected room for ", count, " token(s) in a cache of ", caches[0].size(1),
                       " positions, got position ", position);
     if (key.is_meta()) return;
-    bridge::Launch launch(key.device());
+    runtime::Launch launch(key.device());
     textures_.record_write(launch, tokens, position);
     launch.finish();
   }

@@ -6,10 +6,10 @@
 namespace gpuops::ops::int4 {
 namespace {
 
-using bridge::Chunk;
-using bridge::Launch;
-using bridge::Layout;
-using bridge::View;
+using runtime::Chunk;
+using runtime::Launch;
+using runtime::Layout;
+using runtime::View;
 
 // The kernels read codes a vector at a time.
 Tensor aligned(const Tensor& codes) {
@@ -39,7 +39,7 @@ using ConvertShader = vulkan::Shader<shader::ConvertParameters, shader::Constant
 void convert(const ConvertShader& shader_of, const PackedView& packed, const Tensor& matrix,
              const View& floats, int64_t row_threads, double flops) {
   if (matrix.numel() == 0) return;
-  Launch launch(matrix.device(), bridge::Overlap::WhenDisjoint);
+  Launch launch(matrix.device(), runtime::Overlap::WhenDisjoint);
   auto kernel =
       shader_of({.THREADS = workgroup_size(launch.device(), 128), .TYPE = float_type(matrix)});
   const auto convert_chunk = [&](Chunk chunk) {
@@ -58,30 +58,30 @@ void convert(const ConvertShader& shader_of, const PackedView& packed, const Ten
 
 void launch_quantize(const Tensor& weight, const Packed& packed) {
   convert(shader::quantize_pack_int4,
-          {bridge::write(packed.data), bridge::write(packed.scale), packed.columns}, weight,
-          bridge::read(weight, Layout::Rows), packed.scale.size(1), 400);
+          {runtime::write(packed.data), runtime::write(packed.scale), packed.columns}, weight,
+          runtime::read(weight, Layout::Rows), packed.scale.size(1), 400);
 }
 
 void launch_dequantize(const Packed& packed, const Tensor& result) {
   const Tensor codes = aligned(packed.data);
-  const PackedView view{bridge::read(codes), bridge::read(packed.scale), packed.columns};
-  convert(shader::dequantize_int4, view, result, bridge::write(result, Layout::Rows),
+  const PackedView view{runtime::read(codes), runtime::read(packed.scale), packed.columns};
+  convert(shader::dequantize_int4, view, result, runtime::write(result, Layout::Rows),
           packed.scale.size(1) * view.group_words(), 0);
 }
 
 void launch_few_rows(const Tensor& x, const Packed& weight, const Tensor& bias,
                      const Tensor& result) {
   const Tensor codes = aligned(weight.data);
-  const PackedView view{bridge::read(codes), bridge::read(weight.scale), weight.columns};
+  const PackedView view{runtime::read(codes), runtime::read(weight.scale), weight.columns};
   const int64_t features = codes.size(0);
   const int64_t rows = result.numel() / features;
 
-  Launch launch(result.device(), bridge::Overlap::WhenDisjoint);
+  Launch launch(result.device(), runtime::Overlap::WhenDisjoint);
   RowsKernel kernel =
       plan_rows(launch.device(), float_type(x), rows, features, weight.columns, 2 * codes.size(2));
-  const bridge::Rows floats = launch.rows(bridge::read(x, Layout::Rows), {0, rows});
-  const Address biases = launch.dense(bridge::read(bias));
-  const Address results = launch.dense(bridge::write(result));
+  const runtime::Rows floats = launch.rows(runtime::read(x, Layout::Rows), {0, rows});
+  const Address biases = launch.dense(runtime::read(bias));
+  const Address results = launch.dense(runtime::write(result));
   kernel.BIAS_TYPE = float_type(bias);
   kernel.WHOLE_VECTORS = has_whole_vectors(floats, weight.columns * x.element_size());
   const int64_t tile_features = int64_t{kernel.THREADS} / kernel.LANES * kernel.FEATURES;

@@ -4,8 +4,8 @@
 #include <ATen/autocast_mode.h>
 
 #include "ops/checks.h"
-#include "ops/frozen_linear.h"
 #include "ops/int4/plan.h"
+#include "ops/product/frozen_linear.h"
 #include "ops/registration.h"
 #include "ops/rows.h"
 
@@ -79,15 +79,15 @@ void multiply_by_pieces(const Tensor& x, const Packed& weight, Tensor bias, cons
   const Tensor rows = as_matrix(x);
   const Tensor results = result.view({-1, result.size(-1)});
   if (bias.defined()) bias = (x.is_cuda() ? bias.to(x.scalar_type()) : readable(bias)).unsqueeze(0);
-  const auto fill = [&](bridge::Chunk piece, const Tensor& floats) {
+  const auto fill = [&](runtime::Chunk piece, const Tensor& floats) {
     launch_dequantize(weight.part(piece), floats);
   };
   for (const auto [first, count] : row_pieces(rows, results)) {
-    const Tensor input = matmul::ready(rows.narrow(0, first, count));
-    for (const bridge::Chunk piece : weight_pieces(x, results.size(1), weight.columns)) {
-      matmul::product(results.narrow(0, first, count).narrow(1, piece.first, piece.count), input,
-                      dequantized(fill, piece, weight.columns, x).t(),
-                      bias.defined() ? bias.narrow(1, piece.first, piece.count) : bias);
+    const Tensor input = product::ready(rows.narrow(0, first, count));
+    for (const runtime::Chunk piece : weight_pieces(x, results.size(1), weight.columns)) {
+      product::multiply(results.narrow(0, first, count).narrow(1, piece.first, piece.count), input,
+                        dequantized(fill, piece, weight.columns, x).t(),
+                        bias.defined() ? bias.narrow(1, piece.first, piece.count) : bias);
     }
   }
 }
@@ -126,7 +126,7 @@ Tensor gradient_of_x(const Tensor& upstream, const Tensor& data, const Tensor& s
   check_packed(check, data, scale, columns);
   TORCH_CHECK(upstream.dim() >= 1, check.op(), ": expected upstream to have a dimension");
   check.shape("upstream", upstream, with_last_size(upstream, data.sym_size(0)));
-  return gradient_through<kMeta>(upstream, columns, [&](bridge::Chunk rows, const Tensor& floats) {
+  return gradient_through<kMeta>(upstream, columns, [&](runtime::Chunk rows, const Tensor& floats) {
     launch_dequantize(Packed{data, scale, floats.size(1)}.part(rows), floats);
   });
 }

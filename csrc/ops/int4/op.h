@@ -11,7 +11,7 @@ struct Packed {
   Tensor scale;
   int64_t columns;
 
-  Packed part(bridge::Chunk rows) const {
+  Packed part(runtime::Chunk rows) const {
     return {data.narrow(0, rows.first, rows.count), scale.narrow(0, rows.first, rows.count),
             columns};
   }

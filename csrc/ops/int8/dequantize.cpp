@@ -1,6 +1,6 @@
 #include <ATen/ops/empty.h>
 
-#include "bridge/resident.h"
+#include "interop/resident.h"
 #include "ops/checks.h"
 #include "ops/int8/packed.h"
 #include "ops/registration.h"
@@ -21,7 +21,7 @@ Tensor dequantize(const Tensor& data, const Tensor& partial_sums, const Tensor& 
   if (kMeta) return at::empty_symint({scale.sym_size(0), columns}, data.options().dtype(type));
   check.dimension("rows", scale.size(0));
   check.dimension("columns", columns.expect_int());
-  Tensor result = bridge::empty_beside(data, {scale.size(0), columns.expect_int()}, type);
+  Tensor result = interop::empty_beside(data, {scale.size(0), columns.expect_int()}, type);
   launch_dequantize(data, scale, offset, result);
   return result;
 }
@@ -34,16 +34,16 @@ void launch_dequantize(const Tensor& codes, const Tensor& scale, const Tensor& o
   // The kernel reads codes a word at a time.
   const bool aligned = reinterpret_cast<uintptr_t>(codes.const_data_ptr()) % 4 == 0;
   const Tensor words = aligned ? codes : codes.clone();
-  const bridge::View data = bridge::read(words);
-  const bridge::View rows = bridge::write(result);
+  const runtime::View data = runtime::read(words);
+  const runtime::View rows = runtime::write(result);
   const int64_t columns = result.size(1);
 
-  bridge::Launch launch(codes.device());
+  runtime::Launch launch(codes.device());
   const uint32_t threads = workgroup_size(launch.device(), ceil_div(columns, 4), 256);
   const int64_t row_groups = ceil_div(columns, int64_t{4} * threads);
-  const Address scales = launch.dense(bridge::read(scale));
-  const Address offsets = launch.dense(bridge::read(offset));
-  const auto dequantize_chunk = [&](bridge::Chunk chunk) {
+  const Address scales = launch.dense(runtime::read(scale));
+  const Address offsets = launch.dense(runtime::read(offset));
+  const auto dequantize_chunk = [&](runtime::Chunk chunk) {
     const packing::DequantizeParameters parameters{
         .tiles = bind_tiles(launch, data, chunk),
         .scale = scales + chunk.first * 4,

@@ -4,11 +4,11 @@
 namespace gpuops::ops::int8 {
 namespace {
 
-using bridge::Chunk;
-using bridge::Layout;
-using bridge::Order;
-using product::Operand;
-using product::Parameters;
+using linear::Operand;
+using linear::Parameters;
+using runtime::Chunk;
+using runtime::Layout;
+using runtime::Order;
 
 // The kernels read codes a vector at a time.
 Packed aligned(Packed packed) {
@@ -19,7 +19,7 @@ Packed aligned(Packed packed) {
 
 class Multiplier {
  public:
-  Multiplier(bridge::Launch& launch, const Linear& linear)
+  Multiplier(runtime::Launch& launch, const Linear& linear)
       : launch_(launch), linear_(linear), column_tiles_(ceil_div(linear.columns, kPackColumns)) {}
 
   // The result's `features` columns.
@@ -27,18 +27,18 @@ class Multiplier {
     const Operand w = bind(linear_.weight, features);
     const Address bias =
         linear_.bias.defined()
-            ? launch_.dense(bridge::read(linear_.bias).narrow(0, features.first, features.count))
+            ? launch_.dense(runtime::read(linear_.bias).narrow(0, features.first, features.count))
             : 0;
     const bool floating = linear_.x.defined();
-    const bridge::View x =
-        floating ? bridge::read(linear_.x, Layout::Rows) : bridge::read(linear_.packed_x.data);
-    const bridge::View y =
-        bridge::write(result, Layout::Rows).narrow(1, features.first, features.count);
+    const runtime::View x =
+        floating ? runtime::read(linear_.x, Layout::Rows) : runtime::read(linear_.packed_x.data);
+    const runtime::View y =
+        runtime::write(result, Layout::Rows).narrow(1, features.first, features.count);
 
     const auto multiply_chunk = [&](Chunk chunk) {
-      const bridge::Rows out = launch_.rows(y, chunk);
+      const runtime::Rows out = launch_.rows(y, chunk);
       Parameters p{.w = w,
-                   .floats = floating ? launch_.rows(x, chunk) : bridge::Rows{},
+                   .floats = floating ? launch_.rows(x, chunk) : runtime::Rows{},
                    .bias = bias,
                    .result = out.address,
                    .result_stride = u32(static_cast<int64_t>(out.row_stride) / y.item_size),
@@ -79,30 +79,30 @@ class Multiplier {
 
   Operand bind(const Packed& packed, Chunk rows) {
     const auto per_row = [&](const Tensor& values) {
-      return launch_.dense(bridge::read(values).narrow(0, rows.first, rows.count));
+      return launch_.dense(runtime::read(values).narrow(0, rows.first, rows.count));
     };
-    return {.codes = valid(bind_tiles(launch_, bridge::read(packed.data), rows).data),
+    return {.codes = valid(bind_tiles(launch_, runtime::read(packed.data), rows).data),
             .scale = per_row(packed.scale),
             .offset = per_row(packed.offset)};
   }
 
   Address row_sums(const Packed& packed, Chunk rows, Order order = Order::AfterEarlier) {
     const int64_t padded_rows = round_up(rows.count, kPackRows);
-    const bridge::Rows partial =
-        launch_.rows(bridge::read(packed.sums, Layout::Rows).narrow(1, rows.first, padded_rows),
+    const runtime::Rows partial =
+        launch_.rows(runtime::read(packed.sums, Layout::Rows).narrow(1, rows.first, padded_rows),
                      {0, column_tiles_});
     return row_sums(valid(partial.address), partial.row_stride, padded_rows, order);
   }
 
   Address row_sums(Address partial_sums, uint64_t stride, int64_t padded_rows,
                    Order order = Order::AfterEarlier) {
-    const product::SumParameters p{.partial_sums = partial_sums,
-                                   .stride = stride,
-                                   .totals = launch_.scratch(padded_rows * 4),
-                                   .row_tiles = u32(padded_rows / kPackRows),
-                                   .column_tiles = u32(column_tiles_)};
+    const linear::SumParameters p{.partial_sums = partial_sums,
+                                  .stride = stride,
+                                  .totals = launch_.scratch(padded_rows * 4),
+                                  .row_tiles = u32(padded_rows / kPackRows),
+                                  .column_tiles = u32(column_tiles_)};
     const uint32_t threads = workgroup_size(launch_.device(), launch_.device().tuning.widest_group);
-    launch_.dispatch(product::int8_row_sums({.THREADS = threads}), p, p.row_tiles, order);
+    launch_.dispatch(linear::int8_row_sums({.THREADS = threads}), p, p.row_tiles, order);
     return p.totals;
   }
 
@@ -123,7 +123,7 @@ class Multiplier {
             q.offset};
   }
 
-  bridge::Launch& launch_;
+  runtime::Launch& launch_;
   const Linear& linear_;
   int64_t column_tiles_;
 };
@@ -142,7 +142,7 @@ void launch_linear(const Linear& linear, const Tensor& result) {
   const double flops =
       2.0 * static_cast<double>(std::min(result.size(0), kPackRows) * features * linear.columns);
   for (int64_t first = 0; first < features;) {
-    bridge::Launch launch(result.device(), bridge::Overlap::WhenDisjoint);
+    runtime::Launch launch(result.device(), runtime::Overlap::WhenDisjoint);
     const int64_t count =
         std::min({most, launch.step_for(features, flops, kPackRows), features - first});
     Multiplier(launch, ready).run(result, {first, count});

@@ -1,7 +1,7 @@
 // Schemas, checks and the straight-through gradient of int8_linear.
 #include "ops/checks.h"
-#include "ops/frozen_linear.h"
 #include "ops/int8/packed.h"
+#include "ops/product/frozen_linear.h"
 #include "ops/registration.h"
 
 namespace gpuops::ops::int8 {
@@ -37,7 +37,7 @@ Tensor multiply(const Checker& check, const Linear& linear, const Tensor& like,
                 c10::SymIntArrayRef sizes, at::ScalarType dtype) {
   if (kMeta) return at::empty_symint(sizes, like.options().dtype(dtype));
   check.dimension("output features", linear.weight.scale.size(0));
-  Tensor result = bridge::empty_beside(like, C10_AS_INTARRAYREF_SLOW(sizes), dtype);
+  Tensor result = interop::empty_beside(like, C10_AS_INTARRAYREF_SLOW(sizes), dtype);
   if (result.numel() > 0) launch_linear(linear, result.view({-1, result.size(-1)}));
   return result;
 }
@@ -76,7 +76,7 @@ Tensor gradient_of_x(const Tensor& upstream, const Tensor& data, const Tensor& s
   const Checker check("int8_linear backward", "data", data);
   check.tensor("scale", scale);
   check.tensor("offset", offset);
-  return gradient_through<kMeta>(upstream, columns, [&](bridge::Chunk rows, const Tensor& floats) {
+  return gradient_through<kMeta>(upstream, columns, [&](runtime::Chunk rows, const Tensor& floats) {
     const auto [first, count] = rows;
     launch_dequantize(data.narrow(0, first / kPackRows, ceil_div(count, kPackRows)),
                       scale.narrow(0, first, count), offset.narrow(0, first, count), floats);

@@ -18,8 +18,8 @@ struct Packed {
 };
 
 // Binds the row tiles that hold `chunk`, which starts at a tile.
-inline packing::Tiles bind_tiles(bridge::Launch& launch, const bridge::View& data,
-                                 bridge::Chunk chunk) {
+inline packing::Tiles bind_tiles(runtime::Launch& launch, const runtime::View& data,
+                                 runtime::Chunk chunk) {
   const int64_t tile_rows = data.sizes[2];
   const int64_t row_tiles = ceil_div(chunk.count, tile_rows);
   return {.data = launch.dense(data.narrow(0, chunk.first / tile_rows, row_tiles)),
@@ -44,12 +44,12 @@ inline c10::SymInt tiles_for(const c10::SymInt& size, int64_t side) {
 void check_packed(const Checker& check, const Packed& packed, const c10::SymInt& columns);
 
 // Quantizes some bound rows of `x`.
-void dispatch_quantize(bridge::Launch& launch, const Tensor& x, uint32_t scales,
+void dispatch_quantize(runtime::Launch& launch, const Tensor& x, uint32_t scales,
                        const packing::QuantizeParameters& p, bool c4 = false);
 
 // Fills `packed`. `scale` and `offset` are float32 or undefined. With `c4_columns`, `x` is
 // [quads, rows, 4], and each quad is contiguous and aligned.
-void record_quantize(bridge::Launch& launch, const Tensor& x, const Tensor& scale,
+void record_quantize(runtime::Launch& launch, const Tensor& x, const Tensor& scale,
                      const Tensor& offset, bool symmetric, const Packed& packed,
                      std::optional<int64_t> c4_columns = {});
 

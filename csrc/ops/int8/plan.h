@@ -8,11 +8,11 @@
 namespace gpuops::ops::int8 {
 
 namespace packing = shaders::packing;
-namespace product = shaders::int8_linear;
-using LinearKernel = vulkan::Kernel<product::Parameters, product::Constants>;
+namespace linear = shaders::int8_linear;
+using LinearKernel = vulkan::Kernel<linear::Parameters, linear::Constants>;
 
-constexpr int64_t kPackRows = product::PACK_ROWS;
-constexpr int64_t kPackColumns = product::PACK_COLUMNS;
+constexpr int64_t kPackRows = linear::PACK_ROWS;
+constexpr int64_t kPackColumns = linear::PACK_COLUMNS;
 constexpr uint32_t kLeastKhrStep = 64;  // the padded rows must hold one
 
 inline auto plan_quantize(const DeviceInfo& device, uint32_t type, int64_t rows, int64_t columns,
@@ -84,15 +84,15 @@ inline LinearKernel plan_few_rows(const DeviceInfo& device, const LinearShape& s
   const bool quantizes = shape.floating && shape.k > 0 &&
                          shape.m <= tuned("int8.fused_rows", few_cores ? 0 : 4) &&
                          rows * staged_vectors * 16 + 4 * kKiB <= device.max_shared_bytes;
-  return product::int8_linear_rows({.THREADS = threads,
-                                    .TILE_M = rows,
-                                    .TILE_N = std::min(u32(tuned("int8.n", wanted)), threads / 2),
-                                    .OWN_SUMS = true,
-                                    .HELD = tuned("int8.held", few_cores      ? 1
-                                                               : large_weight ? 8
-                                                                              : 4),
-                                    .STAGED_VECTORS = quantizes ? staged_vectors : 0},
-                                   variant);
+  return linear::int8_linear_rows({.THREADS = threads,
+                                   .TILE_M = rows,
+                                   .TILE_N = std::min(u32(tuned("int8.n", wanted)), threads / 2),
+                                   .OWN_SUMS = true,
+                                   .HELD = tuned("int8.held", few_cores      ? 1
+                                                              : large_weight ? 8
+                                                                             : 4),
+                                   .STAGED_VECTORS = quantizes ? staged_vectors : 0},
+                                  variant);
 }
 
 // NVIDIA's workgroup-wide matrices cannot load the packed tiles quickly, so these are KHR's.
@@ -103,21 +103,21 @@ inline LinearKernel plan_matrices(const DeviceInfo& device, const LinearShape& s
   const bool spacious = roomy && device.max_shared_bytes >= 48 * kKiB;
   const uint32_t span = roomy ? 4 : 2;
   LinearKernel kernel =
-      product::int8_linear_khr({.TILE_M = 2 * span * matrices.m, .TILE_N = 2 * span * matrices.n});
+      linear::int8_linear_khr({.TILE_M = 2 * span * matrices.m, .TILE_N = 2 * span * matrices.n});
   uint32_t step = spacious ? 128 : kLeastKhrStep;
   if (shape.m <= span * matrices.m) {
     // A narrow tile and long steps keep much of the weight in flight.
     const bool wide = spacious && shape.n >= 8192 && device.max_threads >= 8 * device.subgroup_size;
     const uint32_t across = wide ? 4 : 2;
-    kernel = product::int8_linear_khr({.TILE_M = std::max(matrices.m, std::bit_ceil(shape.m)),
-                                       .TILE_N = across * matrices.n,
-                                       .GRID_M = 1,
-                                       .GRID_N = across,
-                                       .WAYS = 2,
-                                       .OWN_SUMS = true});
+    kernel = linear::int8_linear_khr({.TILE_M = std::max(matrices.m, std::bit_ceil(shape.m)),
+                                      .TILE_N = across * matrices.n,
+                                      .GRID_M = 1,
+                                      .GRID_N = across,
+                                      .WAYS = 2,
+                                      .OWN_SUMS = true});
     step = wide && shape.m <= 16 ? 512 : roomy ? 256 : kLeastKhrStep;
   }
-  if (device.tuning.slow_compiler) step = std::max(product::PACK_COLUMNS, kernel.WAYS * matrices.k);
+  if (device.tuning.slow_compiler) step = std::max(linear::PACK_COLUMNS, kernel.WAYS * matrices.k);
   kernel.THREADS = kernel.GRID_M * kernel.GRID_N * kernel.WAYS * device.subgroup_size;
   kernel.TILE_K =
       std::min(u32(tuned("int8.k", step)), std::bit_floor(round_up(shape.k, kPackColumns)));
@@ -142,11 +142,11 @@ inline LinearKernel plan_linear(const DeviceInfo& device, const LinearShape& sha
   const bool small =
       device.tuning.slow_compiler || (device.tuning.few_registers && !device.quick_dot);
   const int64_t span = tuned("int8.span", small && device.max_threads >= 256 ? 4 : 8);
-  return product::int8_linear_tiles({.THREADS = kPackRows * kPackRows / (span * span),
-                                     .TILE_M = kPackRows,
-                                     .TILE_N = kPackRows,
-                                     .SPAN = span},
-                                    variant);
+  return linear::int8_linear_tiles({.THREADS = kPackRows * kPackRows / (span * span),
+                                    .TILE_M = kPackRows,
+                                    .TILE_N = kPackRows,
+                                    .SPAN = span},
+                                   variant);
 }
 
 }  // namespace gpuops::ops::int8

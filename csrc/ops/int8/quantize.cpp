@@ -8,7 +8,7 @@
 namespace gpuops::ops::int8 {
 namespace {
 
-using bridge::Layout;
+using runtime::Layout;
 
 constexpr const char* kOp = "quantize_pack_int8";
 
@@ -50,9 +50,9 @@ bool has_whole_quads(const Tensor& x) {
 }
 
 // The rows' first quads, and the bytes from one quad of a row to the next.
-std::pair<bridge::Rows, uint64_t> bind_c4(bridge::Launch& launch, const bridge::View& x,
-                                          bridge::Chunk rows) {
-  const bridge::Strided bound = launch.strided(x.narrow(1, rows.first, rows.count));
+std::pair<runtime::Rows, uint64_t> bind_c4(runtime::Launch& launch, const runtime::View& x,
+                                           runtime::Chunk rows) {
+  const runtime::Strided bound = launch.strided(x.narrow(1, rows.first, rows.count));
   return {{.address = bound.address,
            .row_stride = static_cast<uint64_t>(bound.strides[1] * x.item_size),
            .run_length = UINT32_MAX},
@@ -95,7 +95,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize(const Tensor& x, const Optio
     const bool c4 = layout == "c4";
     const Tensor source =
         c4 && !has_whole_quads(x) ? readable(x).clone(at::MemoryFormat::Contiguous) : x;
-    bridge::Launch launch(x.device());
+    runtime::Launch launch(x.device());
     record_quantize(launch, source, given_scale, given_offset, symmetric, packed,
                     c4 ? std::optional(columns.expect_int()) : std::nullopt);
     launch.finish();
@@ -105,14 +105,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize(const Tensor& x, const Optio
 
 }  // namespace
 
-void dispatch_quantize(bridge::Launch& launch, const Tensor& x, uint32_t scales,
+void dispatch_quantize(runtime::Launch& launch, const Tensor& x, uint32_t scales,
                        const packing::QuantizeParameters& p, bool c4) {
   const packing::Tiles& tiles = p.tiles;
   auto kernel =
       plan_quantize(launch.device(), float_type(x), p.rows, p.columns, tiles.tile_columns, c4);
   kernel.SCALES = scales;
   kernel.TILE_ROWS = tiles.tile_rows;
-  kernel.WHOLE_VECTORS = has_whole_vectors(c4 ? bridge::Rows{} : p.x, p.columns * x.element_size());
+  kernel.WHOLE_VECTORS =
+      has_whole_vectors(c4 ? runtime::Rows{} : p.x, p.columns * x.element_size());
   launch.dispatch(kernel, p, ceil_div(tiles.padded_rows, kernel.GROUP_ROWS));
   if (kernel.SUMS) return;
   const uint32_t threads = workgroup_size(launch.device(), 64);
@@ -121,15 +122,15 @@ void dispatch_quantize(bridge::Launch& launch, const Tensor& x, uint32_t scales,
                   int64_t{ceil_div(tiles.padded_rows, threads)} * tiles.column_tiles);
 }
 
-void record_quantize(bridge::Launch& launch, const Tensor& x, const Tensor& scale,
+void record_quantize(runtime::Launch& launch, const Tensor& x, const Tensor& scale,
                      const Tensor& offset, bool symmetric, const Packed& packed,
                      std::optional<int64_t> c4_columns) {
   const int64_t rows = packed.scale.numel();
   // With no columns there is nothing to lay out.
   const bool c4 = c4_columns.value_or(0) > 0;
-  const bridge::View input = bridge::read(x, c4_columns ? Layout::Strided : Layout::Rows);
-  const bridge::View data = bridge::write(packed.data);
-  const bridge::View sums = bridge::write(packed.sums, Layout::Strided);
+  const runtime::View input = runtime::read(x, c4_columns ? Layout::Strided : Layout::Rows);
+  const runtime::View data = runtime::write(packed.data);
+  const runtime::View sums = runtime::write(packed.sums, Layout::Strided);
   const uint32_t mode = scale.defined() ? packing::GIVEN
                         : symmetric     ? packing::SYMMETRIC
                                         : packing::FROM_RANGE;
@@ -137,13 +138,13 @@ void record_quantize(bridge::Launch& launch, const Tensor& x, const Tensor& scal
     return given.defined() && given.numel() > 1 ? 4U : 0U;
   };
 
-  const Address scales = launch.dense(bridge::write(packed.scale));
-  const Address offsets = launch.dense(bridge::write(packed.offset));
-  const Address given_scales = launch.dense(bridge::read(scale));
-  const Address given_offsets = launch.dense(bridge::read(offset));
-  const auto quantize_chunk = [&](bridge::Chunk chunk) {
+  const Address scales = launch.dense(runtime::write(packed.scale));
+  const Address offsets = launch.dense(runtime::write(packed.offset));
+  const Address given_scales = launch.dense(runtime::read(scale));
+  const Address given_offsets = launch.dense(runtime::read(offset));
+  const auto quantize_chunk = [&](runtime::Chunk chunk) {
     const packing::Tiles tiles = bind_tiles(launch, data, chunk);
-    const bridge::Strided chunk_sums =
+    const runtime::Strided chunk_sums =
         launch.strided(sums.narrow(1, chunk.first, tiles.padded_rows));
     const auto [floats, quad_stride] = c4_columns
                                            ? bind_c4(launch, input, chunk)

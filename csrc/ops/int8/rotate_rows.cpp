@@ -7,10 +7,10 @@
 #include <bit>
 #include <cmath>
 
-#include "bridge/storage.h"
 #include "ops/autograd.h"
 #include "ops/checks.h"
 #include "ops/registration.h"
+#include "runtime/storage.h"
 
 namespace gpuops::ops {
 namespace {
@@ -37,11 +37,11 @@ Tensor rotate_on_device(const Tensor& x, int64_t block_size) {
   const bool ready = x.is_contiguous() && reinterpret_cast<uintptr_t>(x.const_data_ptr()) % 16 == 0;
   const Tensor source = ready ? x : x.clone(at::MemoryFormat::Contiguous);
   Tensor result = at::empty(x.sizes(), x.options());
-  const bridge::View from = bridge::read(source).coalesced();
-  const bridge::View to = bridge::write(result).coalesced();
-  bridge::Launch launch(x.device(), bridge::Overlap::WhenDisjoint);
+  const runtime::View from = runtime::read(source).coalesced();
+  const runtime::View to = runtime::write(result).coalesced();
+  runtime::Launch launch(x.device(), runtime::Overlap::WhenDisjoint);
   const uint32_t threads = workgroup_size(launch.device(), 128);
-  const auto rotate_chunk = [&](bridge::Chunk chunk) {
+  const auto rotate_chunk = [&](runtime::Chunk chunk) {
     launch.dispatch(shaders::rotation::rotate_rows(
                         {.THREADS = threads, .TYPE = float_type(x), .ROTATION = block_size}),
                     {.x = launch.dense(from.narrow(0, chunk.first, chunk.count)),
@@ -64,7 +64,7 @@ Tensor rotate_rows(const Tensor& x, int64_t block_size) {
                   x.size(-1) % block_size == 0,
               kOp, ": expected CPU or vulkan rows of whole blocks of 4, 16, 64 or 256, got shape ",
               x.sizes(), " on ", x.device(), " and blocks of ", block_size);
-  TORCH_CHECK(bridge::lies_within_storage(x), kOp, ": expected x to lie within its storage");
+  TORCH_CHECK(runtime::lies_within_storage(x), kOp, ": expected x to lie within its storage");
   if (!x.is_cpu()) {
     Checker("Int8Linear", "x", x).floating("x", x);
     return rotate_on_device(x, block_size);

@@ -4,7 +4,7 @@
 
 #include <unordered_set>
 
-#include "bridge/resident.h"
+#include "interop/resident.h"
 #include "ops/checks.h"
 #include "ops/kv_cache/op.h"
 #include "ops/memory/op.h"
@@ -14,9 +14,9 @@ namespace gpuops::ops::kv_cache {
 namespace {
 
 namespace shader = shaders::kv_cache;
-using bridge::Layout;
-using bridge::Strided;
-using bridge::View;
+using runtime::Layout;
+using runtime::Strided;
+using runtime::View;
 using shader::Parameters;
 
 constexpr const char* kFault = "kv_cache_update: input_pos {} does not fit a cache of {} positions";
@@ -39,7 +39,7 @@ c10::SmallVector<Run, 2> runs_from(const Positions& positions, int64_t tokens, i
 
 class Writer {
  public:
-  Writer(bridge::Launch& launch, const Positions& positions)
+  Writer(runtime::Launch& launch, const Positions& positions)
       : launch_(launch), positions_(positions) {}
 
   void copy_runs(const View& cache, const View& value) {
@@ -66,7 +66,7 @@ class Writer {
     } else {
       // A lap at a time, so that the last tokens win.
       for (int64_t first = 0; first < tokens; first += capacity) {
-        order_ = bridge::Order::AfterEarlier;
+        order_ = runtime::Order::AfterEarlier;
         scatter_piece(cache, capacity, value, first, std::min(capacity, tokens - first));
       }
     }
@@ -82,7 +82,7 @@ class Writer {
   void scatter_piece(const Strided& cache, int64_t capacity, const View& value, int64_t first,
                      int64_t count) {
     const Tensor& indices = positions_.tensor;
-    if (indices_ == 0) indices_ = launch_.dense(bridge::read(indices));
+    if (indices_ == 0) indices_ = launch_.dense(runtime::read(indices));
     const int64_t stride = indices.dim() == 0 ? 0 : positions_.per_token() ? value.sizes[1] : 1;
     const View piece = value.narrow(1, first, count);
     for_boxes(piece, {piece}, [&](const View& box, int64_t sequence, int64_t token) {
@@ -140,13 +140,13 @@ class Writer {
                                  .POSITIONS = position_mode,
                                  .INDEX_BYTES = scattered ? positions_.tensor.element_size() : 0,
                                  .RING = scattered && positions_.ring}),
-        p, ceil_div(threads, group), std::exchange(order_, bridge::Order::Independent));
+        p, ceil_div(threads, group), std::exchange(order_, runtime::Order::Independent));
   }
 
-  bridge::Launch& launch_;
+  runtime::Launch& launch_;
   const Positions& positions_;
   Address indices_ = 0;
-  bridge::Order order_ = bridge::Order::AfterEarlier;
+  runtime::Order order_ = runtime::Order::AfterEarlier;
 };
 
 Tensor as_bits(const Tensor& tensor) {
@@ -190,8 +190,8 @@ int8::Packed room_for_codes(const Tensor& value) {
       std::clamp<int64_t>(round_up<int64_t>(value.size(3), 4), 4, int8::kMaxTileSide);
   const int64_t tiles = ceil_div(value.size(3), width);
   const int64_t code_words = rows * tiles * width / 4;
-  const Tensor words =
-      bridge::empty_for_kernels({code_words + rows * (tiles + 2)}, value.options().dtype(at::kInt));
+  const Tensor words = interop::empty_for_kernels({code_words + rows * (tiles + 2)},
+                                                  value.options().dtype(at::kInt));
   const auto parts = words.split_with_sizes({code_words, rows * tiles, rows, rows});
   return {parts[0].view(at::kChar).view({rows, tiles, 1, width}), parts[1].view({tiles, rows}),
           parts[2].view(at::kFloat), parts[3].view(at::kFloat)};
@@ -216,14 +216,14 @@ Update::Update(at::TensorList caches, at::TensorList values, at::TensorList scal
   }
 }
 
-void Update::record(bridge::Launch& launch) {
+void Update::record(runtime::Launch& launch) {
   for (const auto& [value, packed] : to_quantize_)
     int8::record_quantize(launch, value, {}, {}, true, packed);
   const bool scattered = positions_.tensor.defined();
   Writer writer(launch, positions_);
   for (const Copy& copy : copies_) {
-    const View cache = bridge::write(copy.cache, Layout::Strided);
-    const View value = bridge::read(copy.value, Layout::Strided);
+    const View cache = runtime::write(copy.cache, Layout::Strided);
+    const View value = runtime::read(copy.value, Layout::Strided);
     // Codes that are staged reach their tensor only after this launch.
     const bool early = !to_quantize_.empty() && device_.is_cuda() && !launch.is_addressable(value);
     if (!scattered && device_.is_cpu()) {
@@ -234,7 +234,7 @@ void Update::record(bridge::Launch& launch) {
     } else if (device_.is_cpu()) {
       // Staging the whole cache would cost its size, so only the written tokens come back.
       const Tensor written = at::empty(copy.value.sizes(), copy.value.options());
-      writer.copy(bridge::write(written, Layout::Strided), value);
+      writer.copy(runtime::write(written, Layout::Strided), value);
       left_for_torch_.push_back({copy.cache, written});
     } else {
       TORCH_WARN_ONCE(
@@ -247,7 +247,7 @@ void Update::record(bridge::Launch& launch) {
 }
 
 void Update::run() {
-  bridge::Launch launch(device_);
+  runtime::Launch launch(device_);
   record(launch);
   launch.finish();
   if (left_for_torch_.empty()) return;
@@ -258,7 +258,7 @@ void Update::run() {
     write_with_torch(as_bits(cache), as_bits(value), positions_, indices);
     for (const int64_t position : indices) {
       if (position == -1 || positions_.fits(position, value.size(1), cache.size(1))) continue;
-      bridge::defer_fault(device_, kFault, position, cache.size(1));
+      runtime::defer_fault(device_, kFault, position, cache.size(1));
     }
   }
 }

@@ -62,7 +62,7 @@ class Update {
 
   void run();
   // As part of a larger launch, for caches that it can address.
-  void record(bridge::Launch& launch);
+  void record(runtime::Launch& launch);
 
  private:
   struct Copy {

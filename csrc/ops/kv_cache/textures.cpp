@@ -2,10 +2,10 @@
 
 #include <ATen/ops/empty.h>
 
-#include "bridge/devices.h"
-#include "bridge/graph.h"
-#include "bridge/resident.h"
+#include "interop/resident.h"
 #include "ops/checks.h"
+#include "runtime/devices.h"
+#include "runtime/graph.h"
 #include "shaders/kv_cache/texture_copy.h"
 
 namespace gpuops::ops::kv_cache {
@@ -27,8 +27,8 @@ Textures::Textures(const Tensor& keys, const Tensor& values)
   if (keys.is_meta()) return;
   const c10::Device device = keys.device();
   const uint32_t item_bytes = u32(keys.element_size());
-  const int64_t side = bridge::longest_texture_side(device, item_bytes);
-  TORCH_CHECK(side > 0, "KVCache: ", bridge::device_info(device).name,
+  const int64_t side = runtime::longest_texture_side(device, item_bytes);
+  TORCH_CHECK(side > 0, "KVCache: ", runtime::device_info(device).name,
               " lacks 3-D storage images with four ", 8 * item_bytes,
               "-bit channels, which storage='texture' needs; use storage='buffer'");
 
@@ -45,17 +45,17 @@ Textures::Textures(const Tensor& keys, const Tensor& values)
     return std::array{static_cast<uint32_t>(width), u32(std::min(capacity, positions)),
                       u32(ceil_div(pages, static_cast<int64_t>(abreast)))};
   };
-  images_ = bridge::make_textures(device, item_bytes, {extent(keys), extent(values)});
+  images_ = runtime::make_textures(device, item_bytes, {extent(keys), extent(values)});
   pages_ = {.position_bits = u32(std::countr_zero(u32(positions))),
             .abreast_bits = u32(std::countr_zero(abreast)),
             .of_head = u32(head_pages),
             .of_sequence = u32(head_pages * keys.size(2))};
 }
 
-void Textures::record_write(bridge::Launch& launch, const std::array<Tensor, 2>& tokens,
+void Textures::record_write(runtime::Launch& launch, const std::array<Tensor, 2>& tokens,
                             int64_t position) const {
   for (size_t which = 0; which < tokens.size(); ++which) {
-    const bridge::View all = bridge::read(tokens.at(which), bridge::Layout::Strided);
+    const runtime::View all = runtime::read(tokens.at(which), runtime::Layout::Strided);
     // A ring's later tokens would overwrite these.
     const int64_t lost = std::max<int64_t>(all.sizes[1] - shapes_[0].size(1), 0);
     record_copy(launch, which, all.narrow(1, lost, all.sizes[1] - lost), position + lost);
@@ -66,16 +66,16 @@ Tensor Textures::read(size_t which, int64_t batch, int64_t slots) const {
   const Tensor& shape = shapes_.at(which);
   const std::array sizes{batch, slots, shape.size(2), shape.size(3)};
   if (shape.is_meta()) return at::empty(sizes, shape.options());
-  Tensor tokens = bridge::empty_resident(sizes, shape.options());
-  bridge::Launch launch(shape.device());
-  record_copy(launch, which, bridge::write(tokens, bridge::Layout::Strided), 0);
+  Tensor tokens = interop::empty_resident(sizes, shape.options());
+  runtime::Launch launch(shape.device());
+  record_copy(launch, which, runtime::write(tokens, runtime::Layout::Strided), 0);
   launch.finish();
   return tokens;
 }
 
-void Textures::record_copy(bridge::Launch& launch, size_t which, const bridge::View& tokens,
+void Textures::record_copy(runtime::Launch& launch, size_t which, const runtime::View& tokens,
                            int64_t position) const {
-  bridge::refuse_during_capture("Using a texture");
+  runtime::refuse_during_capture("Using a texture");
   launch.bind(images_);
   const int64_t capacity = shapes_[0].size(1);
   const int64_t dim = tokens.sizes[3];
@@ -85,8 +85,8 @@ void Textures::record_copy(bridge::Launch& launch, size_t which, const bridge::V
                                       .TO_TEXTURE = tokens.reads(),
                                       .VALUES = which == 1},
                                      variant());
-  const auto copy_box = [&](const bridge::View& box, int64_t sequence, int64_t token) {
-    const bridge::Strided bound = launch.strided(box);
+  const auto copy_box = [&](const runtime::View& box, int64_t sequence, int64_t token) {
+    const runtime::Strided bound = launch.strided(box);
     const auto stride = [&](size_t d) -> uint64_t { return bound.strides[d] * box.item_size; };
     const shader::Parameters p{.buffer_address = bound.address,
                                .strides = {stride(0), stride(1), stride(2), stride(3)},

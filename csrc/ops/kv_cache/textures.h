@@ -1,8 +1,8 @@
 // A cache's keys and values in 3-D storage images. See shaders/kv_cache/texels.h.
 #pragma once
 
-#include "bridge/textures.h"
 #include "ops/common.h"
+#include "runtime/textures.h"
 #include "shaders/kv_cache/texels.h"
 
 namespace gpuops::ops::kv_cache {
@@ -21,18 +21,18 @@ class Textures {
   }
 
   // Binds the images, and writes checked tokens from `position` on. The slots wrap round.
-  void record_write(bridge::Launch& launch, const std::array<Tensor, 2>& tokens,
+  void record_write(runtime::Launch& launch, const std::array<Tensor, 2>& tokens,
                     int64_t position) const;
   // A resident copy of the first slots of the first sequences. `which` is 0 for keys.
   Tensor read(size_t which, int64_t batch, int64_t slots) const;
 
  private:
-  void record_copy(bridge::Launch& launch, size_t which, const bridge::View& tokens,
+  void record_copy(runtime::Launch& launch, size_t which, const runtime::View& tokens,
                    int64_t position) const;
 
   std::array<Tensor, 2> shapes_;
   Pages pages_{};
-  bridge::Textures images_;
+  runtime::Textures images_;
 };
 
 }  // namespace gpuops::ops::kv_cache

@@ -34,24 +34,25 @@ void check(const Problem& problem) {
 // Only backward has a `second` result.
 void launch_gate(const Problem& problem, const Tensor& first, const Tensor& second) {
   const bool backward = second.defined();
-  const bridge::View gate = read_rows(problem.gate);
-  const bridge::View up = read_rows(problem.up);
-  const bridge::View upstream = read_rows(problem.upstream);
+  const runtime::View gate = read_rows(problem.gate);
+  const runtime::View up = read_rows(problem.up);
+  const runtime::View upstream = read_rows(problem.upstream);
   const int64_t width = gate.sizes.back();
   Checker(kOp, "gate", problem.gate).dimension("columns", width);
   const std::array results{write_rows(first, width), write_rows(second, width)};
   const int64_t vectors = ceil_div(width * gate.item_size, 16);
 
-  bridge::Launch launch(first.device(), bridge::Overlap::WhenDisjoint);
+  runtime::Launch launch(first.device(), runtime::Overlap::WhenDisjoint);
   const uint32_t threads = workgroup_size(launch.device(), tuned("gated.threads", 256));
-  const auto gate_chunk = [&](bridge::Chunk chunk) {
-    const shader::Parameters p{.gate = launch.rows(gate, chunk),
-                               .up = launch.rows(up, chunk),
-                               .upstream = backward ? launch.rows(upstream, chunk) : bridge::Rows{},
-                               .results = {launch.rows(results[0], chunk).address,
-                                           backward ? launch.rows(results[1], chunk).address : 0},
-                               .rows = u32(chunk.count),
-                               .width = u32(width)};
+  const auto gate_chunk = [&](runtime::Chunk chunk) {
+    const shader::Parameters p{
+        .gate = launch.rows(gate, chunk),
+        .up = launch.rows(up, chunk),
+        .upstream = backward ? launch.rows(upstream, chunk) : runtime::Rows{},
+        .results = {launch.rows(results[0], chunk).address,
+                    backward ? launch.rows(results[1], chunk).address : 0},
+        .rows = u32(chunk.count),
+        .width = u32(width)};
     const bool whole = has_whole_vectors(p.gate) && has_whole_vectors(p.up) &&
                        has_whole_vectors(p.upstream) &&
                        (p.results[0] | p.results[1] | width * gate.item_size) % 16 == 0;

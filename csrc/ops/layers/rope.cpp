@@ -12,7 +12,7 @@ namespace gpuops::ops::layers {
 namespace {
 
 namespace shader = shaders::rope;
-using bridge::View;
+using runtime::View;
 using Pair = std::tuple<Tensor, Tensor>;
 
 constexpr const char* kOp = "rope";
@@ -74,7 +74,7 @@ Tensor result_for(const Tensor& x, bool beside) {
   for (int64_t d = x.dim() - 1; d > 0; --d) strides[d - 1] = strides[d] * sizes[d].max(1);
   if (transposed) std::swap(strides[x.dim() - 3], strides[x.dim() - 2]);
   if (kMeta || !beside) return at::empty_strided_symint(x.sym_sizes(), strides, x.options());
-  Tensor result = bridge::empty_beside(x, {x.numel()}, x.scalar_type());
+  Tensor result = interop::empty_beside(x, {x.numel()}, x.scalar_type());
   result.unsafeGetTensorImpl()->set_sizes_and_strides(x.sizes(), C10_AS_INTARRAYREF_SLOW(strides));
   return result;
 }
@@ -91,7 +91,7 @@ View arranged(View view, bool transposed) {
 }
 
 View broadcast(const Tensor& angles, int64_t dim, const View& x, bool transposed) {
-  View view = bridge::read(angles, bridge::Layout::Strided);
+  View view = runtime::read(angles, runtime::Layout::Strided);
   view.sizes.insert(view.sizes.begin() + dim, 1);
   view.strides.insert(view.strides.begin() + dim, 0);
   view = arranged(std::move(view), transposed);
@@ -108,10 +108,10 @@ struct Rotation {
   bool of_gradient;
 };
 
-void record(bridge::Launch& launch, const Rotation& rotation, const Tensor& input,
-            const Tensor& result, bool transposed, bridge::Order order) {
-  const View x = arranged(bridge::read(input, bridge::Layout::Strided), transposed);
-  const View out = arranged(bridge::write(result), transposed);
+void record(runtime::Launch& launch, const Rotation& rotation, const Tensor& input,
+            const Tensor& result, bool transposed, runtime::Order order) {
+  const View x = arranged(runtime::read(input, runtime::Layout::Strided), transposed);
+  const View out = arranged(runtime::write(result), transposed);
   const View cos = broadcast(rotation.cos, rotation.dim, x, transposed);
   const View sin = broadcast(rotation.sin, rotation.dim, x, transposed);
   const int64_t half = cos.sizes[3] / 2;
@@ -119,13 +119,13 @@ void record(bridge::Launch& launch, const Rotation& rotation, const Tensor& inpu
   const int64_t head_threads = ceil_div(half * x.item_size, 16) + ceil_div(rest * x.item_size, 16);
   const uint32_t threads = workgroup_size(launch.device(), tuned("rope.threads", 128));
 
-  const auto rotate_chunk = [&](bridge::Chunk chunk) {
-    const auto boxes_of = [&](const View& view) { return bridge::boxes(view, 3, chunk); };
+  const auto rotate_chunk = [&](runtime::Chunk chunk) {
+    const auto boxes_of = [&](const View& view) { return runtime::boxes(view, 3, chunk); };
     const std::array boxes{boxes_of(x), boxes_of(cos), boxes_of(sin), boxes_of(out)};
     for (size_t i = 0; i < boxes[0].size(); ++i) {
       uint64_t offsets = half * x.item_size | rest * x.item_size;
       const auto bind = [&](const View& box) {
-        const bridge::Strided bound = launch.strided(box);
+        const runtime::Strided bound = launch.strided(box);
         shader::Heads heads{bound.address};
         for (size_t d = 0; d < 3; ++d) {
           if (box.sizes[d] > 1) offsets |= heads.strides[d] = bound.strides[d] * box.item_size;
@@ -169,11 +169,11 @@ Pair rotate(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& s
     const Rotation rotation{with_contiguous_heads(cos), with_contiguous_heads(sin), dim,
                             kOfGradient};
     const std::array inputs{with_contiguous_heads(q), with_contiguous_heads(k)};
-    bridge::Launch launch(q.device(), bridge::Overlap::WhenDisjoint);
+    runtime::Launch launch(q.device(), runtime::Overlap::WhenDisjoint);
     for (const size_t i : {0, 1}) {
       if (inputs.at(i).numel() == 0) continue;
       record(launch, rotation, inputs.at(i), results.at(i), is_transposed(i == 0 ? q : k),
-             i == 0 ? bridge::Order::AfterEarlier : bridge::Order::Independent);
+             i == 0 ? runtime::Order::AfterEarlier : runtime::Order::Independent);
     }
     launch.finish();
   }

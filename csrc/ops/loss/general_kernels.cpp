@@ -9,10 +9,10 @@
 namespace gpuops::ops::cross_entropy {
 namespace {
 
-using bridge::Access;
-using bridge::Launch;
-using bridge::View;
 using general_shader::Planes;
+using runtime::Access;
+using runtime::Launch;
+using runtime::View;
 using Kernel = vulkan::Kernel<general_shader::Parameters, general_shader::Constants>;
 
 // The logits as [outer, inner, class], with neighbours along one of the last two.
@@ -59,9 +59,9 @@ class Operand {
     if (!tensor.defined()) return;
     used_ = arrangement.strides_of(tensor) ? tensor : arrangement.empty_like(tensor);
     if (!used_.is_same(given_) && access != Access::Write) used_.copy_(readable(given_));
-    view_ = access == Access::Read    ? bridge::read(used_, bridge::Layout::Strided)
-            : access == Access::Write ? bridge::write(used_, bridge::Layout::Strided)
-                                      : bridge::update(used_, bridge::Layout::Strided);
+    view_ = access == Access::Read    ? runtime::read(used_, runtime::Layout::Strided)
+            : access == Access::Write ? runtime::write(used_, runtime::Layout::Strided)
+                                      : runtime::update(used_, runtime::Layout::Strided);
     view_.sizes.assign(arrangement.sizes.begin(), arrangement.sizes.end());
     view_.strides = arrangement.strides_of(used_).value_or(c10::DimVector());
     along_classes_ = arrangement.along_classes;
@@ -70,14 +70,14 @@ class Operand {
   const View& view() const { return view_; }
 
   // Clears `whole` unless every quad is aligned and complete.
-  Planes bind(Launch& launch, bridge::Chunk outers, bridge::Chunk inners, bool& whole) const {
+  Planes bind(Launch& launch, runtime::Chunk outers, runtime::Chunk inners, bool& whole) const {
     if (!given_.defined()) return {};
     View box = view_.narrow(0, outers.first, outers.count).narrow(1, inners.first, inners.count);
     if (!along_classes_) {  // so that a staged copy has the same neighbours
       std::swap(box.sizes[1], box.sizes[2]);
       std::swap(box.strides[1], box.strides[2]);
     }
-    const bridge::Strided bound = launch.strided(box);
+    const runtime::Strided bound = launch.strided(box);
     const auto stride = [&](size_t d) -> uint64_t {
       return box.sizes[d] > 1 ? bound.strides[d] * box.item_size : 0;
     };
@@ -121,18 +121,18 @@ class Sweep {
     kernel.CAPPED = in.options.softcap.has_value();
     kernel.GRADIENT = gradient.defined();
     kernel.TARGET_GRADIENT = target_gradient.defined();
-    problem.weight = launch.dense(bridge::read(in.weight));
+    problem.weight = launch.dense(runtime::read(in.weight));
     problem.ignore_index = in.options.ignore_index;
     if (has_probabilities_) {
       kernel.TARGET_TYPE = float_type(in.target);
     } else if (in.target.defined()) {
       kernel.INDEX_BYTES = in.target.element_size();
-      problem.indices = launch.dense(bridge::read(in.target));
+      problem.indices = launch.dense(runtime::read(in.target));
     }
   }
 
   void record(const Tensor& upstream, double grad_scale) {
-    problem.upstream = launch.dense(bridge::read(upstream));
+    problem.upstream = launch.dense(runtime::read(upstream));
     general_shader::Parameters p{
         .row = {static_cast<float>(in_.options.softcap.value_or(1)),
                 static_cast<float>(in_.options.logit_scale)},
@@ -205,15 +205,15 @@ void launch_general_loss(const Inputs& in, std::optional<double> grad_scale, con
   Sweep sweep(in, grad_scale ? in.logits : Tensor(), {});
   Launch& launch = sweep.launch;
   general_shader::Problem& problem = sweep.problem;
-  const Address denominator = launch.dense(bridge::update(state.denominator));
+  const Address denominator = launch.dense(runtime::update(state.denominator));
   // CPU targets have been checked already.
   if (counts_targets || (has_indices && !in.target.is_cpu()))
     prepare_targets(launch, in, problem.weight, 0, denominator);
-  const Address result = launch.dense(bridge::write(loss));
+  const Address result = launch.dense(runtime::write(loss));
   problem.denominator = denominator;
   problem.losses = reduced ? launch.scratch(rows * 4) : result;
-  problem.state = launch.dense(bridge::write(state.rows));
-  problem.stats = launch.dense(bridge::write(stats));
+  problem.state = launch.dense(runtime::write(state.rows));
+  problem.stats = launch.dense(runtime::write(stats));
   sweep.kernel.LOSS = true;
   sweep.kernel.ARGMAX = in.stats;
   sweep.kernel.HAS_STATE = state.rows.numel() > 0;
@@ -225,8 +225,8 @@ void launch_general_loss(const Inputs& in, std::optional<double> grad_scale, con
 void launch_general_gradients(const Tensor& upstream, const Inputs& in, const GeneralState& state,
                               const Tensor& gradient, const Tensor& target_gradient) {
   Sweep sweep(in, gradient, target_gradient);
-  sweep.problem.state = sweep.launch.dense(bridge::read(state.rows));
-  sweep.problem.denominator = sweep.launch.dense(bridge::read(state.denominator));
+  sweep.problem.state = sweep.launch.dense(runtime::read(state.rows));
+  sweep.problem.denominator = sweep.launch.dense(runtime::read(state.denominator));
   sweep.kernel.HAS_STATE = state.rows.numel() > 0;
   sweep.record(upstream, 1);
   sweep.finish();

@@ -2,7 +2,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 
-#include "bridge/resident.h"
+#include "interop/resident.h"
 #include "ops/loss/autograd.h"
 #include "ops/loss/general.h"
 #include "ops/loss/general_plan.h"
@@ -54,7 +54,7 @@ template <bool kMeta>
 Tensor gradient_like(const Tensor& logits, at::ScalarType dtype) {
   if (kMeta) return at::empty_like(logits, dtype);
   const Tensor layout = at::empty_like(logits, logits.options().device(at::kMeta));
-  const Tensor flat = bridge::empty_beside(logits, {logits.numel()}, dtype);
+  const Tensor flat = interop::empty_beside(logits, {logits.numel()}, dtype);
   flat.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes(), layout.strides());
   return flat;
 }

@@ -7,9 +7,9 @@
 namespace gpuops::ops::cross_entropy {
 namespace {
 
-using bridge::Chunk;
-using bridge::Launch;
-using bridge::Layout;
+using runtime::Chunk;
+using runtime::Launch;
+using runtime::Layout;
 using shader::LossProblem;
 using shader::RowProblem;
 
@@ -29,7 +29,7 @@ shader::Constants with_options(shader::Constants constants, const Inputs& in,
   return with_options(constants, in.weight, in.options.transform());
 }
 
-RowProblem row_problem(const bridge::Rows& logits, Address state, Address weight, Chunk chunk,
+RowProblem row_problem(const runtime::Rows& logits, Address state, Address weight, Chunk chunk,
                        int64_t classes, const Plan& plan, const Transform& transform) {
   return {.logits = logits,
           .state = state + chunk.first * shader::STATE_BYTES,
@@ -56,21 +56,21 @@ void launch_backward(const Tensor& upstream, const Tensor& logits, const Tensor&
   if (logits.numel() == 0) return;
   const int64_t rows = state.size(0);
   const int64_t classes = logits.size(-1);
-  const bridge::View from = gradient.defined() ? bridge::read(logits, Layout::Rows)
-                                               : bridge::update(logits, Layout::Rows);
-  const bridge::View to = bridge::write(gradient, Layout::Rows);
+  const runtime::View from = gradient.defined() ? runtime::read(logits, Layout::Rows)
+                                                : runtime::update(logits, Layout::Rows);
+  const runtime::View to = runtime::write(gradient, Layout::Rows);
 
   Launch launch(logits.device());
   const Plan plan = plan_rows(launch.device(), float_type(logits), rows, classes, Pass::Gradient);
   auto kernel = shader::cross_entropy_backward(with_options(plan.constants, weight, transform));
   kernel.RESCALE = rescale;
-  const Address states = launch.dense(bridge::read(state));
-  const Address weights = launch.dense(bridge::read(weight));
-  const Address upstreams = launch.dense(bridge::read(upstream));
+  const Address states = launch.dense(runtime::read(state));
+  const Address weights = launch.dense(runtime::read(weight));
+  const Address upstreams = launch.dense(runtime::read(upstream));
   const uint32_t upstream_stride = upstream.defined() && upstream.numel() > 1 ? 4 : 0;
   launch.for_chunks(rows, {from, to}, [&](Chunk chunk) {
-    const bridge::Rows in = launch.rows(from, chunk);
-    const bridge::Rows out = gradient.defined() ? launch.rows(to, chunk) : bridge::Rows{};
+    const runtime::Rows in = launch.rows(from, chunk);
+    const runtime::Rows out = gradient.defined() ? launch.rows(to, chunk) : runtime::Rows{};
     kernel.ALIGNED = !gradient.defined() ||
                      (in.run_stride == 0 &&
                       ((in.address - out.address) | (in.row_stride - out.row_stride)) % 16 == 0);
@@ -91,10 +91,10 @@ void compute_losses(Launch& launch, const Inputs& in, const std::optional<Single
                     const Dispatch& dispatch) {
   const int64_t rows = in.target.numel();
   const bool reduced = in.options.reduction != "none";
-  const Address result = launch.dense(bridge::write(loss));
+  const Address result = launch.dense(runtime::write(loss));
   const LossProblem problem{
       .losses = reduced ? launch.scratch(rows * 4) : result,
-      .stats = launch.dense(bridge::write(stats)),
+      .stats = launch.dense(runtime::write(stats)),
       .denominator = denominator,
       .smoothing = static_cast<float>(in.options.label_smoothing),
       .z_loss = static_cast<float>(in.options.z_loss),
@@ -109,8 +109,8 @@ void dispatch_rows(Launch& launch, const Inputs& in, const std::optional<SingleP
   const int64_t rows = in.target.numel();
   const bool shard = in.options.group.exists();
   const Transform transform = in.options.transform();
-  const bridge::View logits =
-      single_pass ? bridge::update(in.logits, Layout::Rows) : bridge::read(in.logits, Layout::Rows);
+  const runtime::View logits = single_pass ? runtime::update(in.logits, Layout::Rows)
+                                           : runtime::read(in.logits, Layout::Rows);
   const Plan plan = plan_rows(launch.device(), float_type(in.logits), rows, in.logits.size(-1),
                               single_pass ? Pass::LossAndGradient : Pass::Loss);
   auto kernel = shader::cross_entropy(with_options(plan.constants, in, single_pass));
@@ -140,9 +140,9 @@ Tensor gather_shards(const Inputs& in, const Tensor& state) {
   Tensor shards =
       at::zeros({group.size, in.target.numel(), shader::SHARD_BYTES / 4}, state.options());
   Launch launch(in.logits.device());
-  const Address weight = launch.dense(bridge::read(in.weight));
-  const Address states = launch.dense(bridge::write(state));
-  const Address own = launch.dense(bridge::update(shards[group.rank]));
+  const Address weight = launch.dense(runtime::read(in.weight));
+  const Address states = launch.dense(runtime::write(state));
+  const Address own = launch.dense(runtime::update(shards[group.rank]));
   prepare_targets(launch, in, weight, states);
   dispatch_rows(launch, in, std::nullopt, weight, states, {.losses = own});
   launch.finish();
@@ -163,10 +163,10 @@ void launch_sharded_loss(const Inputs& in, const std::optional<SinglePass>& sing
   Launch launch(in.logits.device());
   const Plan plan{{.THREADS = workgroup_size(launch.device(), 64)}, shards.size(0)};
   const auto kernel = shader::cross_entropy_merge(with_options(plan.constants, in, single_pass));
-  const RowProblem row = row_problem({}, launch.dense(bridge::update(state)), 0, {0, rows},
+  const RowProblem row = row_problem({}, launch.dense(runtime::update(state)), 0, {0, rows},
                                      in.slice.total, plan, transform);
-  const Address gathered = launch.dense(bridge::read(shards));
-  compute_losses(launch, in, single_pass, loss, stats, launch.dense(bridge::read(denominator)),
+  const Address gathered = launch.dense(runtime::read(shards));
+  compute_losses(launch, in, single_pass, loss, stats, launch.dense(runtime::read(denominator)),
                  [&](const LossProblem& problem) {
                    launch.dispatch(kernel, {.row = row, .loss = problem, .shards = gathered},
                                    ceil_div(rows, kernel.THREADS));
@@ -191,9 +191,9 @@ void sum(Launch& launch, Address values, int64_t count, Address result, Address 
 Address prepare_targets(Launch& launch, const Inputs& in, Address weight, Address state,
                         Address total) {
   const int64_t groups = reduction_groups(launch, in.target.numel());
-  const Address normalizer = launch.dense(bridge::read(in.normalizer));
+  const Address normalizer = launch.dense(runtime::read(in.normalizer));
   const shader::TargetParameters parameters{
-      .target = launch.dense(bridge::read(in.target)),
+      .target = launch.dense(runtime::read(in.target)),
       .weight = weight,
       .state = state,
       .sums = launch.scratch(groups * 4),
@@ -218,8 +218,8 @@ void check_targets_by_kernel(Inputs& in) {
   const Tensor total = at::empty({}, in.target.options().dtype(at::kFloat));
   const bool counts = in.options.reduction == "mean" && !in.normalizer.defined();
   Launch launch(in.target.device());
-  prepare_targets(launch, in, launch.dense(bridge::read(in.weight)), 0,
-                  counts ? launch.dense(bridge::write(total)) : 0);
+  prepare_targets(launch, in, launch.dense(runtime::read(in.weight)), 0,
+                  counts ? launch.dense(runtime::write(total)) : 0);
   launch.finish();
   Launch(in.target.device()).finish();  // raises the fault
   if (counts) in.normalizer = total;
@@ -233,8 +233,8 @@ void launch_loss(const Inputs& in, const std::optional<SinglePass>& single_pass,
   }
   // One submission for all three steps: a switch between CUDA and Vulkan costs about 0.3 ms.
   Launch launch(in.logits.device());
-  const Address weight = launch.dense(bridge::read(in.weight));
-  const Address states = launch.dense(bridge::write(state));
+  const Address weight = launch.dense(runtime::read(in.weight));
+  const Address states = launch.dense(runtime::write(state));
   const Address denominator = prepare_targets(launch, in, weight, states);
   compute_losses(launch, in, single_pass, loss, stats, denominator,
                  [&](const LossProblem& problem) {

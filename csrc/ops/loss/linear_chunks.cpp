@@ -8,10 +8,10 @@
 
 #include <cmath>
 
-#include "bridge/interrupt.h"
 #include "ops/loss/linear_op.h"
-#include "ops/matmul/op.h"
 #include "ops/memory/op.h"
+#include "ops/product/op.h"
+#include "runtime/interrupt.h"
 
 namespace gpuops::ops::linear_cross_entropy {
 namespace {
@@ -27,14 +27,14 @@ int64_t rows_per_chunk(const Problem& problem, int64_t rows) {
     widest = std::max(widest, teacher.size(1));
     class_bytes += teacher.element_size();
   }
-  const int64_t allowed = std::min(rows, matmul::most_rows(problem.input.device(), widest));
+  const int64_t allowed = std::min(rows, product::most_rows(problem.input.device(), widest));
   if (problem.chunk_rows) return std::min(*problem.chunk_rows, allowed);
   const int64_t most = std::clamp<int64_t>(budget / (widest * class_bytes), 1, allowed);
   const int64_t even = ceil_div(rows, ceil_div(rows, most));
   return std::min(round_up(even, 128), most);
 }
 
-Tensor part(const Tensor& tensor, bridge::Chunk chunk) {
+Tensor part(const Tensor& tensor, runtime::Chunk chunk) {
   return tensor.narrow(0, chunk.first, chunk.count);
 }
 
@@ -51,13 +51,13 @@ class ActiveRows {
   int64_t count() const { return count_; }
   bool are_all() const { return !indices_.defined(); }
 
-  Tensor take(const Tensor& all, bridge::Chunk chunk) const {
+  Tensor take(const Tensor& all, runtime::Chunk chunk) const {
     return are_all() ? part(all, chunk) : all.index_select(0, part(indices_, chunk));
   }
 
   // Calls `write` with somewhere to put the chunk's rows of `all`.
   template <class Write>
-  void put(const Tensor& all, bridge::Chunk chunk, const Write& write) const {
+  void put(const Tensor& all, runtime::Chunk chunk, const Write& write) const {
     const Tensor rows = take(all, chunk);
     write(rows);
     if (!are_all()) all.index_copy_(0, part(indices_, chunk), rows);
@@ -115,10 +115,10 @@ struct Rows {
 
 // Some classes of the head: all, unless it is too large for one allocation.
 struct HeadPiece {
-  bridge::Chunk classes;
+  runtime::Chunk classes;
   Tensor weight;
   Tensor bias;
-  std::optional<matmul::ProductSum> gradient;
+  std::optional<product::ProductSum> gradient;
 
   Tensor columns_of(const Tensor& matrix) const {
     return matrix.narrow(1, classes.first, classes.count);
@@ -130,9 +130,10 @@ struct Projection {
   Projection(const Tensor& rows, const Tensor& head, const Tensor& bias, int64_t count,
              int64_t step)
       : input(readable(rows).reshape({count, head.size(1)})),
-        logits(matmul::workspace(step, head.size(0), head.options())) {
-    for (const bridge::Chunk classes : matmul::pieces(head.device(), head.size(0), head.size(1))) {
-      pieces.push_back({classes, matmul::ready(part(head, classes)),
+        logits(product::workspace(step, head.size(0), head.options())) {
+    for (const runtime::Chunk classes :
+         product::pieces(head.device(), head.size(0), head.size(1))) {
+      pieces.push_back({classes, product::ready(part(head, classes)),
                         bias.defined() ? readable(part(bias, classes)).unsqueeze(0) : bias});
     }
   }
@@ -140,7 +141,7 @@ struct Projection {
   Tensor logits_of(const Tensor& x) const {
     Tensor result = logits.narrow(0, 0, x.size(0));
     for (const HeadPiece& piece : pieces)
-      matmul::product(piece.columns_of(result), x, piece.weight.t(), piece.bias);
+      product::multiply(piece.columns_of(result), x, piece.weight.t(), piece.bias);
     return result;
   }
 
@@ -171,20 +172,20 @@ class ChunkRunner {
 
   void run(const Rows& rows) {
     for (int64_t first = 0; first < active_.count(); first += step_) {
-      if (first > 0) bridge::check_interrupt();
+      if (first > 0) runtime::check_interrupt();
       run_chunk({.first = first, .count = std::min(step_, active_.count() - first)}, rows);
     }
   }
 
  private:
-  void run_chunk(bridge::Chunk chunk, const Rows& rows) {
+  void run_chunk(runtime::Chunk chunk, const Rows& rows) {
     Inputs in = loss_;
     in.target = active_.take(loss_.target, chunk);
     Tensor x = active_.take(head_.input, chunk);
     // An ignored row may hold NaN, which a dLogits of 0 would not keep out of the head's gradient.
     if (!x.is_cpu() && wanted_[1])
       x = x.masked_fill((in.target == in.options.ignore_index).unsqueeze(1), 0);
-    x = matmul::ready(x);
+    x = product::ready(x);
 
     in.logits = head_.logits_of(x);
     const Tensor upstream = upstream_.defined() ? active_.take(upstream_, chunk) : upstream_;
@@ -197,7 +198,7 @@ class ChunkRunner {
     }
     if (wanted_[0]) {
       active_.put(rows.input_gradient, chunk, [&](const Tensor& gradient) {
-        matmul::ProductSum sum(gradient, std::ssize(head_.pieces));
+        product::ProductSum sum(gradient, std::ssize(head_.pieces));
         for (const HeadPiece& piece : head_.pieces)
           sum.add(piece.columns_of(in.logits), piece.weight);
       });
@@ -209,7 +210,7 @@ class ChunkRunner {
   }
 
   // These three leave dLogits in the logits if any gradient is wanted.
-  void score(const Inputs& in, const Tensor& upstream, bridge::Chunk chunk,
+  void score(const Inputs& in, const Tensor& upstream, runtime::Chunk chunk,
              const Rows& rows) const {
     active_.put(rows.losses, chunk, [&](const Tensor& scores) {
       active_.put(rows.stats, chunk,
@@ -217,16 +218,16 @@ class ChunkRunner {
     });
   }
 
-  void distill(const Projection& teacher, const Inputs& in, Tensor upstream, bridge::Chunk chunk,
+  void distill(const Projection& teacher, const Inputs& in, Tensor upstream, runtime::Chunk chunk,
                const Rows& rows) const {
-    const Tensor logits = teacher.logits_of(matmul::ready(active_.take(teacher.input, chunk)));
+    const Tensor logits = teacher.logits_of(product::ready(active_.take(teacher.input, chunk)));
     if (wanted_ != Wanted{} && !upstream.defined()) upstream = in.normalizer.reciprocal();
     active_.put(rows.losses, chunk, [&](const Tensor& losses) {
       launch_distillation(in, logits, problem_.teacher.beta, upstream, losses);
     });
   }
 
-  void compute_loss(const Inputs& in, const Tensor& upstream, bridge::Chunk chunk,
+  void compute_loss(const Inputs& in, const Tensor& upstream, runtime::Chunk chunk,
                     const Rows& rows) const {
     const bool differentiated = wanted_ != Wanted{};
     std::optional<cross_entropy::SinglePass> single_pass;
@@ -251,7 +252,7 @@ class ChunkRunner {
   Projection head_;
   std::optional<Projection> teacher_;
   Tensor upstream_;
-  std::optional<matmul::ProductSum> bias_sum_;
+  std::optional<product::ProductSum> bias_sum_;
 };
 
 }  // namespace

@@ -60,7 +60,7 @@ void check_problem(const Problem& problem);
 // `upstream` is each row's gradient for reduction="none", or undefined.
 Results call_forward(const Problem& problem, Wanted wanted, const Tensor& upstream);
 
-// sweeps.cpp: the other criteria's kernels, on a chunk of `in.logits` from matmul::workspace. With
+// sweeps.cpp: the other criteria's kernels, on a chunk of `in.logits` from product::workspace. With
 // an `upstream`, they write dLogits over those.
 
 // `stats` is int32 [rows, 3]. With `upstream`, neither result is written.

@@ -7,7 +7,7 @@
 
 #include <cmath>
 
-#include "bridge/resident.h"
+#include "interop/resident.h"
 #include "ops/checks.h"
 #include "ops/memory/op.h"
 #include "ops/registration.h"
@@ -112,7 +112,7 @@ Tensor backward_op(const Tensor& upstream, const Tensor& logits, const Tensor& s
     check.shape("upstream", upstream, logits.sym_sizes().slice(0, logits.dim() - 1));
   }
   if (weight) check.shape("weight", *weight, {logits.size(-1)});
-  Tensor gradient = bridge::empty_beside(logits, logits.sizes(), logits.scalar_type());
+  Tensor gradient = interop::empty_beside(logits, logits.sizes(), logits.scalar_type());
   launch_gradient(upstream, logits, state, or_undefined(weight), {smoothed, softcap, logit_scale},
                   gradient);
   return gradient;
@@ -233,7 +233,7 @@ void prepare(const Checker& check, Inputs& in, int64_t classes) {
   // The kernel checks CUDA targets, to avoid a wait.
   if (!in.target.is_cpu() || in.target.is_floating_point()) return;
   // Fetching an image's targets from video memory would take far longer than its loss.
-  const bool is_far = bridge::is_resident(in.target) && in.target.is_contiguous() &&
+  const bool is_far = interop::is_resident(in.target) && in.target.is_contiguous() &&
                       in.target.numel() > tuned("cross_entropy.host_targets", 1 << 16);
   if (!is_far || !in.logits.defined() || in.options.group.exists()) {
     check_targets_on_host(check, in);

@@ -98,11 +98,11 @@ Tensor call_backward(const Tensor& upstream, const Tensor& logits, const Tensor&
 // kernels.cpp: the launches, on real and checked tensors.
 
 // result = the sum of `count` floats, over the float at `divisor` unless that is 0.
-void sum(bridge::Launch& launch, Address values, int64_t count, Address result, Address divisor);
+void sum(runtime::Launch& launch, Address values, int64_t count, Address result, Address divisor);
 // Checks the targets, and writes them to `state` unless that is 0. Returns the address of the
 // mean's denominator, or 0. One that it counts goes to `total`, if that is given.
-Address prepare_targets(bridge::Launch& launch, const Inputs& inputs, Address weight, Address state,
-                        Address total = 0);
+Address prepare_targets(runtime::Launch& launch, const Inputs& inputs, Address weight,
+                        Address state, Address total = 0);
 // Raises at once for an invalid CPU target. It gives a mean the normalizer that it counts
 // meanwhile.
 void check_targets_by_kernel(Inputs& inputs);

@@ -5,15 +5,15 @@ namespace gpuops::ops::linear_cross_entropy {
 namespace {
 
 namespace shader = cross_entropy::shader;
-using bridge::Chunk;
-using bridge::Launch;
-using bridge::View;
 using cross_entropy::Inputs;
+using runtime::Chunk;
+using runtime::Launch;
+using runtime::View;
 
 // A workspace's rows are padded, so the kernels can take whole quads.
 View quads_of(const Tensor& logits, bool overwritten) {
-  View view = overwritten ? bridge::update(logits, bridge::Layout::Rows)
-                          : bridge::read(logits, bridge::Layout::Rows);
+  View view = overwritten ? runtime::update(logits, runtime::Layout::Rows)
+                          : runtime::read(logits, runtime::Layout::Rows);
   view.sizes[1] = round_up(view.sizes[1], 4);
   return view;
 }
@@ -34,7 +34,7 @@ shader::LogitRows bind(Launch& launch, const Inputs& in, const View& logits, Chu
           .logit_scale = static_cast<float>(in.options.logit_scale)};
 }
 
-bridge::ChunkRule several_sweeps(const View& logits) {
+runtime::ChunkRule several_sweeps(const View& logits) {
   return {.flops = 400 * static_cast<double>(logits.numel())};
 }
 
@@ -46,9 +46,9 @@ void launch_token_scores(const Inputs& in, const Tensor& upstream, const Tensor&
   const View logits = quads_of(in.logits, gradient);
   Launch launch(in.logits.device());
   const auto kernel = shader::token_scores(constants_for(launch, in, gradient));
-  const Address target = launch.dense(bridge::read(in.target));
-  const Address pairs = launch.dense(gradient ? bridge::read(upstream) : bridge::write(scores));
-  const Address triples = gradient ? 0 : launch.dense(bridge::write(stats));
+  const Address target = launch.dense(runtime::read(in.target));
+  const Address pairs = launch.dense(gradient ? runtime::read(upstream) : runtime::write(scores));
+  const Address triples = gradient ? 0 : launch.dense(runtime::write(stats));
   const Address fault = launch.fault_slot("linear_log_probs: target {} is outside the {} classes");
   const auto score_chunk = [&](Chunk chunk) {
     launch.dispatch(kernel,
@@ -71,9 +71,9 @@ void launch_distillation(const Inputs& in, const Tensor& teacher_logits, double 
   Launch launch(in.logits.device());
   auto kernel = shader::distillation(constants_for(launch, in, upstream.defined()));
   kernel.WEIGHT_TYPE = float_type(teacher_logits);
-  const Address target = launch.dense(bridge::read(in.target));
-  const Address results = launch.dense(bridge::write(losses));
-  const Address upstreams = launch.dense(bridge::read(upstream));
+  const Address target = launch.dense(runtime::read(in.target));
+  const Address results = launch.dense(runtime::write(losses));
+  const Address upstreams = launch.dense(runtime::read(upstream));
   const uint32_t upstream_stride = upstream.defined() && upstream.numel() > 1 ? 4 : 0;
   const auto distill_chunk = [&](Chunk chunk) {
     launch.dispatch(kernel,

@@ -7,11 +7,11 @@
 #include <algorithm>
 #include <numeric>
 
-#include "bridge/devices.h"
-#include "bridge/resident.h"
+#include "interop/resident.h"
 #include "ops/autograd.h"
 #include "ops/checks.h"
 #include "ops/registration.h"
+#include "runtime/devices.h"
 
 namespace gpuops::ops {
 namespace {
@@ -21,7 +21,7 @@ constexpr int64_t kLargestDirectRead = 256;
 
 bool reads_slowly(const Tensor& tensor) {
   return tensor.is_cpu() && std::cmp_greater(tensor.nbytes(), kLargestDirectRead) &&
-         bridge::is_resident(tensor) && !bridge::device_info(c10::kCPU).reads_resident_quickly;
+         interop::is_resident(tensor) && !runtime::device_info(c10::kCPU).reads_resident_quickly;
 }
 
 // The dimensions from the largest stride to the smallest, so that a copy can keep them in order.
@@ -36,13 +36,13 @@ std::vector<int64_t> memory_order(const Tensor& tensor) {
 // Both tensors are on the CPU.
 void copy_on_device(const Tensor& to, const Tensor& from) {
   const std::vector<int64_t> order = memory_order(to);
-  const bridge::View target = bridge::write(to.permute(order), bridge::Layout::Strided);
-  const bridge::View source = bridge::read(from.permute(order), bridge::Layout::Strided);
-  bridge::Launch launch(to.device());
+  const runtime::View target = runtime::write(to.permute(order), runtime::Layout::Strided);
+  const runtime::View source = runtime::read(from.permute(order), runtime::Layout::Strided);
+  runtime::Launch launch(to.device());
   launch.for_chunks(to.numel(), {target, source},
-                    [&](bridge::Chunk chunk) {
-                      const auto targets = bridge::boxes(target, target.dim(), chunk);
-                      const auto sources = bridge::boxes(source, source.dim(), chunk);
+                    [&](runtime::Chunk chunk) {
+                      const auto targets = runtime::boxes(target, target.dim(), chunk);
+                      const auto sources = runtime::boxes(source, source.dim(), chunk);
                       for (size_t i = 0; i < targets.size(); ++i) {
                         launch.copy(launch.strided(targets[i]), launch.strided(sources[i]),
                                     targets[i].sizes, target.item_size);
@@ -65,7 +65,7 @@ Tensor resident(const Tensor& tensor) {
   const Checker check("resident", "tensor", tensor);
   // Strides as clone() would choose them.
   const Tensor model = at::empty_like(tensor, tensor.options().device(at::kMeta));
-  const Tensor result = bridge::empty_resident({tensor.numel()}, tensor.options());
+  const Tensor result = interop::empty_resident({tensor.numel()}, tensor.options());
   result.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides());
   return copied(result, tensor);
 }
@@ -119,7 +119,7 @@ Tensor readable(const Tensor& tensor) {
 }
 
 void copy_for_kernels(const Tensor& to, const Tensor& from) {
-  if (bridge::device_info(c10::kCPU).reads_resident_quickly) {
+  if (runtime::device_info(c10::kCPU).reads_resident_quickly) {
     to.copy_(from);
   } else {
     copy_on_device(to, from);
@@ -140,13 +140,13 @@ std::vector<int64_t> read_indices(const Tensor& indices) {
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   m.def("resident(Tensor tensor) -> Tensor");
   m.def("to_host(Tensor tensor) -> Tensor");
-  m.def("is_resident(Tensor tensor) -> bool", &bridge::is_resident);
+  m.def("is_resident(Tensor tensor) -> bool", &interop::is_resident);
   // torch's fallback would ask about a copy.
-  m.impl("is_resident", c10::DispatchKey::Negative, &bridge::is_resident);
-  m.impl("is_resident", c10::DispatchKey::Conjugate, &bridge::is_resident);
+  m.impl("is_resident", c10::DispatchKey::Negative, &interop::is_resident);
+  m.impl("is_resident", c10::DispatchKey::Conjugate, &interop::is_resident);
   m.def("_resident_cuda_bytes(int bytes, int device) -> Tensor");
   m.def("_submit_nothing(Tensor like) -> ()",
-        [](const Tensor& like) { bridge::Launch(like.device()).submit_nothing(); });
+        [](const Tensor& like) { runtime::Launch(like.device()).submit_nothing(); });
 
   m.impl("resident", c10::kCPU, &resident);
   m.impl("resident", c10::kCUDA, &resident);

@@ -26,14 +26,14 @@ Problem prepared(Problem problem) {
   return problem;
 }
 
-shader::Parameters bind(bridge::Launch& launch, const Problem& problem, const Tensor& result) {
-  return {.values = launch.dense(bridge::read(problem.values)),
-          .gradient = launch.dense(bridge::read(problem.gradient)),
-          .result = launch.dense(bridge::write(result)),
-          .weight = launch.dense(bridge::read(problem.weight)),
-          .bias = launch.dense(bridge::read(problem.bias)),
-          .means = launch.dense(bridge::read(problem.means)),
-          .scales = launch.dense(bridge::read(problem.scales)),
+shader::Parameters bind(runtime::Launch& launch, const Problem& problem, const Tensor& result) {
+  return {.values = launch.dense(runtime::read(problem.values)),
+          .gradient = launch.dense(runtime::read(problem.gradient)),
+          .result = launch.dense(runtime::write(result)),
+          .weight = launch.dense(runtime::read(problem.weight)),
+          .bias = launch.dense(runtime::read(problem.bias)),
+          .means = launch.dense(runtime::read(problem.means)),
+          .scales = launch.dense(runtime::read(problem.scales)),
           .rows = u32(problem.values.numel() / problem.length),
           .width = u32(problem.length),
           .epsilon = static_cast<float>(problem.epsilon)};
@@ -48,7 +48,7 @@ Tensor normalize_rows(const Problem& given, at::ScalarType type) {
   const int64_t items = type == at::kFloat || problem.values.dtype() == at::kFloat ? 4 : 8;
   const int64_t vectors = ceil_div(problem.length, items);
 
-  bridge::Launch launch(result.device());
+  runtime::Launch launch(result.device());
   const DeviceInfo& device = launch.device();
   // Lavapipe ends a thread's loops after 65,535 steps in all.
   const uint32_t threads = workgroup_size(device, tuned("norm.threads", 256));
@@ -88,7 +88,7 @@ Tensor weight_gradients(const Problem& given) {
       at::empty({parts, 2, given.length}, given.values.options().dtype(at::kFloat));
   if (parts > 0) {
     const Problem problem = prepared(given);
-    bridge::Launch launch(partial.device());
+    runtime::Launch launch(partial.device());
     const uint32_t threads = workgroup_size(launch.device(), 128);
     shader::Parameters parameters = bind(launch, problem, partial);
     parameters.lanes = u32(span);

@@ -9,9 +9,9 @@
 namespace gpuops::ops::sdpa {
 namespace {
 
-using bridge::Launch;
-using bridge::Layout;
-using bridge::Strided;
+using runtime::Launch;
+using runtime::Layout;
+using runtime::Strided;
 using shader::Heads;
 using shader::Operands;
 using shader::Parameters;
@@ -49,7 +49,7 @@ class Binder {
   explicit Binder(Launch& launch) : launch_(launch) {}
 
   Heads read(const Tensor& tensor) {
-    const Strided own = launch_.strided(bridge::read(tensor, Layout::Strided));
+    const Strided own = launch_.strided(runtime::read(tensor, Layout::Strided));
     if (suits_kernels(tensor, own)) return heads_of(tensor, own);
     const Strided copy = padded(tensor);
     launch_.copy(copy, own, tensor.sizes(), tensor.element_size());
@@ -57,7 +57,7 @@ class Binder {
   }
 
   Heads write(const Tensor& tensor) {
-    const Strided own = launch_.strided(bridge::write(tensor, Layout::Strided));
+    const Strided own = launch_.strided(runtime::write(tensor, Layout::Strided));
     if (suits_kernels(tensor, own)) return heads_of(tensor, own);
     copies_.push_back({&tensor, own, padded(tensor)});
     return heads_of(tensor, copies_.back().padded);
@@ -65,7 +65,7 @@ class Binder {
 
   shader::Mask read_mask(const Tensor& mask) {
     if (!mask.defined()) return {};
-    const Strided bound = launch_.strided(bridge::read(mask, Layout::Strided));
+    const Strided bound = launch_.strided(runtime::read(mask, Layout::Strided));
     return {bound.address, stride_of(mask, bound, 3), stride_of(mask, bound, 2),
             stride_of(mask, bound, 1), stride_of(mask, bound, 0)};
   }
@@ -108,7 +108,7 @@ class Binder {
 template <class AnyKernel, class AnyParameters>
 void dispatch_in_parts(Launch& launch, const AnyKernel& kernel, AnyParameters p, int64_t groups,
                        double flops) {
-  const auto dispatch_part = [&](bridge::Chunk part) {
+  const auto dispatch_part = [&](runtime::Chunk part) {
     p.first_group = u32(part.first);
     p.end_group = u32(part.first + part.count);
     launch.dispatch(kernel, p, part.count);
@@ -181,8 +181,8 @@ bool record_one_query(Launch& launch, const Problem& problem, const Shape& shape
 
   const auto [kernel, groups, splits] = plan_one_query(launch.device(), shape);
   const int64_t rows = shape.sequences * shape.query_heads();
-  p.result = launch.dense(bridge::write(attended.result));
-  p.log_sum_exp = launch.dense(bridge::write(attended.log_sum_exp));
+  p.result = launch.dense(runtime::write(attended.result));
+  p.log_sum_exp = launch.dense(runtime::write(attended.log_sum_exp));
   // Lavapipe loads even in a branch that no lane takes.
   p.parts = splits > 1 ? launch.scratch(rows * splits * (shape.v_dim + 2) * 4) : p.log_sum_exp;
   p.splits = u32(splits);
@@ -209,9 +209,9 @@ void launch_forward(const Problem& problem, const Attended& attended) {
   if (!decoding || !record_one_query(launch, problem, shape, operands, attended)) {
     operands.results[1] = bind.write(attended.result);
     Parameters p = parameters_of(problem, shape);
-    p.log_sum_exp = launch.dense(bridge::write(attended.log_sum_exp));
-    p.saved_seed = launch.dense(bridge::write(attended.seed));
-    p.saved_offset = launch.dense(bridge::write(attended.offset));
+    p.log_sum_exp = launch.dense(runtime::write(attended.log_sum_exp));
+    p.saved_seed = launch.dense(runtime::write(attended.seed));
+    p.saved_offset = launch.dense(runtime::write(attended.offset));
     p.seed = random.seed;
     p.offset = random.offset;
     record_tiles(launch, plan_tiles(launch.device(), shape, shader::FORWARD), operands, p);
@@ -230,12 +230,12 @@ void launch_backward(const Problem& problem, const Attended& attended, const Ten
                     .attended = bind.read(attended.result),
                     .mask = bind.read_mask(problem.mask)};
   Parameters p = parameters_of(problem, shape);
-  p.log_sum_exp = launch.dense(bridge::read(attended.log_sum_exp));
-  p.statistics = launch.dense(bridge::write(gradients.statistics));
-  p.mask_gradient = launch.dense(bridge::update(gradients.scores));
+  p.log_sum_exp = launch.dense(runtime::read(attended.log_sum_exp));
+  p.statistics = launch.dense(runtime::write(gradients.statistics));
+  p.mask_gradient = launch.dense(runtime::update(gradients.scores));
   if (shape.dropout) {
-    p.saved_seed = launch.dense(bridge::read(attended.seed));
-    p.saved_offset = launch.dense(bridge::read(attended.offset));
+    p.saved_seed = launch.dense(runtime::read(attended.seed));
+    p.saved_offset = launch.dense(runtime::read(attended.offset));
   }
   TilePlan for_queries = plan_tiles(launch.device(), shape, shader::QUERY_GRADIENT);
   for_queries.kernel.MASK_GRADIENT = gradients.scores.defined();

@@ -1,0 +1,36 @@
+// The matrix product as its kernels see it.
+#pragma once
+
+#include "ops/common.h"
+#include "shaders/product/parameters.h"
+
+namespace gpuops::ops::product {
+
+// A view of [batch, row, column]. It takes no ATen call to make one, nor to transpose it.
+using Matrices = runtime::View;
+
+// A tensor of up to three dimensions, with leading ones added. A vector becomes one row.
+Matrices matrices(const Tensor& tensor, runtime::Access access = runtime::Access::Read);
+Matrices transposed(Matrices matrices);
+
+// result = alpha * a @ b + beta * addend, summed in float32. Any of them may have any strides, but
+// must lie where kernels can address it.
+struct Product {
+  uint32_t type;    // of a and b. The result and the addend have that or float32
+  Matrices result;  // overlaps nothing, unless it is exactly the addend
+  Matrices a;
+  Matrices b;
+  std::optional<Matrices> addend;  // broadcasts to the result
+  float alpha = 1;
+  float beta = 1;
+  bool batched = false;
+  uint32_t grouping = shaders::product::UNGROUPED;
+  runtime::View offsets;
+
+  // The same sums, as result^T = b^T @ a^T.
+  void transpose();
+};
+
+void launch_product(c10::Device device, Product product);
+
+}  // namespace gpuops::ops::product

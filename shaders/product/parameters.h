@@ -1,0 +1,66 @@
+// The interface of the matrix product's kernels. See matmul.glsl.
+#ifndef GPUOPS_SHADERS_MATMUL_H
+#define GPUOPS_SHADERS_MATMUL_H
+#include "../common/interface.h"
+
+BEGIN_FAMILY(product);
+
+// What the offsets of a grouped product cut into groups.
+const uint UNGROUPED = 0;
+const uint GROUPED_ROWS = 1;   // of `a` and the result; each group has its own `b`
+const uint GROUPED_DEPTH = 2;  // k; each group has its own result
+
+BEGIN_CONSTANTS;
+#include "product.h"
+CONSTANT(13, uint, GROUPING, UNGROUPED);
+CONSTANT(15, bool, A_ALONG_K, true);  // whether k is the contiguous dimension
+CONSTANT(16, bool, B_ALONG_K, true);
+CONSTANT(14, bool, ALIGNED, false);  // every line of both operands is known to start at a vector
+CONSTANT(20, bool, PLAIN, false);    // every target is known to be; see is_plain
+// matmul.comp
+CONSTANT(17, uint, ROW_QUADS, 2);
+CONSTANT(18, uint, COLUMN_QUADS, 2);
+CONSTANT(19, uint, STAGES, 1);
+END_CONSTANTS;
+
+// Bits of `options`. They change with the number of splits, and so with a sequence's length, which
+// must not compile a pipeline. A result or addend that is not float32 has the operands' TYPE.
+const uint FLOAT_RESULT = 1;
+const uint ADDEND = 2;
+const uint FLOAT_ADDEND = 4;
+
+// Strides are in elements.
+struct Parameters {
+  Address a;
+  Address b;
+  Address result;
+  Address addend;
+  Address offsets;  // int32: where each group ends
+  Address fault;
+  uint a_batch;
+  uint a_line;
+  uint b_batch;
+  uint b_line;
+  uint result_batch;
+  uint result_row;
+  uint result_column;
+  uint addend_batch;
+  uint addend_row;
+  uint addend_column;
+  uint batches;  // or groups
+  uint m;
+  uint n;
+  uint k;
+  uint splits;
+  uint split_k;  // a multiple of TILE_K
+  uint options;
+  float alpha;
+  float beta;
+};
+SHADER(matmul, Parameters);
+SHADER(matmul_khr, Parameters);
+SHADER(matmul_rows, Parameters);
+SHADER(matmul_sum_splits, Parameters);
+
+END_FAMILY;
+#endif
