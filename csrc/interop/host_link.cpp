@@ -99,9 +99,7 @@ class HostLink final : public Link {
       }
       return mapped;
     };
-    if (features_.unified_memory ||
-        (!first.reads() &&
-         bytes <= vulkan::tuned("direct_download_bytes", kLargestDirectDownload))) {
+    if (features_.unified_memory || (!first.reads() && bytes <= kLargestDirectDownload)) {
       return copied_through(allocate(context_.staging_pool));
     }
     if (features_.mapped_video && !first.writes() && bytes <= kLargestDirectUpload) {

@@ -18,6 +18,13 @@ Tensor materialized(const Tensor& tensor) {
   return tensor.is_neg() || tensor.is_conj() ? tensor.clone() : tensor;
 }
 
+Tensor aligned(const Tensor& tensor) {
+  const bool ready =
+      !tensor.defined() ||
+      (tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0);
+  return ready ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
 uint32_t float_type(const Tensor& tensor) {
   if (!tensor.defined()) return ABSENT;
   if (tensor.scalar_type() == at::kFloat) return FLOAT32;

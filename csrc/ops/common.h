@@ -18,6 +18,9 @@ bool is_float_type(at::ScalarType type);
 // It may be undefined.
 Tensor materialized(const Tensor& tensor);
 
+// The tensor, or a copy that is contiguous and starts at a vector. It may be undefined.
+Tensor aligned(const Tensor& tensor);
+
 // As shaders know it; ABSENT for an undefined tensor.
 uint32_t float_type(const Tensor& tensor);
 

@@ -1,12 +1,9 @@
 #include "runtime/graph.h"
 
-#include <c10/util/overloaded.h>
-
 #include <cstring>
 
 #include "runtime/context.h"
 #include "runtime/devices.h"
-#include "runtime/fusion.h"
 #include "runtime/interrupt.h"
 
 namespace gpuops::runtime {
@@ -47,33 +44,17 @@ void Graph::end_capture() {
     const std::scoped_lock lock(draws.generator.mutex());
     draws.generator.set_offset(draws.first);
   }
+  run_passes();
   const auto lock = lock_device(context_.mutex);
   context_.stream.graphs_not_run.push_back(weak_from_this());
 }
 
-bool Graph::add(vulkan::Dispatch dispatch, int seed_at, bool writes_outside) {
+void Graph::add(Node node) {
   // Attention has a seed even without dropout.
-  if (seed_at >= 0 && last_generator_ >= 0) {
-    end_run();
-    commands_.emplace_back(
-        RandomDispatch{std::move(dispatch), seed_at, last_generator_, writes_outside});
-    return false;
-  }
-  if (commands_.empty() || !std::holds_alternative<Run>(commands_.back()))
-    commands_.emplace_back(Run());
-  Run& run = std::get<Run>(commands_.back());
-  if (!run.dispatches.empty() && fuse(run.dispatches.back(), dispatch)) {
-    if (writes_outside) run.writes_outside.back() = true;
-    return true;
-  }
-  run.dispatches.push_back(std::move(dispatch));
-  run.writes_outside.push_back(writes_outside);
-  return false;
-}
-
-void Graph::add(const Fill& fill) {
-  end_run();
-  commands_.emplace_back(fill);
+  if (node.seed_at >= 0) node.generator = last_generator_;
+  if (node.generator >= 0 || std::holds_alternative<Fill>(node.command)) end_run();
+  node.renewed = std::exchange(renewed_, {});
+  nodes_.push_back(std::move(node));
 }
 
 void Graph::add(Pause pause) {
@@ -86,11 +67,32 @@ void Graph::add(Pause pause) {
 
 void Graph::end_run() {
   if (since_pause_.load > 0 || since_pause_.traffic > 0)
-    commands_.emplace_back(std::exchange(since_pause_, {}));
+    nodes_.push_back({std::exchange(since_pause_, {})});
+}
+
+void Graph::run_passes() {
+  std::vector<Node> nodes = std::exchange(nodes_, {});
+  fuse(nodes, [&](Range range) { return !context_.stream.pool.is_free(range.first); });
+  place_barriers(nodes);
+  for (Node& node : nodes) {
+    auto* dispatch = std::get_if<vulkan::Dispatch>(&node.command);
+    // A random dispatch has other push constants in each replay.
+    if (dispatch == nullptr || node.generator >= 0) {
+      commands_.emplace_back(std::move(node));
+    } else if (!node.is_absorbed) {
+      if (commands_.empty() || !std::holds_alternative<Run>(commands_.back()))
+        commands_.emplace_back(Run());
+      Run& run = std::get<Run>(commands_.back());
+      run.dispatches.push_back(std::move(*dispatch));
+      run.writes_outside.push_back(node.writes_outside);
+    }
+  }
 }
 
 vulkan::Block Graph::allocate(uint64_t bytes) {
-  return context_.stream.pool.allocate(bytes, arena_);
+  vulkan::Block block = context_.stream.pool.allocate(bytes, arena_);
+  renewed_.push_back({block.span().address(), bytes});
+  return block;
 }
 
 vulkan::Span Graph::keep_constants(std::span<const std::byte> bytes) {
@@ -155,32 +157,41 @@ void Graph::replay() {
   Stream& stream = context_.stream;
   vulkan::Queue& queue = context_.queue;
   const Stream::Op op(stream);
-  stream.unordered = Footprint::unknown();
-  const auto encode = c10::overloaded(
-      [&](Run& run) {
-        stream.count_command();
-        if (vulkan::profiling()) {
-          for (const auto& [kernel, push, groups, independent] : run.dispatches)
-            queue.dispatch(kernel, push, groups, independent);
-          return;
-        }
-        if (!run.encoded) run.encoded = queue.encode(run.dispatches);
-        queue.run(run.encoded);
-      },
-      [&](const RandomDispatch& random) {
-        auto [kernel, push, groups, independent] = random.dispatch;
-        std::array<uint64_t, 2> state{};
-        std::memcpy(&state, &push[random.seed_at], sizeof state);
-        const auto [seed, offset] = states[random.generator];
-        state = {seed, offset + state[1] - draws_[random.generator].first};
-        std::memcpy(&push[random.seed_at], &state, sizeof state);
-        queue.dispatch(kernel, push, groups, independent);
-        stream.count_command();
-      },
-      [&](const Fill& fill) { queue.fill(fill.to, fill.bytes, fill.word); },
-      [&](Pause pause) { stream.pause(pause.load, pause.traffic); });
-  for (auto& command : commands_) std::visit(encode, command);
+  stream.unordered = Footprint::exclusive();
+  for (auto& command : commands_) {
+    if (auto* run = std::get_if<Run>(&command)) {
+      stream.count_command();
+      if (vulkan::profiling()) {
+        for (const auto& [kernel, push, groups, independent] : run->dispatches)
+          queue.dispatch(kernel, push, groups, independent);
+        continue;
+      }
+      if (!run->encoded) run->encoded = queue.encode(run->dispatches);
+      queue.run(run->encoded);
+    } else if (const Node& node = std::get<Node>(command); node.generator < 0) {
+      run_alone(node.command);
+    } else {
+      auto dispatch = std::get<vulkan::Dispatch>(node.command);
+      std::array<uint64_t, 2> state{};
+      std::memcpy(&state, &dispatch.push[node.seed_at], sizeof state);
+      const auto [seed, offset] = states[node.generator];
+      state = {seed, offset + state[1] - draws_[node.generator].first};
+      std::memcpy(&dispatch.push[node.seed_at], &state, sizeof state);
+      run_alone(dispatch);
+    }
+  }
   if (queue.is_recording()) stream.flush();
+}
+
+void Graph::run_alone(const Node::Command& command) {
+  if (const auto* dispatch = std::get_if<vulkan::Dispatch>(&command)) {
+    context_.queue.dispatch(dispatch->kernel, dispatch->push, dispatch->groups, false);
+    context_.stream.count_command();
+  } else if (const auto* fill = std::get_if<Fill>(&command)) {
+    context_.queue.fill(fill->to, fill->bytes, fill->word);
+  } else {
+    context_.stream.pause(std::get<Pause>(command).load, std::get<Pause>(command).traffic);
+  }
 }
 
 // Returns whether this is the first time.
@@ -200,21 +211,16 @@ void Graph::rehearse() {
   context_.wait_idle();
   const std::vector<std::byte> faults = context_.faults.saved();
   const Stream::Op op(stream);
-  const auto run_alone = [&](const vulkan::Dispatch& dispatch, bool writes_outside) {
-    if (writes_outside) return;
-    context_.queue.dispatch(dispatch.kernel, dispatch.push, dispatch.groups, false);
-    stream.count_command();
-  };
-  const auto run_own = c10::overloaded(
-      [&](const Run& run) {
-        for (size_t i = 0; i < run.dispatches.size(); ++i)
-          run_alone(run.dispatches[i], run.writes_outside[i]);
-      },
-      [&](const RandomDispatch& random) { run_alone(random.dispatch, random.writes_outside); },
-      [&](const Fill& fill) { context_.queue.fill(fill.to, fill.bytes, fill.word); },
-      [&](Pause pause) { stream.pause(pause.load, pause.traffic); });
-  for (const auto& command : commands_) std::visit(run_own, command);
-  stream.unordered = Footprint::unknown();
+  for (const auto& command : commands_) {
+    if (const auto* run = std::get_if<Run>(&command)) {
+      for (size_t i = 0; i < run->dispatches.size(); ++i) {
+        if (!run->writes_outside[i]) run_alone(run->dispatches[i]);
+      }
+    } else if (const Node& node = std::get<Node>(command); !node.writes_outside) {
+      run_alone(node.command);
+    }
+  }
+  stream.unordered = Footprint::exclusive();
   context_.wait_idle();
   context_.faults.restore(faults);
 }

@@ -1,7 +1,8 @@
 // `torch.vulkan.Graph`: the commands of one thread's ops, kept instead of run, to be replayed.
 //
-// The first replay encodes each run of dispatches for all the later ones. A run ends where the
-// stream may have to submit, so the watchdog's budget is as for any op.
+// Passes rewrite them when the capture ends. The first replay encodes each run of dispatches for
+// all the later ones. A run ends where the stream may have to submit, so the watchdog's budget is
+// as for any op.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -10,10 +11,9 @@
 #include <vector>
 
 #include "runtime/faults.h"
-#include "runtime/footprint.h"
 #include "runtime/host_reads.h"
+#include "runtime/passes.h"
 #include "vulkan/memory/pool.h"
-#include "vulkan/queue/kernel.h"
 
 namespace gpuops::vulkan {
 struct Sequence;
@@ -25,17 +25,6 @@ class Context;
 
 class Graph : public std::enable_shared_from_this<Graph> {
  public:
-  struct Fill {
-    vulkan::Span to;
-    uint64_t bytes;
-    uint32_t word;
-  };
-  // Where the stream may submit.
-  struct Pause {
-    double load;
-    int64_t traffic;
-  };
-
   // Starts to capture this thread's ops on `device`.
   GPUOPS_API Graph(c10::Device device, bool watches_host);
   GPUOPS_API ~Graph();
@@ -56,10 +45,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   GPUOPS_API static Graph* capturing();
   static Graph* capturing_on(const Context& context);
 
-  // `seed_at` is where in the push constants a generator's seed and then its offset lie, or -1.
-  // Returns whether the dispatch became part of the one before it.
-  bool add(vulkan::Dispatch dispatch, int seed_at, bool writes_outside);
-  void add(const Fill& fill);
+  void add(Node node);
   void add(Pause pause);
   // Memory that nothing outside the graph is given until the graph is destroyed.
   vulkan::Block allocate(uint64_t bytes);
@@ -71,20 +57,11 @@ class Graph : public std::enable_shared_from_this<Graph> {
   // Comes before an op advances `generator`, and before its dispatches.
   void note_draw(const at::Generator& generator);
 
-  Footprint unordered = Footprint::unknown();  // as the stream's
-
  private:
   struct Run {
     std::vector<vulkan::Dispatch> dispatches;
     std::vector<bool> writes_outside;  // for each
     std::shared_ptr<const vulkan::Sequence> encoded;
-  };
-  // Its push constants differ in each replay.
-  struct RandomDispatch {
-    vulkan::Dispatch dispatch;
-    int seed_at;
-    int generator;
-    bool writes_outside;
   };
   // A replay draws from the generator's offset at that time, as the capture did from `first`.
   struct Draws {
@@ -95,11 +72,15 @@ class Graph : public std::enable_shared_from_this<Graph> {
   };
 
   void end_run();
+  void run_passes();
+  void run_alone(const Node::Command& command);
   bool mark_as_run();
 
   Context& context_;
   uint64_t arena_;
-  std::vector<std::variant<Run, RandomDispatch, Fill, Pause>> commands_;
+  std::vector<Node> nodes_;  // until the capture ends
+  std::vector<Range> renewed_;
+  std::vector<std::variant<Run, Node>> commands_;
   Pause since_pause_{};
   std::vector<vulkan::Block> constants_;
   std::vector<Draws> draws_;

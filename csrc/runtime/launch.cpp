@@ -34,8 +34,10 @@ View hull(const Boxes& boxes) {
 }  // namespace
 
 struct Launch::Scopes {
-  Scope whole;    // bound for the whole launch
-  Scope pending;  // bound by the chunks recorded since the last submission
+  // What the whole launch has bound, and then each chunk that is being recorded.
+  std::array<Scope, 3> open;
+  size_t depth = 0;
+  Scope pending;  // bound by the chunks that have been recorded since the last submission
 };
 
 Launch::Launch(c10::Device device, Overlap overlap)
@@ -44,7 +46,7 @@ Launch::Launch(c10::Device device, Overlap overlap)
       link_(context_.link(device)),
       graph_(is_streamed() ? Graph::capturing_on(context_) : nullptr),
       scopes_(std::make_unique<Scopes>()),
-      footprint_(overlap == Overlap::Never || !is_streamed() ? Footprint::unknown() : Footprint()) {
+      footprint_(overlap == Overlap::Never ? Footprint::exclusive() : Footprint()) {
   if (!is_streamed()) {
     context_.stream.flush();
     context_.queue.retire_completed();
@@ -55,7 +57,7 @@ Launch::Launch(c10::Device device, Overlap overlap)
 
 Launch::~Launch() {
   if (finished_) return;
-  is_streamed() ? unordered().add(Footprint::unknown()) : context_.queue.discard();
+  is_streamed() ? context_.stream.unordered.add(Footprint::exclusive()) : context_.queue.discard();
   link_.end(true);
 }
 
@@ -66,12 +68,8 @@ bool Launch::is_streamed() const {
 vulkan::Span Launch::hold_scratch(int64_t bytes) {
   vulkan::Span span = scope().hold(is_streamed() ? context_.stream.allocate(bytes)
                                                  : context_.video_pool.allocate(bytes));
-  footprint_.add(span.address(), bytes, true);
+  footprint_.add({span.address(), static_cast<uint64_t>(bytes)}, true);
   return span;
-}
-
-Footprint& Launch::unordered() {
-  return graph_ != nullptr ? graph_->unordered : context_.stream.unordered;
 }
 
 const DeviceInfo& Launch::device() const {
@@ -79,7 +77,7 @@ const DeviceInfo& Launch::device() const {
 }
 
 Scope& Launch::scope() {
-  return in_chunk_ ? scopes_->pending : scopes_->whole;
+  return scopes_->open.at(scopes_->depth);
 }
 
 std::optional<Address> Launch::locate(const View& view) {
@@ -174,7 +172,7 @@ Address Launch::scratch(int64_t bytes, uint32_t fill_word) {
   const vulkan::Span span = hold_scratch(bytes);
   if (bytes == 0) return span.address();
   const auto words = static_cast<uint64_t>(round_up(bytes, 4));
-  graph_ != nullptr ? graph_->add(Graph::Fill{span, words, fill_word})
+  graph_ != nullptr ? graph_->add(Node{Fill{span, words, fill_word}})
                     : context_.queue.fill(span, words, fill_word);
   return span.address();
 }
@@ -198,7 +196,7 @@ void Launch::declare(Address address, int64_t extent, bool written, int64_t traf
   } else if (is_streamed()) {
     Graph::rehearse_owner_of(context_, address);
   }
-  footprint_.add(address, extent, written);
+  footprint_.add({address, static_cast<uint64_t>(extent)}, written);
   pending_traffic_ += traffic;
 }
 
@@ -257,9 +255,10 @@ void Launch::for_chunks(int64_t rows, c10::ArrayRef<View> views,
       check_interrupt();
     }
     pending_load_ += chunk_load;
-    in_chunk_ = true;
+    ++scopes_->depth;
     body({.first = first, .count = count});
-    in_chunk_ = false;
+    scopes_->pending.absorb(scope());
+    --scopes_->depth;
   }
 }
 
@@ -279,22 +278,25 @@ void Launch::for_token_boxes(const View& tokens, c10::ArrayRef<View> views,
 
 void Launch::record(const vulkan::Specialization& kernel, std::span<const std::byte> push,
                     int64_t groups, Order order, int seed_at) {
+  std::any meaning = std::exchange(meaning_, {});
   if (groups == 0 && is_streamed()) return;
-  bool independent = recorded_ ? order == Order::Independent : is_streamed();
-  independent &= !std::exchange(must_wait_, false);
-  recorded_ = true;
-  if (is_streamed())
-    independent &= !unordered().conflicts_with(footprint_) && tuned("stream.overlap", 1) != 0;
+  const bool starts_op = !std::exchange(recorded_, true);
+  bool independent = starts_op ? is_streamed() : order == Order::Independent;
+  independent &= !std::exchange(must_wait_, false) && tuned("stream.overlap", 1) != 0;
   if (graph_ != nullptr) {
-    // No barrier follows the dispatch that this one joins.
-    const bool joined = graph_->add({kernel, {push.begin(), push.end()}, groups, independent},
-                                    seed_at, writes_outside_graph_);
-    if (!independent && !joined) unordered().clear();
+    graph_->add(
+        Node{.command = vulkan::Dispatch{kernel, {push.begin(), push.end()}, groups, independent},
+             .footprint = footprint_,
+             .meaning = std::move(meaning),
+             .starts_op = starts_op,
+             .writes_outside = writes_outside_graph_,
+             .seed_at = seed_at});
     return;
   }
-  if (is_streamed() && !independent) unordered().clear();
-  for (const Scope* bound : {&scopes_->whole, &scopes_->pending}) {
-    for (const auto& buffer : bound->buffers) context_.queue.use(buffer);
+  if (is_streamed()) independent = context_.stream.unordered.admit(footprint_, independent);
+  for (const auto& buffer : scopes_->pending.buffers) context_.queue.use(buffer);
+  for (const Scope& bound : scopes_->open) {
+    for (const auto& buffer : bound.buffers) context_.queue.use(buffer);
   }
   context_.queue.dispatch(kernel, push, groups, independent, textures_);
   if (is_streamed()) context_.stream.count_command();
@@ -303,7 +305,7 @@ void Launch::record(const vulkan::Specialization& kernel, std::span<const std::b
 void Launch::submit() {
   for (const auto& step : scopes_->pending.after_kernels) step();
   Scope scope = std::exchange(scopes_->pending, {});
-  const Graph::Pause pause{std::exchange(pending_load_, 0), std::exchange(pending_traffic_, 0)};
+  const Pause pause{std::exchange(pending_load_, 0), std::exchange(pending_traffic_, 0)};
   must_wait_ = true;  // the next chunk may be given this one's scratch
   if (graph_ != nullptr) {
     graph_->add(pause);
@@ -320,13 +322,13 @@ void Launch::submit_nothing() {
 }
 
 void Launch::finish() {
-  scopes_->pending.absorb(scopes_->whole);
+  scopes_->pending.absorb(scope());
   if (recorded_) {
     submit();
   } else if (!is_streamed()) {
     context_.queue.discard();
   }
-  if (is_streamed()) unordered().add(footprint_);
+  if (is_streamed() && graph_ == nullptr) context_.stream.unordered.add(footprint_);
   link_.end(false);
   finished_ = true;
   lock_.unlock();

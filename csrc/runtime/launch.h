@@ -5,6 +5,7 @@
 #include <c10/util/ArrayRef.h>
 #include <c10/util/FunctionRef.h>
 
+#include <any>
 #include <mutex>
 #include <span>
 
@@ -91,7 +92,7 @@ class Launch {
   // How many of `count` things, which together take `flops`, one submission may hold.
   int64_t step_for(int64_t count, double flops, int64_t multiple);
   // Covers `rows` rows with chunks, each small enough to stage, to import and to finish before a
-  // watchdog fires. `views` are what the body binds chunk by chunk.
+  // watchdog fires. `views` are what the body binds chunk by chunk. The body may call it again.
   void for_chunks(int64_t rows, c10::ArrayRef<View> views, c10::function_ref<void(Chunk)> body,
                   ChunkRule rule = {});
   // The same over the tokens of `tokens`, [sequence, token, ...], a box of them at a time.
@@ -100,6 +101,12 @@ class Launch {
       c10::function_ref<void(const View& box, int64_t sequence, int64_t token)> body,
       ChunkRule rule);
 
+  // Tells a graph what the next dispatch computes. See ops/meanings.h.
+  template <class Meaning>
+  void describe(const Meaning& meaning) {
+    if (graph_ != nullptr) meaning_ = meaning;
+  }
+
   template <class Parameters, class Constants>
   void dispatch(vulkan::Kernel<Parameters, Constants> kernel,
                 const std::type_identity_t<Parameters>& parameters, int64_t groups,
@@ -107,6 +114,8 @@ class Launch {
     static_assert(sizeof(Parameters) <= 128, "Vulkan guarantees 128 bytes of push constants");
     kernel.TRUSTED_ROUNDING = device().features.native_half;
     kernel.COSTLY_PRECISE = device().tuning.costly_precise;
+    if (graph_ != nullptr && !meaning_.has_value())
+      meaning_ = vulkan::Call<Parameters, Constants>{kernel, parameters, groups};
     int seed_at = -1;
     // A graph gives these two new values at each replay.
     if constexpr (requires { parameters.seed; }) {
@@ -140,7 +149,6 @@ class Launch {
   double load_of(c10::ArrayRef<View> views);
   void record(const vulkan::Specialization& kernel, std::span<const std::byte> push, int64_t groups,
               Order order, int seed_at);
-  Footprint& unordered();
   void submit();
 
   Context& context_;
@@ -150,8 +158,8 @@ class Launch {
   std::unique_ptr<Scopes> scopes_;
   std::shared_ptr<const vulkan::Textures> textures_;
   Footprint footprint_;
+  std::any meaning_;
   int64_t pending_traffic_ = 0;
-  bool in_chunk_ = false;
   double pending_load_ = 0;  // the share of one submission's budget that is already recorded
   bool recorded_ = false;
   bool writes_outside_graph_ = false;

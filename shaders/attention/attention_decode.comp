@@ -1,26 +1,26 @@
-// Attention without cooperative matrices: decoding, float32, and any layout. See attention.glsl.
+// Attention for a few queries without cooperative matrices. See splits.glsl.
 //
 // A team of LANES threads holds ROWS query heads of one token, each thread a few vectors of them,
-// so one read of a key serves them all. WAYS teams take turns over a token's keys, KEYS at a time,
-// each with an online softmax of its own, and merge at the end. With SPLIT, so do `splits`
-// workgroups, through attention_merge.comp. Teams of more than one thread need full subgroups.
-#include "attention.glsl"
+// so one read of a key serves them all. WAYS teams share a STEP of a token's keys, each with an
+// online softmax of its own, and merge at the end. With PREFETCH, they hold the next step's
+// meanwhile. Teams of more than one thread need full subgroups.
+#include "splits.glsl"
 
 const uint TEAMS = THREADS / LANES;
-const uint STEP = WAYS * KEYS;
-const uint K_VECTORS = (K_DIM + LANES * CACHE_ITEMS - 1) / (LANES * CACHE_ITEMS);
-const uint V_VECTORS = (V_DIM + LANES * CACHE_ITEMS - 1) / (LANES * CACHE_ITEMS);
-const uint K_QUADS = K_VECTORS * CACHE_QUADS;
-const uint V_QUADS = V_VECTORS * CACHE_QUADS;
+const uint KEYS = STEP / WAYS;
+const uint K_VECTORS = (K_DIM + LANES * KEY_ITEMS - 1) / (LANES * KEY_ITEMS);
+const uint V_VECTORS = (V_DIM + LANES * KEY_ITEMS - 1) / (LANES * KEY_ITEMS);
+const uint K_QUADS = K_VECTORS * KEY_QUADS;
+const uint V_QUADS = V_VECTORS * KEY_QUADS;
 
 shared vec4 team_maxima[TEAMS];
 shared float team_sums[TEAMS];
-shared vec4 team_results[TEAMS * HEAD_QUADS];
+shared uvec4 staged[TEAMS * HEAD_QUADS > 2 * THREADS ? TEAMS * HEAD_QUADS : 2 * THREADS];
+#include "merge.glsl"
 
 uint lane;
-uint capacity;
-Band band;
-Heads k, v, k_scales, v_scales;
+uvec3 row;  // the first, as splits.glsl has it
+uint rows;  // those that exist
 
 vec4 query[ROWS * K_QUADS];
 vec4 results[ROWS * V_QUADS];
@@ -35,86 +35,61 @@ float v_scale[KEYS];
 
 // Where a thread's `quad`th quad starts in a head.
 uint item_of(uint quad) {
-  return (quad / CACHE_QUADS * LANES + lane) * CACHE_ITEMS + quad % CACHE_QUADS * 4;
+  return (quad / KEY_QUADS * LANES + lane) * KEY_ITEMS + quad % KEY_QUADS * 4;
 }
 
-#ifdef TEXELS
-#include "../kv_cache/texels.glsl"
-
-Pages pages;
-uint head_page;
-
-uvec4 load_texel(bool of_values, ivec3 place) {
-  if (of_values) return imageLoad(v_texture, place);
-  return imageLoad(k_texture, place);
-}
-
-// The same 16 bytes as load_items gives.
-uvec4 load_texels(bool of_values, uint slot, uint item, uint dim) {
-  ivec3 place = first_texel(pages, head_page, slot, (dim + 3) / 4) + ivec3(item / 4, 0, 0);
-  uvec4 first = load_texel(of_values, place);
-  if (CACHE_TYPE == FLOAT32) return first;
-  bool has_second = item + 4 < dim;
-  uvec4 second = load_texel(of_values, place + ivec3(has_second, 0, 0));
-  return uvec4(as_words(first), has_second ? as_words(second) : uvec2(0));
-}
-
-#define LOAD_KEY(slot, item) load_texels(false, slot, item, K_DIM)
-#define LOAD_VALUE(slot, item) load_texels(true, slot, item, V_DIM)
-#else
-#define LOAD_KEY(slot, first) \
-  load_items(k.address + slot * k.token, k.item, CACHE_BYTES, first, K_DIM)
-#define LOAD_VALUE(slot, first) \
-  load_items(v.address + slot * v.token, v.item, CACHE_BYTES, first, V_DIM)
-#endif
-
-#define FETCH(held, held_scale, load, scales, vectors, dim, first, end)        \
-  [[unroll]] for (uint u = 0; u < KEYS; ++u) {                                 \
-    uint key = first + u * WAYS;                                               \
-    uint slot = slot_of(band, key, capacity);                                  \
-    if (FEW_REGISTERS) held_scale[u] = 0;                                      \
-    [[unroll]] for (uint i = 0; i < vectors; ++i) {                            \
-      uint item = item_of(i * CACHE_QUADS);                                    \
-      if (FEW_REGISTERS) held[u * vectors + i] = uvec4(0);                     \
-      if (key < end && ((i + 1) * LANES * CACHE_ITEMS <= dim || item < dim)) { \
-        held[u * vectors + i] = load(slot, item);                              \
-      }                                                                        \
-    }                                                                          \
-    if (CACHE_TYPE == INT8 && key < end)                                       \
-      held_scale[u] = Float(scales.address + slot * scales.token).value;       \
+#define FETCH(held, held_scale, operand, vectors, dim, first, end)         \
+  [[unroll]] for (uint u = 0; u < KEYS; ++u) {                             \
+    uint key = first + u * WAYS;                                           \
+    if (!PREFETCH) held_scale[u] = 0;                                      \
+    [[unroll]] for (uint i = 0; i < vectors; ++i) {                        \
+      uint item = item_of(i * KEY_QUADS);                                  \
+      if (!PREFETCH) held[u * vectors + i] = uvec4(0);                     \
+      if (key < end && ((i + 1) * LANES * KEY_ITEMS <= dim || item < dim)) \
+        held[u * vectors + i] = load_key_vector(operand, key, item);       \
+    }                                                                      \
+    if (CODES && key < end) held_scale[u] = load_key_scale(operand, key);  \
   }
 
-void load_query(uint row, Address head) {
+void fetch_keys(uint first, uint end) {
+  FETCH(k_held, k_scale, 0, K_VECTORS, K_DIM, first, end);
+}
+
+void fetch_values(uint first, uint end) {
+  FETCH(v_held, v_scale, 1, V_VECTORS, V_DIM, first, end);
+}
+
+void load_query(uint r) {
+  Address head = row_of(p.problem.own[0], row.x, row.y + min(r, rows - 1), row.z);
   [[unroll]] for (uint j = 0; j < K_QUADS; ++j) {
-    uint item = min(item_of(j), (K_DIM - 1) / 4 * 4);
-    uvec4 vector = WHOLE_VECTORS ? load_unit(head + item * ITEM_BYTES, 4 * ITEM_BYTES)
-                                 : load_items(head, p.q.item, ITEM_BYTES, item, K_DIM);
-    query[row * K_QUADS + j] = item_of(j) < K_DIM ? get_quad(vector, 0) * score_scale() : vec4(0);
+    uvec4 bits =
+        load_unit(head + min(item_of(j), (K_DIM - 1) / 4 * 4) * ITEM_BYTES, 4 * ITEM_BYTES);
+    query[r * K_QUADS + j] = item_of(j) < K_DIM ? get_quad(bits, 0) * score_scale() : vec4(0);
   }
 }
 
 void score(uint first, uint end) {
-  if (FEW_REGISTERS) FETCH(k_held, k_scale, LOAD_KEY, k_scales, K_VECTORS, K_DIM, first, end);
+  if (!PREFETCH) fetch_keys(first, end);
   [[unroll]] for (uint u = 0; u < KEYS; ++u) {
     [[unroll]] for (uint r = 0; r < ROWS; ++r)
       scores[u * ROWS + r] = 0;
     [[unroll]] for (uint j = 0; j < K_QUADS; ++j) {
-      vec4 key = cache_quad(k_held[u * K_VECTORS + j / CACHE_QUADS], j % CACHE_QUADS);
+      vec4 key = key_quad(k_held[u * K_VECTORS + j / KEY_QUADS], j % KEY_QUADS);
       [[unroll]] for (uint i = 0; i < 4 * ROWS; ++i) {
         scores[u * ROWS + i / 4] =
             fma(query[i / 4 * K_QUADS + j][i % 4], key[i % 4], scores[u * ROWS + i / 4]);
       }
     }
-    [[unroll]] for (uint r = 0; CACHE_TYPE == INT8 && r < ROWS; ++r)
+    [[unroll]] for (uint r = 0; CODES && r < ROWS; ++r)
       scores[u * ROWS + r] *= k_scale[u];
   }
-  if (!FEW_REGISTERS)
-    FETCH(k_held, k_scale, LOAD_KEY, k_scales, K_VECTORS, K_DIM, first + p.splits * STEP, end);
+  if (PREFETCH) fetch_keys(first + p.splits * STEP, end);
   [[unroll]] for (uint i = 0; i < KEYS * ROWS; ++i) {
     [[unroll]] for (uint step = 1; step < LANES; step *= 2)
       scores[i] += subgroupShuffleXor(scores[i], step);
-    scores[i] = first + i / ROWS * WAYS < end ? capped(scores[i]) : -FLOAT_INFINITY;
-    if (MASKED && !is_shown(first + i / ROWS * WAYS)) scores[i] = -FLOAT_INFINITY;
+    uint key = first + i / ROWS * WAYS;
+    scores[i] = masked(capped(scores[i]), row.y + min(i % ROWS, rows - 1), row.z, key);
+    if (key >= end) scores[i] = -FLOAT_INFINITY;
   }
 }
 
@@ -129,7 +104,7 @@ void raise_maxima() {
   }
   [[dont_flatten]] if (behind) {
     [[unroll]] for (uint r = 0; r < ROWS; ++r) {
-      float factor = exp2(maxima[r] - tops[r]);
+      float factor = weight_of(maxima[r], tops[r]);
       maxima[r] = tops[r];
       sums[r] *= factor;
       [[unroll]] for (uint j = 0; j < V_QUADS; ++j)
@@ -142,12 +117,12 @@ void accumulate() {
   [[unroll]] for (uint u = 0; u < KEYS; ++u) {
     float weights[ROWS];
     [[unroll]] for (uint r = 0; r < ROWS; ++r) {
-      weights[r] = exp2(scores[u * ROWS + r] - maxima[r]);
+      weights[r] = weight_of(scores[u * ROWS + r], maxima[r]);
       sums[r] += weights[r];
-      if (CACHE_TYPE == INT8) weights[r] *= v_scale[u];
+      if (CODES) weights[r] *= v_scale[u];
     }
     [[unroll]] for (uint j = 0; j < V_QUADS; ++j) {
-      vec4 value = cache_quad(v_held[u * V_VECTORS + j / CACHE_QUADS], j % CACHE_QUADS);
+      vec4 value = key_quad(v_held[u * V_VECTORS + j / KEY_QUADS], j % KEY_QUADS);
       [[unroll]] for (uint r = 0; r < ROWS; ++r)
         results[r * V_QUADS + j] = fma(vec4(weights[r]), value, results[r * V_QUADS + j]);
     }
@@ -158,50 +133,49 @@ void attend(uint first, uint end, uint steps) {
   [[unroll]] for (uint i = 0; i < ROWS * V_QUADS; ++i)
     results[i] = vec4(0);
   maxima = vec4(-FLOAT_MAX);
-  sums = vec4(band.faulty ? FLOAT_NAN : 0);
+  sums = vec4(first_sum());
   [[unroll]] for (uint i = 0; i < KEYS * K_VECTORS; ++i)
     k_held[i] = uvec4(0);
   [[unroll]] for (uint i = 0; i < KEYS * V_VECTORS; ++i)
     v_held[i] = uvec4(0);
   [[unroll]] for (uint u = 0; u < KEYS; ++u)
     k_scale[u] = v_scale[u] = 0;
-  if (!FEW_REGISTERS) FETCH(k_held, k_scale, LOAD_KEY, k_scales, K_VECTORS, K_DIM, first, end);
-  if (!FEW_REGISTERS) FETCH(v_held, v_scale, LOAD_VALUE, v_scales, V_VECTORS, V_DIM, first, end);
+  if (PREFETCH) fetch_keys(first, end);
+  if (PREFETCH) fetch_values(first, end);
   [[dont_unroll]] for (; steps > 0; --steps, first += p.splits * STEP) {
     score(first, end);
     raise_maxima();
-    if (FEW_REGISTERS) FETCH(v_held, v_scale, LOAD_VALUE, v_scales, V_VECTORS, V_DIM, first, end);
+    if (!PREFETCH) fetch_values(first, end);
     accumulate();
-    if (!FEW_REGISTERS)
-      FETCH(v_held, v_scale, LOAD_VALUE, v_scales, V_VECTORS, V_DIM, first + p.splits * STEP, end);
+    if (PREFETCH) fetch_values(first + p.splits * STEP, end);
   }
 }
 
-// Merges the ways, and stores the first `rows` rows. The loop stays a loop, because fetching code
-// that runs once takes longer than running it.
-void finish(uint team, uint64_t first_row, uint rows, uint split) {
+// Merges the ways, and stores the rows if they are `real`. The loop stays a loop, because fetching
+// code that runs once takes longer than running it.
+void finish(uint team, bool real, uint split) {
   uint first_team = team - team % WAYS;
   if (lane == 0) team_maxima[team] = maxima;
   barrier();
   vec4 tops = maxima;
   for (uint way = 0; way < WAYS; ++way) tops = max(tops, team_maxima[first_team + way]);
-  vec4 factors = exp2(maxima - tops);
+  vec4 factors = exp2((maxima - tops) * TO_BASE_2);
   [[dont_unroll]] for (uint r = 0; r < ROWS; ++r) {
     if (lane == 0) team_sums[team] = sums.x * factors.x;
     [[unroll]] for (uint j = 0; j < V_QUADS; ++j) {
       if (item_of(j) < V_DIM)
-        team_results[team * HEAD_QUADS + item_of(j) / 4] = results[j] * factors.x;
+        staged[team * HEAD_QUADS + item_of(j) / 4] = floatBitsToUint(results[j] * factors.x);
     }
     barrier();
-    [[dont_unroll]] for (uint quad = team % WAYS * LANES + lane; r < rows && quad < HEAD_QUADS;
-                         quad += WAYS * LANES) {
+    [[dont_unroll]] for (uint quad = team % WAYS * LANES + lane;
+                         real && r < rows && quad < HEAD_QUADS; quad += WAYS * LANES) {
       vec4 total = vec4(0);
       float sum = 0;
       for (uint way = 0; way < WAYS; ++way) {
         sum += team_sums[first_team + way];
-        total += team_results[(first_team + way) * HEAD_QUADS + quad];
+        total += uintBitsToFloat(staged[(first_team + way) * HEAD_QUADS + quad]);
       }
-      store_part(first_row + r, SPLIT, split, quad, total, tops.x, sum);
+      store_part(row + uvec3(0, r, 0), split, quad, Part(total, tops.x, sum));
     }
     barrier();
     [[unroll]] for (uint j = V_QUADS; j < ROWS * V_QUADS; ++j)
@@ -213,42 +187,34 @@ void finish(uint team, uint64_t first_row, uint rows, uint split) {
 }
 
 void main() {
+  uint index;
+  if (!find_index(index)) return;
+  if (p.sharers > 0) {
+    merge_splits(index);
+    return;
+  }
   uint thread = THREAD_INDEX(LANES > 1);
   uint team = thread / LANES;
   lane = thread % LANES;
 
   // The grid is [sequence, bundle of units, split, head]; a unit is ROWS query heads of a token.
+  uint heads = p.query_heads / p.group;
   uint token_units = ceil_div(p.group, ROWS);
-  uint bundles = ceil_div(p.tokens * token_units, TEAMS / WAYS);
-  uint head = group_index() % p.heads;
-  uint split = group_index() / p.heads % p.splits;
-  uint bundle = group_index() / (p.heads * p.splits);
-  uint sequence = bundle / bundles;
-  if (sequence >= p.sequences) return;
+  uint bundles = ceil_div(p.own_rows * token_units, TEAMS / WAYS);
+  uint split = index / heads % p.splits;
+  uint bundle = index / heads / p.splits;
   // The last tokens have the most to do, so they start first.
   uint unit = (bundles - 1 - bundle % bundles) * (TEAMS / WAYS) + team / WAYS;
-  bool real = unit < p.tokens * token_units;
-  uint token = min(unit / token_units, p.tokens - 1);
-  uint first_row = unit % token_units * ROWS;
-  [[unroll]] for (uint r = 0; r < ROWS; ++r) {
-    load_query(r, query_of(sequence, token, head * p.group + min(first_row + r, p.group - 1)));
-  }
+  uint first_member = unit % token_units * ROWS;
+  row = uvec3(bundle / bundles, index % heads * p.group + first_member,
+              min(unit / token_units, p.own_rows - 1));
+  rows = p.group - first_member;
+  [[unroll]] for (uint r = 0; r < ROWS; ++r)
+    load_query(r);
 
-  band = band_of(sequence);
-  capacity = p.problem.capacity;
-  k = cache_head(p.problem.k, sequence, head);
-  v = cache_head(p.problem.v, sequence, head);
-#ifdef TEXELS
-  pages = p.problem.pages;
-  head_page = first_page(pages, p.first_sequence + sequence, head);
-#endif
-  if (CACHE_TYPE == INT8) {
-    k_scales = cache_head(p.problem.k_scales, sequence, head);
-    v_scales = cache_head(p.problem.v_scales, sequence, head);
-  }
-  uvec2 keys = keys_of(band, token) + uvec2(split * STEP, 0);
+  find_keys(row.x, index % heads);
+  uvec2 keys = keys_of(row.z) + uvec2(split * STEP, 0);
   uint steps = ceil_div(max(keys.x, keys.y) - keys.x, p.splits * STEP);
   attend(keys.x + team % WAYS, keys.y, LANES > 1 ? subgroupMax(steps) : steps);
-  finish(team, result_row(sequence, token, head * p.group + first_row),
-         real ? p.group - first_row : 0, split);
+  finish(team, unit < p.own_rows * token_units, split);
 }

@@ -3,10 +3,7 @@
 // A workgroup for each tile of each plane of the mask writes two ranges of the other side's rows:
 // one outside which all is -inf, and the first run in which all is 0. That suits causal, padded and
 // sliding masks. Here `sequences` and `query_heads` count the mask's own.
-#include "parameters.h"
-#include "../common/floats.glsl"
-
-PUSH_CONSTANTS(Parameters);
+#include "problem.glsl"
 
 const uint NONE = 1u << 31;
 const uint IN_FLIGHT = 16;
@@ -14,15 +11,14 @@ const uint IN_FLIGHT = 16;
 shared uint seen_first, seen_end, clear_first, clear_end;
 
 void main() {
-  uint index = p.first_group + group_index();
-  if (index >= p.end_group) return;
+  uint index;
+  if (!find_index(index)) return;
   uint tiles = ceil_div(p.own_rows, TILE);
   uint own_first = index % tiles * TILE;
   uint own_count = min(TILE, p.own_rows - own_first);
-  Mask mask = p.operands.mask;
-  mask.address += index / tiles / p.query_heads * mask.sequence +
-                  index / tiles % p.query_heads * mask.head + own_first * mask.own;
-  if (mask.own == 0) own_count = 1;
+  find_band(index / tiles / p.query_heads);
+  mask.address += index / tiles % p.query_heads * mask.head;
+  if (mask.row == 0) own_count = 1;
   if (gl_LocalInvocationIndex == 0) {
     seen_first = clear_first = NONE;
     seen_end = 0;
@@ -34,8 +30,7 @@ void main() {
     bool clear = true;
     for (uint own = 0; own < own_count; own += IN_FLIGHT) {
       [[unroll]] for (uint i = 0; i < IN_FLIGHT; ++i) {
-        Address line = mask.address + min(own + i, own_count - 1) * mask.own;
-        float value = load_float(MASK_TYPE, line + row * mask.other, 0);
+        float value = masked(0, 0, own_first + min(own + i, own_count - 1), row);
         hidden = hidden && value == -FLOAT_INFINITY;
         clear = clear && value == 0;
       }

@@ -1,13 +1,11 @@
 // Attention and its gradients without cooperative matrices, summed in float32. See tiles.glsl.
 //
 // Every product is made of panels, STEP columns wide, which pass through two arrays of shared
-// memory. A team of LANES threads shares ROWS rows. Of each row, a thread has one quad of every
-// panel of the results, and four scores that lie LANES apart.
+// memory. A team of LANES = STEP / 4 threads shares ROWS rows. Of each row, a thread has one quad
+// of every panel of the results, and four scores that lie LANES apart.
 #include "tiles.glsl"
 
-const uint LANES = STEP / 4;
 const uint TEAMS = THREADS / LANES;
-const uint ROWS = TILE / TEAMS;
 const uint LINE = LANES + 1;  // the padding spreads a column over the banks
 const uint PANELS = SLICE / STEP;
 
@@ -29,7 +27,7 @@ uvec4 fetched[STEP / TEAMS];
 float references[ROWS];
 float weight_sums[ROWS];
 
-uint row_of(uint r) {
+uint tile_row(uint r) {
   return team + r * TEAMS;
 }
 
@@ -42,19 +40,20 @@ uint moved_line(uint i) {
   return gl_LocalInvocationIndex / LANES + i * TEAMS;
 }
 
-uvec4 fetch_quad(Lines lines, uint first_row, uint i, uint column, uint operand) {
-  return load_items(lines, first_row + moved_line(i), column + gl_LocalInvocationIndex % LANES * 4,
-                    4, dim_of(operand));
+uvec4 fetch_quad(uint type, Lines lines, uint first_row, uint i, uint column, uint operand) {
+  return load_items(type, lines, first_row + moved_line(i),
+                    column + gl_LocalInvocationIndex % LANES * 4, 4, dim_of(operand));
 }
 
 void fetch_right(uint operand, uint other_first, uint column) {
   [[unroll]] for (uint i = 0; i < STEP / TEAMS; ++i)
-    fetched[i] = fetch_quad(other[operand], other_first, i, column, operand);
+    fetched[i] = fetch_quad(KEY_TYPE, other[operand], other_first, i, column, operand);
 }
 
 void stage_right() {
   [[unroll]] for (uint i = 0; i < STEP / TEAMS; ++i)
-    right[moved_line(i) * LINE + gl_LocalInvocationIndex % LANES] = get_quad(fetched[i], 0);
+    right[moved_line(i) * LINE + gl_LocalInvocationIndex % LANES] =
+        get_quad(KEY_TYPE, fetched[i], 0);
 }
 
 // Adds left times right, or times its transpose, to ROWS of the sums.
@@ -67,7 +66,7 @@ void multiply(uint place, bool transposed) {
         b[c] = right[c * LANES * LINE + (transposed ? lane * LINE + quad : quad * LINE + lane)];
       if (transposed) b = transpose(b);
       [[unroll]] for (uint r = 0; r < ROWS; ++r) {
-        vec4 a = left[row_of(r) * LINE + quad];
+        vec4 a = left[tile_row(r) * LINE + quad];
         [[unroll]] for (uint c = 0; c < 4; ++c)
           sums[place + r] = fma(vec4(a[c]), b[c], sums[place + r]);
       }
@@ -83,7 +82,7 @@ void multiply_rows(uint place, uint operand, uint other_first) {
     bool shares = place == SCORES && column == 0;
     uvec4 own_quads[ROWS];
     [[unroll]] for (uint i = 0; i < ROWS; ++i)
-      own_quads[i] = fetch_quad(own[operand], own_first, i, column, operand);
+      own_quads[i] = fetch_quad(TYPE, own[operand], own_first, i, column, operand);
     fetch_right(operand, other_first, column);
     vec3 statistics = OWNS_KEYS && place == SCORES ? fetch_statistics(other_first) : vec3(0);
     barrier();
@@ -100,12 +99,13 @@ void multiply_rows(uint place, uint operand, uint other_first) {
 void score(uint other_first) {
   multiply_rows(SCORES, 0, other_first);
   [[unroll]] for (uint i = 0; i < 4 * ROWS; ++i)
-    sums[SCORES + i / 4][i % 4] = scaled(sums[SCORES + i / 4][i % 4], p.scale);
+    sums[SCORES + i / 4][i % 4] = score_of(sums[SCORES + i / 4][i % 4]);
   [[dont_flatten]] if (!is_clear(own_first + uvec2(0, TILE - 1),
                                  other_first + uvec2(0, STEP - 1))) {
     [[unroll]] for (uint i = 0; i < 4 * ROWS; ++i) {
-      sums[SCORES + i / 4][i % 4] = masked(sums[SCORES + i / 4][i % 4], own_first + row_of(i / 4),
-                                           other_first + lane + i % 4 * LANES);
+      sums[SCORES + i / 4][i % 4] =
+          as_seen(sums[SCORES + i / 4][i % 4], own_first + tile_row(i / 4),
+                  other_first + lane + i % 4 * LANES);
     }
   }
 }
@@ -125,7 +125,7 @@ void add_to_panel(uint place, uint operand, uint other_first, uint panel, bool s
 // thread may still be reading either array.
 void accumulate(uint place, uint operand, uint other_first, bool staged) {
   [[unroll]] for (uint r = 0; r < ROWS; ++r)
-    left[row_of(r) * LINE + lane] = sums[place + r];
+    left[tile_row(r) * LINE + lane] = sums[place + r];
   if (PANELS <= 2) {
     [[unroll]] for (uint panel = 0; panel < PANELS; ++panel)
       add_to_panel(result_place(operand, panel), operand, other_first, panel, staged);
@@ -150,11 +150,11 @@ void step_forward(uint other_first) {
   fetch_right(1, other_first, first_column);
   [[unroll]] for (uint r = 0; r < ROWS; ++r) {
     float top = max_of(sums[SCORES + r]);
-    if (top > references[r]) atomicMax(maxima[row_of(r)], ordered(top));
+    if (top > references[r]) atomicMax(maxima[tile_row(r)], ordered(top));
   }
   barrier();
   [[unroll]] for (uint r = 0; r < ROWS; ++r) {
-    float top = maximum_of(row_of(r));
+    float top = maximum_of(tile_row(r));
     float factor = weight_of(references[r], top);
     references[r] = top;
     weight_sums[r] *= factor;
@@ -163,7 +163,7 @@ void step_forward(uint other_first) {
     [[unroll]] for (uint c = 0; c < 4; ++c) {
       float weight = weight_of(sums[SCORES + r][c], top);
       weight_sums[r] += weight;
-      sums[SCORES + r][c] = is_kept(row_of(r), lane + c * LANES) ? weight : 0;
+      sums[SCORES + r][c] = is_kept(tile_row(r), lane + c * LANES) ? weight : 0;
     }
   }
   accumulate(SCORES, 1, other_first, false);
@@ -173,7 +173,7 @@ void step_backward(uint other_first) {
   multiply_rows(SLOPES, 1, other_first);
   score(other_first);
   [[unroll]] for (uint i = 0; i < 4 * ROWS; ++i) {
-    uint row = row_of(i / 4);
+    uint row = tile_row(i / 4);
     uint column = lane + i % 4 * LANES;
     uint query = OWNS_KEYS ? column : row;
     float weight = weight_of(sums[SCORES + i / 4][i % 4], log_sums[query]);
@@ -198,7 +198,7 @@ void step_backward(uint other_first) {
 void finish_rows() {
   barrier();
   [[unroll]] for (uint r = 0; SUMS_WEIGHTS && r < ROWS; ++r)
-    left[row_of(r) * LINE + lane].x = weight_sums[r];
+    left[tile_row(r) * LINE + lane].x = weight_sums[r];
   barrier();
   uint row = gl_LocalInvocationIndex;
   if (row < TILE) {
@@ -210,9 +210,9 @@ void finish_rows() {
 }
 
 void store_result(uint operand) {
-  Lines lines = own_lines(p.operands.results[operand]);
+  Lines lines = own_lines(p.problem.results[operand]);
   [[unroll]] for (uint i = 0; i < PANELS * ROWS; ++i) {
-    uint row = row_of(i % ROWS);
+    uint row = tile_row(i % ROWS);
     uvec4 bits = uvec4(0);
     set_quad(bits, 0, sums[result_place(operand, 0) + i] * result_factor(operand, row));
     store_items(lines, row, first_column + i / ROWS * STEP + 4 * lane, 4, dim_of(operand), bits);
@@ -224,8 +224,8 @@ void main() {
   // Neighbours share the right operand's quads, which NVIDIA's shared memory serves twice as fast.
   team = gl_LocalInvocationIndex / (2 * LANES) * 2 + gl_LocalInvocationIndex % 2;
   lane = gl_LocalInvocationIndex / 2 % LANES;
-  own[0] = own_lines(p.operands.own[0]);
-  if (BACKWARD) own[1] = own_lines(p.operands.own[1]);
+  own[0] = own_lines(p.problem.own[0]);
+  if (BACKWARD) own[1] = own_lines(p.problem.own[1]);
   start_rows();
   [[unroll]] for (uint i = 0; i < RESULT_QUADS; ++i)
     sums[RESULTS + i] = vec4(0);

@@ -1,23 +1,18 @@
 // Attention and its gradients on KHR cooperative matrices. See tiles.glsl.
 //
-// Each full subgroup keeps SPAN matrices' worth of own rows in registers, and the other side's pass
-// through shared memory. Which lane holds which element is the driver's secret, but all matrices of
-// one type are laid out alike. So what belongs to a row or a column is loaded as a matrix that
+// Each full subgroup keeps one matrix's height of own rows in registers, and the other side's pass
+// through shared memory, while with PREFETCH the next step is fetched. It holds the scores of one
+// BLOCK of a step at once. Which lane holds which element is the driver's secret, but all matrices
+// of one type are laid out alike. So what belongs to a row or a column is loaded as a matrix that
 // repeats it, and the softmax works element by element. SHAPE_N equals SHAPE_K.
+#include "matrices.glsl"
 #include "tiles.glsl"
 
-#define MatrixA coopmat<Element, gl_ScopeSubgroup, SHAPE_M, SHAPE_K, gl_MatrixUseA>
-#define MatrixB coopmat<Element, gl_ScopeSubgroup, SHAPE_K, SHAPE_N, gl_MatrixUseB>
-#define Sums coopmat<float, gl_ScopeSubgroup, SHAPE_M, SHAPE_N, gl_MatrixUseAccumulator>
-#define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
-#define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 #define LOAD_FOR_ROWS(matrix, values, first) coopMatLoad(matrix, values, first, 0, BY_COLUMNS)
 #define LOAD_FOR_COLUMNS(matrix, values, first) coopMatLoad(matrix, values, first, 0, BY_ROWS)
 #define FOR(i, count) [[unroll]] for (uint i = 0; i < (count); ++i)
 #define FOR_ELEMENTS(e) [[unroll]] for (int e = 0; e < places[0].length(); ++e)
 
-// A row's reference may lag this far behind its maximum, which makes rescaling rare.
-const float SLACK = 5;
 const uint VECTORS = DIM / 8;
 const uint LINE = VECTORS + 1;  // the padding spreads a column over the banks
 const uint FETCHES = (STEP * VECTORS + THREADS - 1) / THREADS;
@@ -34,18 +29,18 @@ shared float counting[SHAPE_M > SHAPE_N ? SHAPE_M : SHAPE_N];
 uint first_row;  // the subgroup's, within the tile
 uvec4 fetched[2 * FETCHES];
 vec3 fetched_statistics;
-MatrixA own[2 * SPAN * DEPTH];
-Sums results[2 * SPAN * WIDTH];
-Sums scores[SPAN * ACROSS];
-Sums slopes[SPAN * ACROSS];  // dO V', and then dS
-Sums references[SPAN];
-Sums row_deltas[SPAN];
-Sums weight_sums[SPAN];
+MatrixA own[2 * DEPTH];
+Sums results[2 * WIDTH];
+Sums scores[ACROSS];
+Sums slopes[ACROSS];  // dO V', and then dS
+Sums references;
+Sums row_deltas;
+Sums weight_sums;
 Sums places[2];  // each element's row, and its column
 
 // Lavapipe takes a subgroup's control barrier for the workgroup's, and needs none.
 void subgroup_barrier() {
-  if (LOCKSTEP) {
+  if (SOFTWARE) {
     subgroupMemoryBarrierShared();
     return;
   }
@@ -59,13 +54,13 @@ void find_places() {
   LOAD_FOR_COLUMNS(places[1], counting, 0);
 }
 
-// Of an element of the `m`th matrix of scores: its row in the tile, and its column in the block.
-uint row_of(uint m, int e) {
-  return first_row + m / ACROSS * SHAPE_M + uint(places[0][e]);
+// Of an element of the `j`th matrix of scores: its row in the tile, and its column in the block.
+uint tile_row(int e) {
+  return first_row + uint(places[0][e]);
 }
 
-uint column_of(uint m, int e) {
-  return m % ACROSS * SHAPE_N + uint(places[1][e]);
+uint column_of(uint j, int e) {
+  return j * SHAPE_N + uint(places[1][e]);
 }
 
 #ifdef CONVERTS_MATRICES
@@ -83,7 +78,7 @@ MatrixA as_operand(Sums weights) {
 #else
 // A line holds a row of a matrix as floats, and then as elements.
 const uint PASSING_LINE = SHAPE_N / 4 + SHAPE_N / 8 | 1;
-shared uvec4 passing[TILE / SPAN * PASSING_LINE];
+shared uvec4 passing[TILE * PASSING_LINE];
 
 MatrixA as_operand(Sums weights) {
   uint start = gl_SubgroupID * SHAPE_M * PASSING_LINE;
@@ -115,16 +110,16 @@ uvec2 moved(uint i, uint lines) {
 }
 
 void load_own(uint operand) {
-  Lines lines = own_lines(p.operands.own[operand]);
+  Lines lines = own_lines(p.problem.own[operand]);
   FOR(i, (TILE * VECTORS + THREADS - 1) / THREADS) {
     uvec2 place = moved(i, TILE);
     staged[place.x * LINE + place.y] =
-        load_items(lines, own_first + place.x, 8 * place.y, 8, dim_of(operand));
+        load_items(TYPE, lines, own_first + place.x, 8 * place.y, 8, dim_of(operand));
   }
   barrier();
-  FOR(i, SPAN) FOR(k, DEPTH) {
-    coopMatLoad(own[(operand * SPAN + i) * DEPTH + k], staged,
-                (first_row + i * SHAPE_M) * LINE + k * SHAPE_K / 8, LINE, BY_ROWS);
+  FOR(k, DEPTH) {
+    coopMatLoad(own[operand * DEPTH + k], staged, first_row * LINE + k * SHAPE_K / 8, LINE,
+                BY_ROWS);
   }
   barrier();
 }
@@ -133,7 +128,7 @@ void fetch(uint operand, uint other_first) {
   FOR(i, FETCHES) {
     uvec2 place = moved(i, STEP);
     fetched[operand * FETCHES + i] =
-        load_items(other[operand], other_first + place.x, 8 * place.y, 8, dim_of(operand));
+        load_items(TYPE, other[operand], other_first + place.x, 8 * place.y, 8, dim_of(operand));
   }
   if (OWNS_KEYS && operand == 0) fetched_statistics = fetch_statistics(other_first);
 }
@@ -147,54 +142,44 @@ void stage(uint operand) {
 }
 
 // The products of own rows and those of the block that starts at `block` in the step.
-#define MULTIPLY_ROWS(products, operand)                                                          \
-  FOR(m, SPAN* ACROSS) products[m] = Sums(0);                                                     \
-  FOR(k, (dim_of(operand) + SHAPE_K - 1) / SHAPE_K) FOR(j, ACROSS) {                              \
-    MatrixB b;                                                                                    \
-    coopMatLoad(b, staged, (operand * STEP + block + j * SHAPE_N) * LINE + k * SHAPE_K / 8, LINE, \
-                BY_COLUMNS);                                                                      \
-    FOR(i, SPAN) {                                                                                \
-      products[i * ACROSS + j] =                                                                  \
-          coopMatMulAdd(own[(operand * SPAN + i) * DEPTH + k], b, products[i * ACROSS + j]);      \
-    }                                                                                             \
+#define MULTIPLY_ROWS(products, operand)                                     \
+  FOR(j, ACROSS) products[j] = Sums(0);                                      \
+  FOR(k, (dim_of(operand) + SHAPE_K - 1) / SHAPE_K) FOR(j, ACROSS) {         \
+    MatrixB b;                                                               \
+    uint line = operand * STEP + block + j * SHAPE_N;                        \
+    coopMatLoad(b, staged, line * LINE + k * SHAPE_K / 8, LINE, BY_COLUMNS); \
+    products[j] = coopMatMulAdd(own[operand * DEPTH + k], b, products[j]);   \
   }
 
 // Adds the weights times the block's rows of an operand to its result.
 #define ACCUMULATE(weights, operand)                                                         \
   FOR(k, ACROSS) {                                                                           \
-    MatrixA a[SPAN];                                                                         \
-    FOR(i, SPAN) a[i] = as_operand(weights[i * ACROSS + k]);                                 \
+    MatrixA a = as_operand(weights[k]);                                                      \
     FOR(j, WIDTH) {                                                                          \
       MatrixB b;                                                                             \
       uint line = operand * STEP + block + k * SHAPE_K;                                      \
       coopMatLoad(b, staged, line * LINE + (first_column + j * SHAPE_N) / 8, LINE, BY_ROWS); \
-      FOR(i, SPAN) {                                                                         \
-        uint place = (operand * SPAN + i) * WIDTH + j;                                       \
-        results[place] = coopMatMulAdd(a[i], b, results[place]);                             \
-      }                                                                                      \
+      results[operand * WIDTH + j] = coopMatMulAdd(a, b, results[operand * WIDTH + j]);      \
     }                                                                                        \
   }
 
 void raise_references() {
-  Sums tops[SPAN];
+  Sums tops = scores[0];
   float excess = 0;
-  FOR(i, SPAN) {
-    tops[i] = scores[i * ACROSS];
-    FOR_ELEMENTS(e) {
-      FOR(j, ACROSS - 1) tops[i][e] = max(tops[i][e], scores[i * ACROSS + j + 1][e]);
-      excess = max(excess, tops[i][e] - references[i][e]);
-    }
+  FOR_ELEMENTS(e) {
+    FOR(j, ACROSS - 1) tops[e] = max(tops[e], scores[j + 1][e]);
+    excess = max(excess, tops[e] - references[e]);
   }
   [[dont_flatten]] if (subgroupBallot(excess > SLACK) != uvec4(0)) {
     find_places();
-    FOR(i, SPAN) FOR_ELEMENTS(e) atomicMax(maxima[row_of(i * ACROSS, e)], ordered(tops[i][e]));
+    FOR_ELEMENTS(e) atomicMax(maxima[tile_row(e)], ordered(tops[e]));
     subgroup_barrier();
-    FOR(i, SPAN) FOR_ELEMENTS(e) {
-      float top = maximum_of(row_of(i * ACROSS, e));
-      float factor = weight_of(references[i][e], top);
-      references[i][e] = top;
-      weight_sums[i][e] *= factor;
-      FOR(j, WIDTH) results[(SPAN + i) * WIDTH + j][e] *= factor;
+    FOR_ELEMENTS(e) {
+      float top = maximum_of(tile_row(e));
+      float factor = weight_of(references[e], top);
+      references[e] = top;
+      weight_sums[e] *= factor;
+      FOR(j, WIDTH) results[WIDTH + j][e] *= factor;
     }
     subgroup_barrier();
   }
@@ -203,10 +188,10 @@ void raise_references() {
 void weigh_forward(uint block) {
   raise_references();
   if (DROPOUT) find_places();
-  FOR(m, SPAN * ACROSS) FOR_ELEMENTS(e) {
-    float weight = weight_of(scores[m][e], references[m / ACROSS][e]);
-    weight_sums[m / ACROSS][e] += weight;
-    scores[m][e] = !DROPOUT || is_kept(row_of(m, e), block + column_of(m, e)) ? weight : 0;
+  FOR(j, ACROSS) FOR_ELEMENTS(e) {
+    float weight = weight_of(scores[j][e], references[e]);
+    weight_sums[e] += weight;
+    scores[j][e] = !DROPOUT || is_kept(tile_row(e), block + column_of(j, e)) ? weight : 0;
   }
 }
 
@@ -219,36 +204,35 @@ void weigh_backward(uint other_first, uint block) {
       LOAD_FOR_COLUMNS(column_deltas, deltas, block + j * SHAPE_N);
       if (MASKED) LOAD_FOR_COLUMNS(column_normalizers, normalizers, block + j * SHAPE_N);
     }
-    FOR(i, SPAN) FOR_ELEMENTS(e) {
-      uint m = i * ACROSS + j;
-      float weight = weight_of(scores[m][e], OWNS_KEYS ? column_log_sums[e] : references[i][e]);
-      if (SUMS_WEIGHTS) weight_sums[i][e] += weight;
+    FOR_ELEMENTS(e) {
+      float weight = weight_of(scores[j][e], OWNS_KEYS ? column_log_sums[e] : references[e]);
+      if (SUMS_WEIGHTS) weight_sums[e] += weight;
       if (MASKED && OWNS_KEYS) weight *= column_normalizers[e];
-      bool kept = !DROPOUT || is_kept(row_of(m, e), block + column_of(m, e));
-      float delta = OWNS_KEYS ? column_deltas[e] : row_deltas[i][e];
-      slopes[m][e] = score_gradient(weight, slopes[m][e], delta, kept);
-      scores[m][e] = kept ? weight : 0;
+      bool kept = !DROPOUT || is_kept(tile_row(e), block + column_of(j, e));
+      float delta = OWNS_KEYS ? column_deltas[e] : row_deltas[e];
+      slopes[j][e] = score_gradient(weight, slopes[j][e], delta, kept);
+      scores[j][e] = kept ? weight : 0;
       if (MASK_GRADIENT) {
-        store_mask_gradient(own_first + row_of(m, e), other_first + block + column_of(m, e),
-                            slopes[m][e]);
+        store_mask_gradient(own_first + tile_row(e), other_first + block + column_of(j, e),
+                            slopes[j][e]);
       }
     }
   }
 }
 
 void take_block(uint other_first, uint block) {
-  uvec2 own_rows = own_first + first_row + uvec2(0, SPAN * SHAPE_M - 1);
+  uvec2 own_rows = own_first + first_row + uvec2(0, SHAPE_M - 1);
   uvec2 other_rows = other_first + block + uvec2(0, BLOCK - 1);
-  if (!sees(own_rows.x, other_rows.y) && !sees(own_rows.y, other_rows.x)) return;
+  if (sees_none(own_rows, other_rows)) return;
   MULTIPLY_ROWS(scores, 0);
   if (BACKWARD) {
     MULTIPLY_ROWS(slopes, 1);
   }
-  FOR(m, SPAN * ACROSS) FOR_ELEMENTS(e) scores[m][e] = scaled(scores[m][e], p.scale);
+  FOR(j, ACROSS) FOR_ELEMENTS(e) scores[j][e] = score_of(scores[j][e]);
   [[dont_flatten]] if (!is_clear(own_rows, other_rows)) {
     find_places();
-    FOR(m, SPAN * ACROSS) FOR_ELEMENTS(e) {
-      scores[m][e] = masked(scores[m][e], own_first + row_of(m, e), other_rows.x + column_of(m, e));
+    FOR(j, ACROSS) FOR_ELEMENTS(e) {
+      scores[j][e] = as_seen(scores[j][e], own_first + tile_row(e), other_rows.x + column_of(j, e));
     }
   }
   if (BACKWARD) {
@@ -277,9 +261,8 @@ void take_head() {
   }
 }
 
-void publish(Sums matrix, uint i, uint j) {
-  coopMatStore(matrix, staged, (first_row + i * SHAPE_M) * SUM_LINE + j * SHAPE_N / 4, SUM_LINE,
-               BY_ROWS);
+void publish(Sums matrix, uint j) {
+  coopMatStore(matrix, staged, first_row * SUM_LINE + j * SHAPE_N / 4, SUM_LINE, BY_ROWS);
 }
 
 vec4 published(uint row, uint quad) {
@@ -288,7 +271,7 @@ vec4 published(uint row, uint quad) {
 
 void finish_rows() {
   barrier();
-  FOR(i, SUMS_WEIGHTS ? SPAN : 0) publish(weight_sums[i], i, 0);
+  if (SUMS_WEIGHTS) publish(weight_sums, 0);
   barrier();
   uint row = gl_LocalInvocationIndex;
   if (row < TILE) {
@@ -300,12 +283,10 @@ void finish_rows() {
 
 void store_result(uint operand) {
   const uint AT_ONCE = 32 / SHAPE_N;
-  Lines lines = own_lines(p.operands.results[operand]);
+  Lines lines = own_lines(p.problem.results[operand]);
   FOR(part, SLICE / 32) {
     barrier();
-    FOR(i, SPAN) FOR(j, AT_ONCE) {
-      publish(results[(operand * SPAN + i) * WIDTH + part * AT_ONCE + j], i, j);
-    }
+    FOR(j, AT_ONCE) publish(results[operand * WIDTH + part * AT_ONCE + j], j);
     barrier();
     uint vector = gl_LocalInvocationIndex % 4;
     for (uint row = gl_LocalInvocationIndex / 4; row < TILE; row += THREADS / 4) {
@@ -320,21 +301,19 @@ void store_result(uint operand) {
 
 void main() {
   if (!find_tile()) return;
-  first_row = gl_SubgroupID * SPAN * SHAPE_M;
+  first_row = gl_SubgroupID * SHAPE_M;
   if (gl_LocalInvocationIndex < counting.length())
     counting[gl_LocalInvocationIndex] = gl_LocalInvocationIndex;
   visit_head(0);
   FOR(operand, PREFETCH ? 2 : 0) fetch(operand, seen.x);
   start_rows();
   FOR(operand, BACKWARD ? 2 : 1) load_own(operand);
-  FOR(i, 2 * SPAN * WIDTH) results[i] = Sums(0);
-  FOR(i, SPAN) {
-    weight_sums[i] = Sums(0);
-    references[i] = Sums(-FLOAT_MAX);
-    if (PASS == QUERY_GRADIENT) {
-      LOAD_FOR_ROWS(references[i], log_sums, first_row + i * SHAPE_M);
-      LOAD_FOR_ROWS(row_deltas[i], deltas, first_row + i * SHAPE_M);
-    }
+  FOR(j, 2 * WIDTH) results[j] = Sums(0);
+  weight_sums = Sums(0);
+  references = Sums(-FLOAT_MAX);
+  if (PASS == QUERY_GRADIENT) {
+    LOAD_FOR_ROWS(references, log_sums, first_row);
+    LOAD_FOR_ROWS(row_deltas, deltas, first_row);
   }
   [[dont_unroll]] for (uint member = 1;; ++member) {
     take_head();

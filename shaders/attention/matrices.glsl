@@ -2,9 +2,5 @@
 #define MatrixA coopmat<Element, gl_ScopeSubgroup, SHAPE_M, SHAPE_K, gl_MatrixUseA>
 #define MatrixB coopmat<Element, gl_ScopeSubgroup, SHAPE_K, SHAPE_N, gl_MatrixUseB>
 #define Sums coopmat<float, gl_ScopeSubgroup, SHAPE_M, SHAPE_N, gl_MatrixUseAccumulator>
-
-// Lavapipe takes minutes to compile unrolled loops of them, so it gets a bound that it cannot
-// foresee: there is always a sequence.
-uint bound(uint dim) {
-  return UNROLLED ? dim : dim * min(p.sequences, 1);
-}
+#define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
+#define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor

@@ -1,41 +1,54 @@
-// The interface of cached_attention's kernels. See attention.glsl.
+// The interface of attention's kernels, for training, prompts and decoding. See problem.glsl.
+#ifndef GPUOPS_SHADERS_ATTENTION_H
+#define GPUOPS_SHADERS_ATTENTION_H
+#include "../common/groups.h"
+#include "../common/types.h"
 #include "../kv_cache/texels.h"
 
 BEGIN_FAMILY(attention);
 
+// What a dispatch computes.
+const uint FORWARD = 0;
+const uint QUERY_GRADIENT = 1;
+const uint KEY_GRADIENTS = 2;  // of the keys and the values
+
 BEGIN_CONSTANTS;
-CONSTANT(3, uint, CACHE_TYPE, FLOAT32);
-CONSTANT(4, uint, K_DIM, 128);
-CONSTANT(5, uint, V_DIM, 128);
-CONSTANT(6, bool, WHOLE_VECTORS, true);  // every head of the query and the caches
-CONSTANT(7, bool, CAPPED, false);
-CONSTANT(22, bool, MASKED, false);  // not in attention_nv2.comp
-// attention.comp and attention_decode_khr.comp
-CONSTANT(8, uint, ROWS, 4);  // query heads that share each read of a key
-CONSTANT(9, bool, SPLIT, false);
-CONSTANT(10, uint, LANES, 8);
-CONSTANT(11, uint, KEYS, 2);
-CONSTANT(12, uint, WAYS, 16);
-CONSTANT(13, bool, BOTH_IN_FLIGHT, false);  // the registers hold keys and values at once
-CONSTANT(21, bool, FEW_REGISTERS, false);   // too few to hold the next step's during this one
-// tiles.glsl
-CONSTANT(14, uint, TILE_KEYS, 32);
-CONSTANT(15, uint, TILE_TOKENS, 64);
-// matrices.glsl
-CONSTANT(16, uint, SHAPE_M, 16);
-CONSTANT(17, uint, SHAPE_N, 16);
-CONSTANT(18, uint, SHAPE_K, 16);
-CONSTANT(19, bool, UNROLLED, true);
-// attention_nv2.comp
-CONSTANT(20, uint, UNROLLED_TILES, 1);
+CONSTANT(3, uint, PASS, FORWARD);
+CONSTANT(4, uint, KEY_TYPE, FLOAT32);  // of the keys and values that the kernel reads
+CONSTANT(5, uint, K_DIM, 64);
+CONSTANT(6, uint, V_DIM, 64);
+CONSTANT(7, uint, MASK_TYPE, ABSENT);  // a floating mask is added to the scores; BOOL hides keys
+CONSTANT(8, bool, CACHED, false);
+CONSTANT(9, bool, CAPPED, false);  // only with CACHED
+CONSTANT(10, bool, DROPOUT, false);
+CONSTANT(11, bool, MASK_GRADIENT, false);
+CONSTANT(12, bool, WHOLE_VECTORS, true);  // in the rows of the keys and values
+CONSTANT(13, bool, FEW_REGISTERS, false);
+// The rest share out the work. Each kernel's opening comment says how.
+CONSTANT(14, uint, STEP, 64);
+CONSTANT(15, uint, ROWS, 4);
+CONSTANT(16, uint, LANES, 8);
+CONSTANT(17, bool, PREFETCH, true);
+CONSTANT(18, uint, WAYS, 16);
+CONSTANT(19, uint, TILE, 64);
+CONSTANT(20, uint, SLICE, 64);
+CONSTANT(21, uint, DIM, 64);  // both head sizes, padded to whole slices
+CONSTANT(22, uint, UNROLLED_QUADS, 2);
+CONSTANT(23, uint, SHAPE_M, 16);
+CONSTANT(24, uint, SHAPE_N, 16);
+CONSTANT(25, uint, SHAPE_K, 16);
+CONSTANT(26, uint, BLOCK, 32);
+CONSTANT(27, bool, SOFTWARE, false);  // a subgroup is one vector of a CPU
 END_CONSTANTS;
 
-// [sequence, token, head, item], with strides in bytes.
+// [sequence, head, row, item], with strides in bytes that are 0 where it is broadcast. Except in a
+// mask or a cache, a row is whole aligned vectors, with zeros past the head's size, and the stride
+// of the rows is below 2^32.
 struct Heads {
   Address address;
   uint64_t sequence;
-  uint64_t token;
   uint64_t head;
+  uint64_t row;
   uint64_t item;
 };
 
@@ -47,47 +60,63 @@ struct Indices {
   int64_t otherwise;
 };
 
-READ_ONLY IN_MEMORY(8, Problem) {
+struct Cache {
   Indices starts;
   Indices firsts;
-  Heads k;
-  Heads v;
-  Heads k_scales;
-  Heads v_scales;
+  Heads scales[2];    // of int8 keys and values
+  Heads gathered[2];  // see attention_gather.comp
   Address start_fault;
   Address first_fault;
   int64_t last_start;
+  int64_t mask_length;
   uint capacity;
   int window;
-  Heads mask;  // a byte for each position, which is 0 if that is hidden
-  int64_t mask_length;
-  Pages pages;  // of caches that are textures, which have no `k` and `v`
+  uint first_sequence;  // of the queries at hand, among the call's
+  uint first_token;
+  Pages pages;  // of textures, which stand for `other`
+};
+
+// A kernel's own rows are queries, and the other side's are keys, except in KEY_GRADIENTS.
+READ_ONLY IN_MEMORY(8, Problem) {
+  Heads own[2];
+  Heads other[2];
+  Heads results[2];
+  Heads attended;  // the forward pass's result
+  Heads mask;      // with own rows for rows, and the other side's for items
+  Cache cache;
+  Address mask_gradient;  // contiguous float32 [sequence, query head, query, key], zeroed
+  Address saved_seed;     // the forward pass writes these two, and the others read them
+  Address saved_offset;
 };
 
 struct Parameters {
   ADDRESS_OF(Problem) problem;
-  Heads q;
-  Address result;           // contiguous [sequence, token, query head, V_DIM]
-  Address k_gathered;       // [sequence, head, `gathered`, K_PADDED]
-  Address v_gathered;       // the same with V_PADDED
-  Address split_softmaxes;  // each split's maximum and sum
-  Address split_results;
-  uint first_sequence;
-  uint first_token;
+  Address log_sum_exp;  // contiguous [sequence, query head, query]; not with CACHED
+  Address statistics;   // the same, of vectors: see finish_row, and splits.glsl
+  Address mask_ranges;  // see attention_mask_ranges.comp
+  uint64_t seed;
+  uint64_t offset;
+  Groups groups;
   uint sequences;
-  uint tokens;
-  uint heads;  // of the caches
-  uint group;  // query heads for each
-  uint gathered;
+  uint query_heads;
+  uint group;  // query heads for each head of the keys
+  uint band;   // heads whose workgroups run together
+  uint own_rows;
+  uint other_rows;
+  uint lookahead;   // without CACHED, a query sees keys up to this far past its own position
+  uint drop_below;  // of 65,536
   uint splits;
+  uint sharers;  // see merge.glsl
   float scale;
   float softcap;
+  float kept_scale;
 };
-SHADER(attention, Parameters);
+SHADER(attention_decode, Parameters);
 SHADER(attention_decode_khr, Parameters);
 SHADER(attention_gather, Parameters);
-SHADER(attention_khr, Parameters);
-SHADER(attention_merge, Parameters);
-SHADER(attention_nv2, Parameters);
+SHADER(attention_mask_ranges, Parameters);
+SHADER(attention_tiles, Parameters);
+SHADER(attention_tiles_khr, Parameters);
 
 END_FAMILY;
+#endif

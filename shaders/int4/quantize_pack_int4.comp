@@ -3,10 +3,33 @@
 // It tries several codes for the group's extreme value. Each gives the others their codes, and
 // those a least-squares scale. The scale with the least error is rounded, and the codes are chosen
 // for it.
-#include "parameters.h"
-#include "../formats/int4.glsl"
+#include "../formats/formats.h"
 
-PUSH_CONSTANTS(ConvertParameters);
+BEGIN_FAMILY(int4);
+
+BEGIN_CONSTANTS;
+CONSTANT(3, bool, WHOLE_VECTORS, true);  // the floating rows are aligned, and end with a vector
+END_CONSTANTS;
+
+struct Parameters {
+  Weight weight;
+  Rows floats;
+  uint rows;
+  uint columns;
+};
+SHADER(quantize_pack_int4, Parameters);
+
+END_FAMILY;
+
+#ifndef __cplusplus
+const uint FORMAT = INT4_GROUPS;
+const uint RUN = 8;  // a word of codes
+#include "../common/floats.glsl"
+#include "../common/row_items.glsl"
+#include "../common/rows.glsl"
+#include "../formats/decoder.glsl"
+
+PUSH_CONSTANTS(Parameters);
 
 const uint TRIES = 8;
 const float EXTREME_CODES[TRIES] = float[](-8, -7.75, -8.25, -7.5, -8.5, -7, 7, 7.3);
@@ -22,16 +45,20 @@ vec4 nearest_codes(vec4 levels) {
 Address from;
 uint first_word;
 
+// The floats of one of the group's words, with zeros past the row's end.
 mat2x4 load(uint word) {
-  return load_word_of_floats(from, first_word + word, p.packed.columns);
+  word += first_word;
+  if (TYPE != FLOAT32) return load_items(TYPE, from, word, p.columns, WHOLE_VECTORS);
+  return mat2x4(load_items(TYPE, from, 2 * word, p.columns, WHOLE_VECTORS)[0],
+                load_items(TYPE, from, 2 * word + 1, p.columns, WHOLE_VECTORS)[0]);
 }
 
 // The first value of the largest magnitude. As bits, NaN is larger than any.
 float find_extreme() {
   uint extreme = 0;
-  for (uint word = 0; word < p.packed.group_words; ++word) {
+  for (uint word = 0; word < p.weight.group / RUN; ++word) {
     mat2x4 x = load(word);
-    [[unroll]] for (uint i = 0; i < WORD_CODES; ++i) {
+    [[unroll]] for (uint i = 0; i < RUN; ++i) {
       uint bits = floatBitsToUint(x[i / 4][i % 4]);
       if (bits << 1 > extreme << 1) extreme = bits;
     }
@@ -46,7 +73,7 @@ float best_scale(float shrink, float extreme) {
   [[unroll]] for (uint i = 0; i < TRIES; ++i)
     products[i] = squares[i] = 0;
   float inverse = 1 / extreme;
-  for (uint word = 0; word < p.packed.group_words; ++word) {
+  for (uint word = 0; word < p.weight.group / RUN; ++word) {
     mat2x4 both = load(word) * shrink;
     [[dont_unroll]] for (uint quad = 0; quad < 2; ++quad) {
       vec4 x = quad == 0 ? both[0] : both[1];
@@ -76,11 +103,12 @@ float power_of_two(int exponent) {
 
 void main() {
   uint index = group_index() * THREADS + gl_LocalInvocationIndex;
-  uint row = index / p.packed.groups;
-  uint group = index - row * p.packed.groups;
-  if (row >= p.packed.rows) return;
+  uint groups = p.weight.columns / p.weight.group;
+  uint row = index / groups;
+  uint column = (index - row * groups) * p.weight.group;
+  if (row >= p.rows) return;
   from = row_address(p.floats, row);
-  first_word = group * p.packed.group_words;
+  first_word = column / RUN;
 
   float extreme = find_extreme();
   bool finite = abs(extreme) <= FLOAT_MAX;
@@ -90,14 +118,15 @@ void main() {
   float shrink = power_of_two(-exponent);
   float shrunk_scale = rounded_for(BFLOAT16, best_scale(shrink, extreme * shrink));
   float scale = blank ? (finite ? 0 : FLOAT_NAN) : shrunk_scale * power_of_two(exponent);
-  Short(scale_address(p.packed, row, group)).value = uint16_t(floatBitsToUint(scale) >> 16);
+  Short(int4_scale(p.weight, row, column)).value = uint16_t(floatBitsToUint(scale) >> 16);
 
-  for (uint word = 0; word < p.packed.group_words; ++word) {
+  for (uint word = 0; word < p.weight.group / RUN; ++word) {
     mat2x4 x = load(word) * shrink;
     uvec4 nibbles = uvec4(0);
     [[unroll]] for (uint quad = 0; quad < 2; ++quad)
       nibbles |= uvec4(ivec4(nearest_codes(x[quad] / shrunk_scale)) & 15) << 16 * quad;
     uint bits = nibbles.x | nibbles.y << 4 | nibbles.z << 8 | nibbles.w << 12;
-    Word(word_address(p.packed, row, first_word + word)).value = blank ? 0 : bits;
+    Word(int4_codes(p.weight, row, column + RUN * word)).value = blank ? 0 : bits;
   }
 }
+#endif

@@ -8,7 +8,7 @@ const uint PACK_ROWS = 64;
 const uint PACK_COLUMNS = 32;
 
 BEGIN_CONSTANTS;
-#include "../product/product.h"
+#include "../product/tile_constants.h"
 CONSTANT(13, uint, BIAS_TYPE, ABSENT);
 // The kernel sums the codes as it reads them, which spares it a dispatch and their partial sums.
 CONSTANT(14, bool, OWN_SUMS, false);

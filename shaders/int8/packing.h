@@ -1,4 +1,4 @@
-// The interface of the kernels that make and undo the packed form.
+// The interface of the kernels that make the packed form.
 #include "../common/interface.h"
 
 BEGIN_FAMILY(packing);
@@ -55,16 +55,5 @@ struct SumParameters {
   uint64_t sums_stride;  // in bytes, between column tiles
 };
 SHADER(int8_tile_sums, SumParameters);
-
-struct DequantizeParameters {
-  Tiles tiles;
-  Address scale;
-  Address offset;
-  Address result;
-  uint rows;
-  uint columns;
-  uint row_groups;
-};
-SHADER(dequantize_int8, DequantizeParameters);
 
 END_FAMILY;

@@ -7,7 +7,7 @@ BEGIN_CONSTANTS;
 CONSTANT(3, bool, GELU, false);  // its approximation by tanh; otherwise SiLU
 CONSTANT(4, bool, BACKWARD, false);
 CONSTANT(5, bool, WHOLE_VECTORS, true);
-// Forward alone, with whole vectors. A graph sets it; see csrc/runtime/fusion.cpp.
+// Forward alone, with whole vectors. A graph sets it, and drops a first result that nothing needs.
 CONSTANT(6, uint, ROTATION, 0);  // the block of hadamard.glsl, which makes the second result
 END_CONSTANTS;
 
@@ -63,7 +63,8 @@ void main() {
     up[q] = upstream[q] * (x * open);
   }
   uint64_t start = uint64_t(row) * p.width * ITEM_BYTES;
-  store_items(p.results[0] + start, vector, p.width, WHOLE_VECTORS, gate);
+  if (ROTATION == 0 || p.results[0] != 0)
+    store_items(p.results[0] + start, vector, p.width, WHOLE_VECTORS, gate);
   if (BACKWARD) store_items(p.results[1] + start, vector, p.width, WHOLE_VECTORS, up);
   if (ROTATION > 0) {
     store_items(p.results[1] + start, vector, p.width, true,

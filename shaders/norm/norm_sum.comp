@@ -1,5 +1,5 @@
-// Sums the parts of the weight's gradient that rms_norm.comp has written, in a fixed order.
-#include "rms_norm.h"
+// Sums the parts of a parameter's gradient that norm.glsl has written, in a fixed order.
+#include "parameters.h"
 #include "../common/floats.glsl"
 
 PUSH_CONSTANTS(SumParameters);
@@ -16,7 +16,7 @@ void main() {
   for (uint first = thread / SUM_QUADS; first < p.count; first += 4 * WAYS) {
     [[unroll]] for (uint i = 0; i < 4; ++i) {
       uint part = first + i * WAYS;
-      uint64_t index = uint64_t(min(part, p.count - 1)) * line + min(quad, line - 1);
+      uint64_t index = uint64_t(min(part, p.count - 1)) * (GRADIENTS * line) + min(quad, line - 1);
       vec4 value = uintBitsToFloat(Vector(p.parts + index * 16).value);
       total += part < p.count ? value : vec4(0);
     }

@@ -11,7 +11,7 @@ const uint B_QUADS = TILE_N / 4;
 const uint DOWN = A_QUADS / ROW_QUADS;
 const uint ACROSS = B_QUADS / COLUMN_QUADS;
 const uint ROWS = 4 * ROW_QUADS;
-// Operands move in 4 x 4 blocks, which a thread can transpose in its registers.
+// Operands move in 4 x 4 blocks, which a thread can transpose in its registers. RUN is 4.
 const uint A_BLOCKS = A_QUADS * K_QUADS;
 const uint BLOCKS = A_BLOCKS + B_QUADS * K_QUADS;
 const uint FETCHES = (BLOCKS + THREADS - 1) / THREADS;
@@ -24,7 +24,7 @@ const uint STAGE = TILE_K * LINE + K_QUADS * PADDING;
 shared vec4 staged[STAGES * STAGE];
 
 Tile tile;
-uvec4 fetched[4 * FETCHES];
+Run fetched[4 * FETCHES];
 vec4 sums[ROWS * COLUMN_QUADS];
 
 uint line_start(uint k) {
@@ -57,16 +57,19 @@ void fetch_block(uint fetch, uint k) {
   Reader reader = reader_of(tile, block.in_b);
   uvec2 place = 4 * uvec2(block.side_quad, block.k_quad);
   if (!block.along_k) place = place.yx;
-  [[dont_flatten]] if (reader.aligned) {
+  [[dont_flatten]] if (PACKED && block.in_b) {
+    [[unroll]] for (uint i = 0; i < 4; ++i)
+      fetched[4 * fetch + i] = fetch_weights(tile, k, place + uvec2(i, 0));
+  } else if (reader.aligned) {
     Address address = address_of(reader, k, place);
     [[unroll]] for (uint i = 0; i < 4; ++i) {
       if (is_inside(reader, k, tile.depth, place + uvec2(i, 0)))
-        fetched[4 * fetch + i] =
+        fetched[4 * fetch + i].codes =
             load_unit(at(address, reader.stride, i * ITEM_BYTES), 4 * ITEM_BYTES);
     }
   } else {
     [[unroll]] for (uint i = 0; i < 4; ++i)
-      fetched[4 * fetch + i] = load_checked(reader, k, tile.depth, place + uvec2(i, 0), 4);
+      fetched[4 * fetch + i].codes = load_checked(reader, k, tile.depth, place + uvec2(i, 0), 4);
   }
 }
 
@@ -74,8 +77,10 @@ void stage_block(uint fetch, uint stage, uint k) {
   Block block = own_block(fetch);
   if (!block.exists) return;
   mat4 lines;
-  [[unroll]] for (uint i = 0; i < 4; ++i)
-    lines[i] = get_quad(fetched[4 * fetch + i], 0);
+  [[unroll]] for (uint i = 0; i < 4; ++i) {
+    Run run = fetched[4 * fetch + i];
+    lines[i] = PACKED && block.in_b ? decode(run, 0) : get_quad(run.codes, 0);
+  }
   if (block.along_k) lines = transpose(lines);
   uint first = stage + line_start(4 * block.k_quad) + (block.in_b ? A_QUADS : 0) + block.side_quad;
   [[unroll]] for (uint i = 0; i < 4; ++i)

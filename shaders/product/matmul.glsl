@@ -2,33 +2,38 @@
 // for each matrix of a batch, summed in float32.
 //
 // Each operand is lines of contiguous elements, which run along k or across it. Lines that start at
-// a vector are quicker, and may be read to the end of their last one. The result and the addend
+// a vector are quicker, and may be read to the end of their last one. A packed weight may stand for
+// `b`, with its rows as the lines. The result and the addend
 // have any strides, and nothing outside the result is written. Grid: a workgroup for each tile of
 // the result, times the splits of k, times the batch. Each split has a result of its own, as if it
 // were a matrix of the batch.
 #include "result.glsl"
 #include "bands.glsl"
 #include "../common/fault.glsl"
+#include "../formats/decoder.glsl"
+
+const bool PACKED = FORMAT != FLOATS;
 
 // A workgroup's work. The operands start at its first row, column and k.
 struct Tile {
   Address a;
   Address b;
   uint depth;
+  uvec2 start;  // its column and k
   Target target;
 };
 
 // The end of the group before `group`. One more group takes what is left after the last offset.
 uint group_start(uint group, uint size) {
-  int offset = int(Word(at(p.offsets, clamp(group, 1, p.batches) - 1, 4)).value);
+  int offset = int(Word(at(p.grouping.offsets, clamp(group, 1, p.batches) - 1, 4)).value);
   return group == 0 ? 0 : group > p.batches ? size : uint(clamp(offset, 0, int(size)));
 }
 
 void check_offsets(uint size) {
   for (uint group = gl_LocalInvocationIndex; group < p.batches; group += THREADS) {
-    int offset = int(Word(at(p.offsets, group, 4)).value);
+    int offset = int(Word(at(p.grouping.offsets, group, 4)).value);
     if (offset < int(group_start(group, size)) || offset > int(size))
-      raise_fault(p.fault, offset, size);
+      raise_fault(p.grouping.fault, offset, size);
   }
 }
 
@@ -57,18 +62,20 @@ Address operand_at(bool of_b, uint batch, uint side, uint k) {
 bool find_tile(out Tile tile) {
   uint tile_rows = GROUPING == GROUPED_ROWS ? p.m / TILE_M + p.batches + 1 : ceil_div(p.m, TILE_M);
   uint tile_columns = ceil_div(p.n, TILE_N);
-  uint layer = group_index() / (tile_rows * tile_columns);
-  uvec2 place =
-      banded_tile(group_index() - layer * tile_rows * tile_columns, tile_rows, tile_columns);
-  uint batch = layer / p.splits;
-  if (batch >= (GROUPING == GROUPED_ROWS ? 1 : p.batches)) return false;
+  uint layer = ONE_LAYER ? 0 : group_index() / (tile_rows * tile_columns);
+  uint index = group_index() - layer * tile_rows * tile_columns;
+  uvec2 place = ONE_LAYER ? uvec2(index % tile_rows, index / tile_rows)
+                          : banded_tile(index, tile_rows, tile_columns);
+  uint batch = layer / count_splits();
+  if (ONE_LAYER ? place.y >= tile_columns : batch >= (GROUPING == GROUPED_ROWS ? 1 : p.batches))
+    return false;
   if (GROUPING != UNGROUPED && group_index() == 0)
     check_offsets(GROUPING == GROUPED_ROWS ? p.m : p.k);
 
   uint row = place.x * TILE_M;
   uint row_end = p.m;
   uint column = place.y * TILE_N;
-  uint k = (layer - batch * p.splits) * p.split_k;
+  uint k = (layer - batch * count_splits()) * p.split_k;
   uint k_end = min(k + p.split_k, p.k);
   if (GROUPING == GROUPED_ROWS) {
     batch = group_of(place.x);
@@ -82,6 +89,7 @@ bool find_tile(out Tile tile) {
     k_end = max(k, group_start(batch + 1, p.k));
   }
   tile = Tile(operand_at(false, batch, row, k), operand_at(true, batch, column, k), k_end - k,
+              uvec2(column, k),
               target_at(layer, row, column, min(row_end - row, TILE_M), min(p.n - column, TILE_N)));
   return true;
 }
@@ -107,6 +115,16 @@ Reader reader_of(Tile tile, bool of_b) {
 Address address_of(Reader reader, uint k, uvec2 place) {
   place += reader.along_k ? uvec2(0, k) : uvec2(k, 0);
   return reader.corner + (wide_product(place.x, reader.stride) + place.y) * ITEM_BYTES;
+}
+
+// The run of a packed `b` at a place. Beyond the weight's edge it is another of the same sum, where
+// `a` is 0, or one of a sum that is not stored.
+Run fetch_weights(Tile tile, uint k, uvec2 place) {
+  uvec2 start = tile.start + uvec2(p.b_batch, k);
+  place += B_ALONG_K ? start : start.yx;
+  return fetch_run(Weight(p.b, p.b_terms, p.b_line, GROUP, BAND),
+                   min(place.x, (B_ALONG_K ? p.b_batch + p.n : p.k) - 1),
+                   min(place.y, p.b_line - RUN));
 }
 
 // Whether the step at `k` has anything at a place. What a whole vector from there holds beyond the

@@ -1,17 +1,41 @@
-// The matrix product of a 16-bit `Element`. See matmul.glsl and khr_tile.glsl.
+// The matrix product of a 16-bit `Element`. See matmul.glsl and matrix_tile.glsl.
 //
-// Operands are staged in the order that they have in global memory. The next step's are fetched
-// into registers while this step's are multiplied, unless they need shifting: the products would
-// wait for that, so those are read when their step comes. The last step along k goes first, which
-// keeps its trimming out of the loop, where NVIDIA has no registers to spare.
+// Operands are staged in the order that they have in global memory. Those that need shifting are
+// read when their step comes, since the products would wait for that. A packed `b` is fetched as
+// codes, and decoded as it is staged.
 #include "matmul.glsl"
 
 #define Sum float
 const uint ELEMENT_BYTES = 2;
 const bool OWN_SUMS = false;
-#include "khr_tile.glsl"
+#include "matrix_tile.glsl"
+
+const uint RUN_VECTORS = (RUN + ITEMS - 1) / ITEMS;
+const uint RUNS = B_FETCHES / RUN_VECTORS;
 
 Tile tile;
+vec4 bias;
+Run runs[RUNS];
+
+// The line of a thread's `r`th run of a packed `b`, and its first vector there.
+uvec2 place_of_run(uint r) {
+  uint vector = (r * THREADS + gl_LocalInvocationIndex) * RUN_VECTORS;
+  return uvec2(vector / (B_LINE - 1), vector % (B_LINE - 1));
+}
+
+void fetch_runs(uint k) {
+  [[unroll]] for (uint r = 0; r < RUNS; ++r)
+    runs[r] = fetch_weights(tile, k, place_of_run(r) * uvec2(1, ITEMS));
+}
+
+void stage_runs() {
+  [[unroll]] for (uint i = 0; i < B_FETCHES; ++i) {
+    uvec4 vector = uvec4(0);
+    [[unroll]] for (uint quad = 0; quad < 2; ++quad)
+      set_moderate_quad(vector, quad, decode(runs[i / RUN_VECTORS], i % RUN_VECTORS * 2 + quad));
+    stage_vector(true, place_of_run(i / RUN_VECTORS) + uvec2(0, i % RUN_VECTORS), vector);
+  }
+}
 
 // Runs `statement` for each of a thread's vectors of an operand, which is `fetched[i]`. It lies
 // `down` lines below the first, which is at `own`.
@@ -26,10 +50,14 @@ Tile tile;
     if (vectors >= THREADS || gl_LocalInvocationIndex < vectors) statement;            \
   }
 
-// Of a whole step. A branch would keep these loads from mingling with the products. So a vector
+// A branch would keep these loads from mingling with the products. So a vector
 // beyond the tile's sides is read from within them, and its sums are not stored, and a step that
 // is not `wanted` reads the tile's first vector.
 void fetch(bool of_b, uint k, bool wanted) {
+  if (PACKED && of_b) {
+    fetch_runs(k);
+    return;
+  }
   Reader reader = reader_of(tile, of_b);
   if (WHOLE_TILES) {
     FOR_OWN_VECTORS(of_b, fetched[i] = Vector(at(address_of(reader, k, own * uvec2(1, ITEMS)),
@@ -49,8 +77,11 @@ void fetch(bool of_b, uint k, bool wanted) {
                              .value);
 }
 
-// Of the step that may pass the end of k.
 void fetch_last(bool of_b, uint k) {
+  if (PACKED && of_b) {
+    fetch_runs(k);
+    return;
+  }
   Reader reader = reader_of(tile, of_b);
   [[dont_flatten]] if (!reader.aligned)
     return;
@@ -62,12 +93,17 @@ void fetch_last(bool of_b, uint k) {
 }
 
 void trim(bool of_b, uint k) {
+  if (PACKED && of_b) return;
   Reader reader = reader_of(tile, of_b);
   FOR_OWN_VECTORS(of_b, fetched[i] = first_halves(
                             fetched[i], count_inside(reader, k, tile.depth, place, ITEMS)));
 }
 
 void stage(bool of_b, uint k) {
+  if (PACKED && of_b) {
+    stage_runs();
+    return;
+  }
   Reader reader = reader_of(tile, of_b);
   [[dont_flatten]] if (!reader.aligned) {
     FOR_OWN_VECTORS(of_b, fetched[i] = load_checked(reader, k, tile.depth, place, ITEMS));
@@ -75,81 +111,18 @@ void stage(bool of_b, uint k) {
   FOR_OWN_VECTORS(of_b, stage_vector(of_b, own + uvec2(down, 0), fetched[i]));
 }
 
-void store_published(uint i, bool plain, vec4 bias) {
-  const uint QUADS = TILE_N / 4;
-#define ROW_AND_SUMS(line)                                                \
-  (line / SHAPE_M * SPAN_M + i) * SHAPE_M + line % SHAPE_M, own_column(), \
-      uintBitsToFloat(published(line, own_column() / 4))
-  uint own = gl_LocalInvocationIndex / QUADS;
-  [[dont_flatten]] if (plain) {
-    [[unroll]] for (uint first = 0; first < SUM_ROWS; first += THREADS / QUADS) {
-      uint line = first + own;
-      if (THREADS / QUADS <= SUM_ROWS || line < SUM_ROWS)
-        store_plain(tile.target, ROW_AND_SUMS(line), bias);
-    }
+void finish(bool quick, uint row, uvec4 bits) {
+  if (quick) {
+    store_plain(tile.target, row, own_column(), uintBitsToFloat(bits), bias);
   } else {
-    [[dont_unroll]] for (uint line = own; line < SUM_ROWS; line += THREADS / QUADS)
-      store_checked(tile.target, ROW_AND_SUMS(line));
-  }
-}
-
-// NVIDIA's compiler does not unroll this loop. If its counter chose the sums, they would live in
-// memory, and the product would take ten times as long. So they move up instead.
-void store_sums() {
-  bool plain = PLAIN || is_plain(tile.target);
-  vec4 bias = scaled_addend(tile.target, 0, own_column());
-  [[dont_unroll]] for (uint i = 0; i < SPAN_M; ++i) {
-    barrier();
-    [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
-      publish(sums[j], j);
-    [[unroll]] for (uint j = SPAN_N; j < SPAN_M * SPAN_N; ++j)
-      sums[j - SPAN_N] = sums[j];
-    barrier();
-    store_published(i, plain, bias);
-  }
-}
-
-void multiply_whole_steps() {
-  fetch(false, 0, true);
-  fetch(true, 0, true);
-  clear_sums();
-  for (uint k = 0; k < tile.depth; k += TILE_K) {
-    barrier();
-    stage(false, k);
-    stage(true, k);
-    barrier();
-    fetch(false, min(k + TILE_K, tile.depth - TILE_K), true);
-    fetch(true, min(k + TILE_K, tile.depth - TILE_K), true);
-    multiply_staged();
-  }
-}
-
-void multiply_any_steps() {
-  uint last = (max(tile.depth, 1) - 1) / TILE_K * TILE_K;
-  fetch_last(false, last);
-  fetch_last(true, last);
-  [[dont_flatten]] if (last + TILE_K > tile.depth) {
-    trim(false, last);
-    trim(true, last);
-  }
-  clear_sums();
-  for (uint next = 0; next <= last; next += TILE_K) {
-    barrier();
-    stage(false, next == 0 ? last : next - TILE_K);
-    stage(true, next == 0 ? last : next - TILE_K);
-    barrier();
-    fetch(false, next, next < last);
-    fetch(true, next, next < last);
-    multiply_staged();
+    store_checked(tile.target, row, own_column(), uintBitsToFloat(bits));
   }
 }
 
 void main() {
   if (!find_tile(tile)) return;
-  if (WHOLE_TILES) {
-    multiply_whole_steps();
-  } else {
-    multiply_any_steps();
-  }
-  store_sums();
+  fetch_first(tile.depth);
+  multiply(tile.depth);
+  bias = scaled_addend(tile.target, 0, own_column());
+  finish_tile(PLAIN || is_plain(tile.target));
 }

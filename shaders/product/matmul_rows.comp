@@ -1,18 +1,21 @@
 // The matrix product for a few rows of `a`, which run along k. See matmul.glsl.
 //
 // Reading `b` is all the cost, so it goes straight into registers. In each step a thread takes four
-// of its columns and one vector's worth of k. The LANES threads of those columns add up at the end.
+// of its columns, and one run's or one vector's worth of k. The LANES threads of those columns add
+// up at the end. A packed `b` runs along k.
 #include "matmul.glsl"
 
-const uint LANES = TILE_K / VECTOR_ITEMS;
+const uint STEP_ITEMS = PACKED ? RUN : VECTOR_ITEMS;
+const uint LANES = TILE_K / STEP_ITEMS;
 const uint QUADS = TILE_N / 4;
 // Neighbouring threads read neighbouring memory.
 const uint LANE_STEP = B_ALONG_K ? 1 : QUADS;
 const uint QUAD_STEP = B_ALONG_K ? LANES : 1;
 const uint B_LINES = B_ALONG_K ? 4 : VECTOR_ITEMS;
 const uint B_ITEMS = B_ALONG_K ? VECTOR_ITEMS : 4;
+const uint PARTS = LANES / SHUFFLED;
 
-shared vec4 partial[TILE_M * THREADS];
+shared vec4 partial[TILE_M * QUADS * PARTS];
 
 Tile tile;
 vec4 sums[TILE_M];
@@ -25,49 +28,53 @@ uvec4 load(bool quick, Reader reader, uint k, uvec2 place, uint items) {
 }
 
 void multiply(bool quick, uint column, uint k) {
-  uvec4 lines[B_LINES];
+  Run lines[B_LINES];
   [[unroll]] for (uint i = 0; i < B_LINES; ++i) {
     uvec2 place = B_ALONG_K ? uvec2(column + i, 0) : uvec2(i, column);
-    lines[i] = load(quick, reader_of(tile, true), k, place, B_ITEMS);
+    lines[i] = PACKED ? fetch_weights(tile, k, place)
+                      : Run(load(quick, reader_of(tile, true), k, place, B_ITEMS), uvec2(0), 1);
   }
-  [[unroll]] for (uint row = 0; row < TILE_M; ++row) {
-    if (row > 0 && row >= tile.target.rows) continue;
-    uvec4 a = load(quick, reader_of(tile, false), k, uvec2(row, 0), VECTOR_ITEMS);
+  [[unroll]] for (uint first = 0; first < STEP_ITEMS; first += VECTOR_ITEMS) {
+    mat4 blocks[VECTOR_QUADS];
     [[unroll]] for (uint quad = 0; quad < VECTOR_QUADS; ++quad) {
-      mat4 block;
       [[unroll]] for (uint i = 0; i < 4; ++i)
-        block[i] = B_ALONG_K ? get_quad(lines[i], quad) : get_quad(lines[4 * quad + i], 0);
-      if (B_ALONG_K) block = transpose(block);
-      [[unroll]] for (uint i = 0; i < 4; ++i)
-        sums[row] = fma(vec4(get_quad(a, quad)[i]), block[i], sums[row]);
+        blocks[quad][i] =
+            B_ALONG_K ? decode(lines[i], first / 4 + quad) : decode(lines[4 * quad + i], 0);
+      if (B_ALONG_K) blocks[quad] = transpose(blocks[quad]);
+    }
+    [[unroll]] for (uint row = 0; row < TILE_M; ++row) {
+      if (!PACKED && row > 0 && row >= tile.target.rows) continue;
+      uvec4 a = load(quick, reader_of(tile, false), k, uvec2(row, first), VECTOR_ITEMS);
+      [[unroll]] for (uint i = 0; i < VECTOR_ITEMS; ++i)
+        sums[row] = fma(vec4(get_quad(a, i / 4)[i % 4]), blocks[i / 4][i % 4], sums[row]);
     }
   }
 }
 
 void main() {
   if (!find_tile(tile)) return;
-  uint thread = gl_LocalInvocationIndex;
+  uint thread = THREAD_INDEX(SHUFFLED > 1);
   uint lane = thread / LANE_STEP % LANES;
-  uint column = thread / QUAD_STEP % QUADS * 4;
+  uint quad = thread / QUAD_STEP % QUADS;
   [[unroll]] for (uint row = 0; row < TILE_M; ++row)
     sums[row] = vec4(0);
 
-  uint k = lane * VECTOR_ITEMS;
-  if (reader_of(tile, false).aligned && reader_of(tile, true).aligned) {
-    for (; k + VECTOR_ITEMS <= tile.depth; k += TILE_K) multiply(true, column, k);
+  uint k = lane * STEP_ITEMS;
+  if (PACKED ? WHOLE_TILES : reader_of(tile, false).aligned && reader_of(tile, true).aligned) {
+    for (; k + STEP_ITEMS <= tile.depth; k += TILE_K) multiply(true, 4 * quad, k);
   }
-  for (; k < tile.depth; k += TILE_K) multiply(false, column, k);
+  for (; !WHOLE_TILES && k < tile.depth; k += TILE_K) multiply(false, 4 * quad, k);
 
-  uint rows = tile.target.rows;
   [[unroll]] for (uint row = 0; row < TILE_M; ++row) {
-    if (row < rows) partial[row * THREADS + thread] = sums[row];
-  }
-  for (uint distance = LANES / 2; distance > 0; distance /= 2) {
-    barrier();
-    for (uint i = thread; lane < distance && i < rows * THREADS; i += THREADS)
-      partial[i] += partial[i + distance * LANE_STEP];
+    if (row > 0 && row >= tile.target.rows) continue;
+    [[unroll]] for (uint step = 1; step < SHUFFLED; step *= 2)
+      sums[row] += subgroupShuffleXor(sums[row], step * LANE_STEP);
+    if (lane % SHUFFLED == 0) partial[(row * QUADS + quad) * PARTS + lane / SHUFFLED] = sums[row];
   }
   barrier();
-  for (uint row = lane; row < rows; row += LANES)
-    store_checked(tile.target, row, column, partial[row * THREADS + thread - lane * LANE_STEP]);
+  for (uint row = lane; row < tile.target.rows; row += LANES) {
+    vec4 sum = vec4(0);
+    for (uint part = 0; part < PARTS; ++part) sum += partial[(row * QUADS + quad) * PARTS + part];
+    store_checked(tile.target, row, 4 * quad, sum);
+  }
 }

@@ -6,18 +6,19 @@
 void main() {
   const uint TOGETHER = 4;
   uint quad = group_index() * THREADS + gl_LocalInvocationIndex;
+  uint splits = count_splits();
   uint row_quads = p.a_line / 4;
   uint split_quads = p.m * row_quads;
   uint batch = quad / split_quads;
   if (batch >= p.batches) return;
   quad -= batch * split_quads;
 
-  Address first = at(p.a, batch * p.splits * split_quads + quad, 16);
+  Address first = at(p.a, batch * splits * split_quads + quad, 16);
   vec4 sum = vec4(0);
-  for (uint split = 0; split < p.splits; split += TOGETHER) {
+  for (uint split = 0; split < splits; split += TOGETHER) {
     [[unroll]] for (uint i = 0; i < TOGETHER; ++i) {
-      uvec4 bits = Vector(at(first, min(split + i, p.splits - 1) * split_quads, 16)).value;
-      sum += split + i < p.splits ? uintBitsToFloat(bits) : vec4(0);
+      uvec4 bits = Vector(at(first, min(split + i, splits - 1) * split_quads, 16)).value;
+      sum += split + i < splits ? uintBitsToFloat(bits) : vec4(0);
     }
   }
 

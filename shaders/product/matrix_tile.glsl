@@ -2,10 +2,21 @@
 //
 // Full subgroups form a GRID_M x GRID_N grid over the tile, and WAYS of them share each square's
 // steps along k. Operands pass through `fetched`, and then through shared memory as lines of
-// vectors.
+// vectors. The next step's are fetched while this step's are multiplied. The last step along k goes
+// first, which keeps its trimming out of the loop, where NVIDIA has no registers to spare.
 //
-// The includer has the constants of product.h, and defines ELEMENT_BYTES, A_ALONG_K, B_ALONG_K and
-// OWN_SUMS.
+// The includer has tile_constants.h, and defines ELEMENT_BYTES, A_ALONG_K, B_ALONG_K, OWN_SUMS and
+// these functions. Fetching must not look at what it has read, or the products would wait for it.
+
+// Of a whole step, or of none if it is not `wanted`.
+void fetch(bool of_b, uint k, bool wanted);
+// Of the step that may pass the end of k. If it does, `trim` leaves zeros for what must not count.
+void fetch_last(bool of_b, uint k);
+void trim(bool of_b, uint k);
+// Calls `stage_vector` for each of a thread's vectors.
+void stage(bool of_b, uint k);
+// The epilogue. It takes the bits of four sums, from `own_column()` on.
+void finish(bool quick, uint row, uvec4 bits);
 
 #define MatrixA coopmat<Element, gl_ScopeSubgroup, SHAPE_M, SHAPE_K, gl_MatrixUseA>
 #define MatrixB coopmat<Element, gl_ScopeSubgroup, SHAPE_K, SHAPE_N, gl_MatrixUseB>
@@ -104,4 +115,71 @@ uvec4 published(uint row, uint quad) {
 // A thread finishes the same four columns of every row.
 uint own_column() {
   return gl_LocalInvocationIndex % (TILE_N / 4) * 4;
+}
+
+uint last_step(uint depth) {
+  return (max(depth, 1) - 1) / TILE_K * TILE_K;
+}
+
+// Comes before `multiply`, and before any other loads that it need not wait for.
+void fetch_first(uint depth) {
+  [[unroll]] for (uint operand = 0; operand < 2; ++operand) {
+    if (WHOLE_TILES) {
+      fetch(operand == 1, 0, true);
+    } else {
+      fetch_last(operand == 1, last_step(depth));
+    }
+  }
+}
+
+void take_step(uint k, uint next, bool wanted) {
+  barrier();
+  stage(false, k);
+  stage(true, k);
+  barrier();
+  fetch(false, next, wanted);
+  fetch(true, next, wanted);
+  multiply_staged();
+}
+
+void multiply(uint depth) {
+  uint last = last_step(depth);
+  [[dont_flatten]] if (!WHOLE_TILES && last + TILE_K > depth) {
+    trim(false, last);
+    trim(true, last);
+  }
+  clear_sums();
+  for (uint k = 0; WHOLE_TILES && k < depth; k += TILE_K)
+    take_step(k, min(k + TILE_K, depth - TILE_K), true);
+  for (uint next = 0; !WHOLE_TILES && next <= last; next += TILE_K)
+    take_step(next == 0 ? last : next - TILE_K, next, next < last);
+}
+
+void finish_line(bool quick, uint i, uint line) {
+  finish(quick, (line / SHAPE_M * SPAN_M + i) * SHAPE_M + line % SHAPE_M,
+         published(line, own_column() / 4));
+}
+
+// NVIDIA's compiler does not unroll the outer loop. If its counter chose the sums, they would live
+// in memory, and the product would take ten times as long. So they move up instead. Unless the
+// epilogue is `quick`, the unrolled inner loop would be too long to fetch.
+void finish_tile(bool quick) {
+  const uint LINES = THREADS / (TILE_N / 4);
+  uint own = gl_LocalInvocationIndex / (TILE_N / 4);
+  [[dont_unroll]] for (uint i = 0; i < SPAN_M; ++i) {
+    barrier();
+    [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
+      publish(sums[j], j);
+    [[unroll]] for (uint j = SPAN_N; j < SPAN_M * SPAN_N; ++j)
+      sums[j - SPAN_N] = sums[j];
+    barrier();
+    [[dont_flatten]] if (quick) {
+      [[unroll]] for (uint first = 0; first < SUM_ROWS; first += LINES) {
+        if (LINES <= SUM_ROWS || first + own < SUM_ROWS) finish_line(true, i, first + own);
+      }
+    } else {
+      [[dont_unroll]] for (uint line = own; line < SUM_ROWS; line += LINES)
+        finish_line(false, i, line);
+    }
+  }
 }

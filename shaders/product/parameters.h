@@ -1,7 +1,7 @@
 // The interface of the matrix product's kernels. See matmul.glsl.
 #ifndef GPUOPS_SHADERS_MATMUL_H
 #define GPUOPS_SHADERS_MATMUL_H
-#include "../common/interface.h"
+#include "../formats/formats.h"
 
 BEGIN_FAMILY(product);
 
@@ -11,12 +11,20 @@ const uint GROUPED_ROWS = 1;   // of `a` and the result; each group has its own 
 const uint GROUPED_DEPTH = 2;  // k; each group has its own result
 
 BEGIN_CONSTANTS;
-#include "product.h"
+#include "tile_constants.h"
 CONSTANT(13, uint, GROUPING, UNGROUPED);
 CONSTANT(15, bool, A_ALONG_K, true);  // whether k is the contiguous dimension
 CONSTANT(16, bool, B_ALONG_K, true);
-CONSTANT(14, bool, ALIGNED, false);  // every line of both operands is known to start at a vector
-CONSTANT(20, bool, PLAIN, false);    // every target is known to be; see is_plain
+CONSTANT(14, bool, ALIGNED, false);    // every line of both operands is known to start at a vector
+CONSTANT(20, bool, PLAIN, false);      // every target is known to be; see is_plain
+CONSTANT(21, bool, ONE_LAYER, false);  // one matrix of few rows, with k in one piece
+// Of `b`. See decoder.glsl.
+CONSTANT(22, uint, FORMAT, FLOATS);
+CONSTANT(23, uint, RUN, 4);
+CONSTANT(24, uint, GROUP, 32);
+CONSTANT(25, uint, BAND, 1);
+// matmul_rows.comp
+CONSTANT(26, uint, SHUFFLED, 1);  // those of a sum's threads that are in one subgroup
 // matmul.comp
 CONSTANT(17, uint, ROW_QUADS, 2);
 CONSTANT(18, uint, COLUMN_QUADS, 2);
@@ -29,18 +37,23 @@ const uint FLOAT_RESULT = 1;
 const uint ADDEND = 2;
 const uint FLOAT_ADDEND = 4;
 
+READ_ONLY IN_MEMORY(8, Grouping) {
+  Address offsets;  // int32: where each group ends
+  Address fault;
+};
+
 // Strides are in elements.
 struct Parameters {
   Address a;
   Address b;
+  Address b_terms[2];
   Address result;
   Address addend;
-  Address offsets;  // int32: where each group ends
-  Address fault;
+  ADDRESS_OF(Grouping) grouping;
   uint a_batch;
   uint a_line;
-  uint b_batch;
-  uint b_line;
+  uint b_batch;  // a packed `b` is one matrix, and this is where n starts in it
+  uint b_line;   // and this its padded columns
   uint result_batch;
   uint result_row;
   uint result_column;
@@ -51,7 +64,6 @@ struct Parameters {
   uint m;
   uint n;
   uint k;
-  uint splits;
   uint split_k;  // a multiple of TILE_K
   uint options;
   float alpha;
@@ -61,6 +73,14 @@ SHADER(matmul, Parameters);
 SHADER(matmul_khr, Parameters);
 SHADER(matmul_rows, Parameters);
 SHADER(matmul_sum_splits, Parameters);
+
+struct DequantizeParameters {
+  Weight weight;
+  Address result;  // contiguous
+  uint rows;
+  uint columns;
+};
+SHADER(dequantize, DequantizeParameters);
 
 END_FAMILY;
 #endif

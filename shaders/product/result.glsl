@@ -1,4 +1,5 @@
-// Turns the sums of a matrix product into its result: alpha * sums + beta * addend.
+// The epilogue, which turns the sums of a matrix product into its result: alpha * sums + beta *
+// addend.
 #include "parameters.h"
 #include "../common/floats.glsl"
 
@@ -14,6 +15,10 @@ struct Target {
 
 bool has(uint option) {
   return (p.options & option) != 0;
+}
+
+uint count_splits() {
+  return ONE_LAYER ? 1 : ceil_div(max(p.k, 1), p.split_k);
 }
 
 uint result_bytes() {

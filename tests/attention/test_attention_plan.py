@@ -9,15 +9,15 @@ STEP = {"tokens": 1, "group": 4, "dim": 128, "keys": 8192}
 @pytest.mark.parametrize(
     ("name", "type", "cache_type", "changes", "kernel"),
     [
-        ("hopper", BFLOAT16, BFLOAT16, {"tokens": 512}, "attention_nv2_bfloat16"),
+        ("hopper", BFLOAT16, BFLOAT16, {"tokens": 512}, "attention_tiles_khr_nv2_bfloat16"),
         ("hopper", BFLOAT16, BFLOAT16, {}, "attention_decode_khr_bfloat16"),
         ("hopper", BFLOAT16, INT8, {}, "attention_decode_khr_float16"),
-        ("hopper", BFLOAT16, BFLOAT16, {"dim": 256}, "attention"),
-        ("hopper", FLOAT16, FLOAT32, {}, "attention"),
-        ("rdna3", FLOAT16, FLOAT16, {"tokens": 512}, "attention_khr_float16"),
-        ("rdna3", BFLOAT16, BFLOAT16, {"tokens": 512}, "attention"),
-        ("iris-xe", FLOAT16, FLOAT16, {"tokens": 512}, "attention"),
-        ("lavapipe", FLOAT16, FLOAT16, {}, "attention"),
+        ("hopper", BFLOAT16, BFLOAT16, {"dim": 256}, "attention_decode"),
+        ("hopper", FLOAT16, FLOAT32, {}, "attention_decode"),
+        ("rdna3", FLOAT16, FLOAT16, {"tokens": 512}, "attention_tiles_khr_float16"),
+        ("rdna3", BFLOAT16, BFLOAT16, {"tokens": 512}, "attention_tiles"),
+        ("iris-xe", FLOAT16, FLOAT16, {"tokens": 512}, "attention_tiles"),
+        ("lavapipe", FLOAT16, FLOAT16, {}, "attention_decode"),
     ],
 )
 def test_the_kernel_suits_the_device_and_the_call(planner, name, type, cache_type, changes, kernel):

@@ -13,10 +13,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch's own copy")
 FEATURES = gpuops.current_device().features
 # The feature that each needs, and the overrides that choose it where it applies.
 KERNELS = {
-    "attention": (None, 0, 1),
+    "attention_decode": (None, 0, 1000),
+    "attention_tiles": (None, 0, 1),
     "attention_decode_khr": ("cooperative_matrix", 1, 1000),
-    "attention_khr": ("cooperative_matrix", 1, 1),
-    "attention_nv2": ("cooperative_matrix2", 2, 1),
+    "attention_tiles_khr": ("cooperative_matrix", 1, 1),
+    "attention_tiles_khr_nv2": ("cooperative_matrix2", 2, 1),
 }
 
 
@@ -48,7 +49,7 @@ def test_decoding_reads_only_each_sequence_own_range(place, kernel, dtype):
     caches = [place(with_nan_outside(t, firsts, starts + 1)) for t in (k, v)]
     result = cached_attention(place(query), *caches, place(starts), first_pos=place(firsts.int()))
     expected = attention_reference(query, k, v, starts, first_pos=firsts)
-    assert_attention(result, expected, kernel != "attention")
+    assert_attention(result, expected, "khr" in kernel)
     assert gpuops.is_resident(result) == place.resident and not host(result[3]).any()
 
 
@@ -60,7 +61,7 @@ def test_decoding_reads_only_each_sequence_own_range(place, kernel, dtype):
 def test_head_counts_and_sizes(kernel, heads, dims):
     query, k, v = problem(2, 5, 70, heads, dims, torch.half)
     result = cached_attention(query, k, v, 62)
-    assert_attention(result, attention_reference(query, k, v, 62), kernel != "attention")
+    assert_attention(result, attention_reference(query, k, v, 62), "khr" in kernel)
 
 
 @pytest.mark.kernel
@@ -72,7 +73,7 @@ def test_a_prompt_takes_the_kernel_that_is_allowed(kernel):
         result = cached_attention(query, *caches, starts, first_pos=firsts)
     assert kernel in [k.name.removesuffix("_float16") for k in profile.kernels]
     expected = attention_reference(query, k, v, starts, first_pos=firsts)
-    assert_attention(result, expected, kernel != "attention")
+    assert_attention(result, expected, "khr" in kernel)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -81,7 +82,7 @@ def test_windows_and_soft_caps(kernel, dtype, options):
     query, k, v = problem(1, 140, 400, dtype=dtype)
     result = cached_attention(query, k, v, 250, **options)
     expected = attention_reference(query, k, v, 250, **options)
-    assert_attention(result, expected, kernel != "attention")
+    assert_attention(result, expected, "khr" in kernel)
 
 
 @pytest.mark.kernel
@@ -98,7 +99,7 @@ def test_a_key_mask_hides_positions_up_to_its_end(place, kernel, length):
     placed = {name: place(tensor) for name, tensor in options.items()}
     result = cached_attention(*map(place, (query, k, v, starts)), **placed)
     assert_attention(
-        result, attention_reference(query, k, v, starts, **options), kernel != "attention"
+        result, attention_reference(query, k, v, starts, **options), "khr" in kernel
     )
 
 
@@ -107,7 +108,7 @@ def test_a_key_mask_counts_a_rings_positions_and_not_its_slots(kernel):
     options = {"window": 20, "key_mask": (torch.rand(100, 2) < 0.6).t()}
     rings = [t[:, 76:].roll(76 % 24, 1) for t in (k, v)]
     result = cached_attention(query, *rings, 97, ring=True, **options)
-    assert_attention(result, attention_reference(query, k, v, 97, **options), kernel != "attention")
+    assert_attention(result, attention_reference(query, k, v, 97, **options), "khr" in kernel)
 
 
 @pytest.mark.parametrize("special", [torch.nan, torch.inf])
@@ -116,7 +117,7 @@ def test_a_later_token_cannot_spoil_an_earlier_one(kernel, special):
     expected = attention_reference(query[:, :25], k, v, 0)
     v[0, 25, :, 3], k[1, 25] = special, torch.nan
     result = cached_attention(query, k, v, 0)
-    assert_attention(result[:, :25], expected, kernel != "attention")
+    assert_attention(result[:, :25], expected, "khr" in kernel)
     assert not result[:, 25:, :, 3].isfinite().any()
 
 
@@ -136,8 +137,8 @@ def test_a_long_cache_split_across_workgroups(kernel, tune, splits):
     starts = torch.tensor([998, 3, -1])
     with gpuops.profile() as profile:
         result = cached_attention(query, k, v, starts)
-    assert "attention_merge" in [k.name for k in profile.kernels]
-    assert_attention(result, attention_reference(query, k, v, starts), kernel != "attention")
+    assert sum(k.name.startswith("attention_decode") for k in profile.kernels) == 2
+    assert_attention(result, attention_reference(query, k, v, starts), "khr" in kernel)
 
 
 def test_writing_and_attending_share_a_submission(place):
@@ -164,7 +165,7 @@ def test_a_ring_over_several_laps(place, kernel, by_tensor):
         position = place(torch.tensor(start)) if by_tensor else start
         result = cached_attention(q, *caches, position, key=key, value=value, window=10, ring=True)
         expected = attention_reference(query[:, piece], k, v, start, window=10)
-        assert_attention(result, expected, kernel != "attention")
+        assert_attention(result, expected, "khr" in kernel)
         start += length
 
 
@@ -187,7 +188,7 @@ LAYOUTS = {
 def test_layouts(place, kernel, layout):
     query, k, v = (layout(place(t)) for t in problem(2, 3, 50, dtype=torch.half))
     expected = attention_reference(host(query), host(k), host(v), 40)
-    assert_attention(cached_attention(query, k, v, 40), expected, kernel != "attention")
+    assert_attention(cached_attention(query, k, v, 40), expected, "khr" in kernel)
 
 
 def test_a_cache_narrower_than_the_query():
@@ -212,8 +213,8 @@ def test_int8_caches_are_read_as_stored(place, kernel, dims, dtype):
         pieces.append(host(result))
     result = torch.cat(pieces, 1)
     stored = [host(c) * host(s)[..., None] for c, s in zip(caches, scales.values(), strict=True)]
-    matrices = kernel != "attention" and dtype != torch.float32
-    if "attention_gather" in [k.name for k in profile.kernels]:
+    matrices = "khr" in kernel and dtype != torch.float32
+    if any(k.name.startswith("attention_tiles_khr") for k in profile.kernels):
         stored = [t.to(dtype) for t in stored]
     assert_attention(result, attention_reference(query, *stored, 0), matrices)
     exact = attention_reference(query, k, v, 0)[0]
@@ -239,7 +240,7 @@ def test_work_split_into_submissions(place, kernel, tune):
         result = cached_attention(place(query), place(k), place(v), place(starts), window=30)
     assert counted["submissions"] > 2
     expected = attention_reference(query, k, v, starts, window=30)
-    assert_attention(result, expected, kernel != "attention")
+    assert_attention(result, expected, "khr" in kernel)
 
 
 def test_only_the_filled_part_of_a_plain_cache_is_staged(device):

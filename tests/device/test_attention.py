@@ -26,7 +26,7 @@ KERNELS = {
 
 @pytest.fixture(params=[name for name, (need, _) in KERNELS.items() if need in (None, *FEATURES)])
 def kernel(request, tune):
-    tune({"sdpa.extensions": KERNELS[request.param][1]})
+    tune({"attention.extensions": KERNELS[request.param][1]})
     return request.param
 
 
@@ -105,12 +105,12 @@ def test_head_sizes(dims):
 
 
 def test_results_are_cut_into_slices_of_columns(kernel, tune):
-    tune({"sdpa.slice": 32, "sdpa.step": 32})
+    tune({"attention.slice": 32, "attention.step": 32})
     check(problem(70, 70, torch.half, dims=(20, 40)), is_causal=True)
 
 
 def test_a_gpus_portable_steps_and_rows(tune):
-    tune({"sdpa.tile": 32, "sdpa.step": 64, "sdpa.rows": 8})
+    tune({"attention.tile": 32, "attention.step": 64, "attention.rows": 8})
     check(problem(130, 130, dims=(64, 64), batch=1), is_causal=True)
 
 
@@ -234,15 +234,15 @@ def test_checkpointing_repeats_dropout(reentrant):
 )
 @pytest.mark.parametrize("splits", [1, 11])
 def test_one_query_reads_its_keys_in_one_kernel(tune, dtype, dims, shared_heads, splits):
-    tune({"sdpa.splits": splits, "sdpa.shared_heads": shared_heads})
+    tune({"attention.splits": splits, "attention.shared_heads": shared_heads})
     *tensors, _ = problem(1, 700, dtype, (6, 1), dims)
     mask = torch.rand(2, 6, 1, 700) < 0.5
     mask[1, 2] = False
     with gpuops.profile() as profile:
         result = sdpa(*map(on_device, tensors), mask.to("vulkan"), enable_gqa=True)
     assert_close([result], [exact_attention(*(t.double() for t in tensors), mask)])
-    names = [kernel.name for kernel in profile.kernels if "attention" in kernel.name]
-    assert names == ["attention_one_query"] * min(splits, 2)
+    names = [k.name.partition("_khr")[0] for k in profile.kernels if "attention" in k.name]
+    assert names == ["attention_decode"] * min(splits, 2)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -287,7 +287,7 @@ def test_the_result_and_the_gradients_are_laid_out_like_the_inputs():
 def test_work_cut_for_the_watchdog_gives_the_same_bits(kernel, tune):
     tensors, mask = problem(100, 130, torch.half), boolean_masks(100, 130)["causal and padded"]
     whole = fused(tensors, attn_mask=mask)
-    tune({"submission_flops": 3_000_000, "sdpa.band_bytes": 30_000})
+    tune({"submission_flops": 3_000_000, "attention.band_bytes": 30_000})
     assert len(kernels_of(lambda: assert_same_bits(fused(tensors, attn_mask=mask), whole))) > 12
 
 
@@ -313,7 +313,7 @@ def test_a_new_length_compiles_nothing(tune):
 
     attend(32)
     compiled = gpuops.stats()["pipelines"]
-    tune({"sdpa.splits": 3})
+    tune({"attention.splits": 3})
     attend(77)
     assert gpuops.stats()["pipelines"] == compiled
 

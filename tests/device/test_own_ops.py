@@ -22,7 +22,7 @@ def test_torchs_cross_entropy_is_the_fused_loss_with_torchs_dtype(dtype):
         loss = F.cross_entropy(moved, moved_target, label_smoothing=0.1)
         loss.backward()
     names = {kernel.name for kernel in profile.kernels}
-    assert {"cross_entropy", "cross_entropy_backward"} <= names and "normalize_rows" not in names
+    assert {"cross_entropy", "cross_entropy_backward"} <= names and "softmax" not in names
     expected = F.cross_entropy(logits.double(), target, label_smoothing=0.1)
     expected.backward()
     torch.testing.assert_close((loss.cpu(), moved.grad.cpu()), (expected.to(dtype), logits.grad))

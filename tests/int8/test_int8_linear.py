@@ -197,6 +197,6 @@ def test_the_gradient_of_a_weight_larger_than_one_allocation_goes_in_pieces(tune
     result = gpuops.int8_linear(x, weight)
     with gpuops.profile() as profile:
         result.backward(upstream)
-    assert sum(kernel.name == "dequantize_int8" for kernel in profile.kernels) == 4
+    assert sum(kernel.name == "matmul" for kernel in profile.kernels) == 4
     expected = upstream.double() @ gpuops.dequantize_int8(weight).double()
     torch.testing.assert_close(x.grad, expected.float())

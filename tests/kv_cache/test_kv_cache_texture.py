@@ -36,8 +36,9 @@ def test_texels_keep_every_bit_and_attention_reads_them(place, tune, dtype, dim,
         with gpuops.profile() as profile:
             result = cache.attend(*tokens)
         assert_attention(result, attention_reference(q[:, start:end], k, v, start))
-        names = {kernel.name.rstrip("1236") for kernel in profile.kernels} - {"attention_merge"}
-        assert names == {"texture_copy_texture", "attention_texture"}
+        names = {kernel.name.rstrip("1236") for kernel in profile.kernels}
+        padding = {"strided_copy"} if dim % 4 else set()  # of the query and the result
+        assert names == {"texture_copy_texture", "attention_decode_texture", *padding}
     assert same_bits(cache.k_cache[:2, :140], k) and same_bits(cache.v_cache[:2, :140], v)
     assert not host(cache.k_cache)[2].any() and not host(cache.v_cache)[:, 140:].any()
 

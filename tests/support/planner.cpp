@@ -8,7 +8,6 @@
 #include "ops/int8/plan.h"
 #include "ops/loss/plan.h"
 #include "ops/product/plan.h"
-#include "ops/sdpa/plan.h"
 #include "vulkan/memory/memory_types.h"
 
 namespace {
@@ -37,6 +36,7 @@ DeviceInfo described_device() {
   DeviceInfo device{.kind = static_cast<vulkan::DeviceKind>(word("kind")),
                     .vendor = word("vendor"),
                     .driver_id = word("driver_id"),
+                    .max_allocation_bytes = uint64_t{2} * kGiB,
                     .subgroup_size = word("subgroup_size"),
                     .narrowest_subgroup = word("narrowest_subgroup"),
                     .quick_dot = word("quick_dot") != 0,
@@ -131,44 +131,27 @@ void plan_int8_linear(const DeviceInfo& device) {
   show(int8::plan_linear(device, {word("m"), word("n"), word("k"), true, true}));
 }
 
+// Over a cache, if that has a type.
 void plan_attention(const DeviceInfo& device) {
+  const bool cached = given.contains("cache_type");
   const attention::Shape shape{.type = word("type"),
-                               .cache_type = word("cache_type"),
-                               .sequences = 1,
-                               .tokens = given["tokens"],
+                               .key_type = word(cached ? "cache_type" : "type"),
+                               .sequences = cached ? 1 : given["sequences"],
                                .heads = 8,
-                               .group = given["group"],
+                               .group = cached ? given["group"] : 4,
+                               .queries = given[cached ? "tokens" : "queries"],
+                               .keys = given["keys"],
                                .k_dim = given["dim"],
                                .v_dim = given["dim"],
-                               .keys = given["keys"]};
-  if (const auto prompt = attention::plan_prompt(device, shape)) {
-    show(prompt->multiply);
-    return;
-  }
-  const auto plan = attention::plan_few_tokens(device, shape);
-  show(plan.kernel);
-  SHOW(plan.kernel, LANES);
-  SHOW(plan, splits);
-}
-
-void plan_sdpa(const DeviceInfo& device) {
-  const sdpa::Shape shape{.type = word("type"),
-                          .mask_type = ABSENT,
-                          .sequences = given["sequences"],
-                          .heads = 8,
-                          .group = 4,
-                          .queries = given["queries"],
-                          .keys = given["keys"],
-                          .k_dim = given["dim"],
-                          .v_dim = given["dim"]};
-  if (shape.queries == 1) {
-    const auto plan = sdpa::plan_one_query(device, shape);
+                               .cached = cached};
+  if (cached ? !attention::gathered_type(device, shape) : shape.queries == 1) {
+    const auto plan = attention::plan_decoding(device, shape);
     show(plan.kernel);
     SHOW(plan.kernel, LANES);
     SHOW(plan, splits);
     return;
   }
-  const auto kernel = sdpa::plan_tiles(device, shape, word("stage")).kernel;
+  const auto kernel = attention::plan_tiles(device, shape, word("stage")).kernel;
   show(kernel);
   SHOW(kernel, TILE);
   SHOW(kernel, STEP);
@@ -186,6 +169,6 @@ int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape): t
       {"attention", plan_attention}, {"int8_linear", plan_int8_linear},
       {"loss", plan_loss},           {"matmul", plan_matmul},
       {"memory", plan_memory},       {"quantize", plan_quantize},
-      {"sdpa", plan_sdpa},           {"traits", show_traits}};
+      {"sdpa", plan_attention},      {"traits", show_traits}};
   families.at(arguments[1])(described_device());
 }

@@ -12,10 +12,9 @@
 #include <cmath>
 
 #include "device/registration.h"
-#include "ops/sdpa/kernels.h"
-#include "ops/sdpa/plan.h"
+#include "ops/attention/problem.h"
 
-namespace gpuops::ops::sdpa {
+namespace gpuops::ops::attention {
 namespace {
 
 constexpr const char* kOp = "scaled_dot_product_attention";
@@ -92,11 +91,11 @@ Problem checked(const Tensor& query, const Tensor& key, const Tensor& value, con
                 ": expected fewer than 2^30 positions in all heads, got shape ", tensor->sizes());
   }
   const double usual_scale = 1 / std::sqrt(static_cast<double>(query.size(3)));
-  return {query, key, value, mask, dropout, causal, scale.value_or(usual_scale)};
+  return {query, {key, value}, mask, scale.value_or(usual_scale), dropout, causal};
 }
 
 bool is_empty(const Problem& problem) {
-  return problem.query.numel() == 0 || problem.value.numel() == 0;
+  return problem.query.numel() == 0 || problem.keys[1].numel() == 0;
 }
 
 // Laid out like the query, as torch's meta function says. That spares a model the copy in
@@ -138,7 +137,7 @@ void check_attended(const Problem& problem, const Attended& attended, const Tens
                 ": expected ", name, " to be ", dtype_name(type), " of shape ", sizes);
   };
   const Tensor& query = problem.query;
-  const std::array sizes{query.size(0), query.size(1), query.size(2), problem.value.size(3)};
+  const std::array sizes{query.size(0), query.size(1), query.size(2), problem.keys[1].size(3)};
   check("grad_out", grad_result, sizes, query.scalar_type());
   check("out", attended.result, sizes, query.scalar_type());
   check("logsumexp", attended.log_sum_exp, query.sizes().slice(0, 3), at::kFloat);
@@ -207,4 +206,4 @@ DEVICE_KERNELS(m) {
   }
 }
 
-}  // namespace gpuops::ops::sdpa
+}  // namespace gpuops::ops::attention

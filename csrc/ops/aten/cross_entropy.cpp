@@ -8,7 +8,6 @@
 #include "device/device.h"
 #include "device/registration.h"
 #include "ops/loss/autograd.h"
-#include "ops/loss/general.h"
 
 namespace gpuops::ops::cross_entropy {
 namespace {
@@ -37,21 +36,18 @@ void check_unchanged(const char* name, const c10::IValue& tensor, const c10::IVa
 struct TorchCrossEntropy : torch::autograd::Function<TorchCrossEntropy> {
   static Tensor forward(AutogradContext* context, const Tensor& logits, const Tensor& target,
                         const Inputs& in, int64_t reduction) {
-    const bool general = needs_general_kernel(in);
     context->saved_data["rest"] = c10::ivalue::Tuple::create(
         {target.detach(), or_none(in.weight), reduction, in.options.ignore_index,
-         in.options.label_smoothing, general, version_of(target), version_of(in.weight)});
+         in.options.label_smoothing, version_of(target), version_of(in.weight)});
     Outputs outputs;
-    return general ? GeneralCrossEntropy::forward(context, logits, target, in, &outputs, {})
-                   : CrossEntropy::forward(context, logits, in, &outputs);
+    return CrossEntropy::forward(context, logits, target, in, &outputs, {});
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
     const c10::ArrayRef<c10::IValue> rest = context->saved_data["rest"].toTupleRef().elements();
-    variable_list gradients =
-        c10::GradMode::is_enabled() && grads[0].defined() ? by_composite(context, rest, grads)
-        : rest[5].toBool() ? GeneralCrossEntropy::backward(context, std::move(grads))
-                           : CrossEntropy::backward(context, std::move(grads));
+    variable_list gradients = c10::GradMode::is_enabled() && grads[0].defined()
+                                  ? by_composite(context, rest, grads)
+                                  : CrossEntropy::backward(context, std::move(grads));
     gradients.resize(4);
     return gradients;
   }
@@ -59,8 +55,8 @@ struct TorchCrossEntropy : torch::autograd::Function<TorchCrossEntropy> {
   // Under create_graph, the composite runs on the saved inputs, put back into the graph.
   static variable_list by_composite(AutogradContext* context, c10::ArrayRef<c10::IValue> rest,
                                     const variable_list& grads) {
-    check_unchanged("target", rest[0], rest[6]);
-    check_unchanged("weight", rest[1], rest[7]);
+    check_unchanged("target", rest[0], rest[5]);
+    check_unchanged("weight", rest[1], rest[6]);
     const variable_list inputs{context->get_saved_variables()[0].detach(),
                                rest[0].toTensor().detach()};
     variable_list trained;
@@ -113,19 +109,19 @@ Tensor cross_entropy_loss(const Tensor& logits, const Tensor& target,
   const auto classes_last = [&](const Tensor& tensor) {
     return tensor.is_floating_point() && tensor.dim() > 2 ? tensor.movedim(class_dim, -1) : tensor;
   };
-  const Inputs in{.logits = classes_last(logits),
-                  .target = classes_last(target),
-                  .weight = weight,
-                  .options = {.ignore_index = ignore_index.expect_int(),
-                              .reduction = kReductions.at(reduction),
-                              .label_smoothing = smoothing,
-                              .logit_scale = 1,
-                              .group = {"", 0, 1}}};
+  Inputs in{.logits = classes_last(logits),
+            .target = classes_last(target),
+            .weight = weight,
+            .options = {.ignore_index = ignore_index.expect_int(),
+                        .reduction = kReductions.at(reduction),
+                        .label_smoothing = smoothing,
+                        .logit_scale = 1,
+                        .group = {"", 0, 1}}};
+  in.general = needs_general_kernel(in);
   const bool differentiated =
       c10::GradMode::is_enabled() && (logits.requires_grad() || target.requires_grad());
   const Tensor loss = differentiated ? TorchCrossEntropy::apply(in.logits, in.target, in, reduction)
-                      : needs_general_kernel(in) ? call_general(in, {}).loss
-                                                 : call_forward(in).loss;
+                                     : call_forward(in).loss;
   return loss.to(target.is_floating_point() ? c10::promoteTypes(type, target.scalar_type()) : type);
 }
 

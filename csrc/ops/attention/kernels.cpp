@@ -1,6 +1,10 @@
-// Binds cached_attention's tensors, and records the kernels that its plans choose.
-#include "ops/attention/op.h"
-#include "ops/attention/plan.h"
+// Describes a problem to attention's kernels, and records those that the plans choose.
+#include <cmath>
+
+#include "device/generator.h"
+#include "ops/attention/binder.h"
+#include "ops/attention/problem.h"
+#include "ops/sliced_dispatch.h"
 
 namespace gpuops::ops::attention {
 namespace {
@@ -9,26 +13,110 @@ using runtime::Launch;
 using runtime::Layout;
 using runtime::View;
 using shader::Heads;
-using shader::Parameters;
 
 constexpr const char* kStartFault =
     "cached_attention: input_pos {} does not fit a cache of {} positions";
 constexpr const char* kFirstFault =
     "cached_attention: first_pos {} is outside a cache of {} positions";
+constexpr uint32_t kSeesAll = 1U << 30;
 constexpr int64_t kGatherBudget = 512 * kMiB;
 
-bool has_whole_vectors(const Heads& heads, int64_t dim, int64_t item_size) {
-  return (heads.address | heads.sequence | heads.token | heads.head | dim * item_size) % 16 == 0 &&
-         std::cmp_equal(heads.item, item_size);
+// With sizes of 1 added before dimension `d`, up to four dimensions.
+View as_heads(const Tensor& tensor, size_t d) {
+  View view = runtime::read(tensor, tensor.dtype() == at::kBool ? Layout::Dense : Layout::Strided);
+  view.sizes.insert(view.sizes.begin() + d, 4 - view.sizes.size(), 1);
+  view.strides.insert(view.strides.begin() + d, 4 - view.strides.size(), 0);
+  return view;
 }
 
-Heads bind(Launch& launch, const View& view) {
-  const runtime::Strided bound = launch.strided(view);
-  const auto stride = [&](int64_t d) -> uint64_t {
-    return d < view.dim() && (view.sizes[d] > 1 || d == 3) ? bound.strides[d] * view.item_size : 0;
-  };
-  return {bound.address, stride(0), stride(1), stride(2), stride(3)};
-}
+struct Recorder {
+  Recorder(Launch& launch, const Problem& problem) : launch(launch), bind(launch, problem.cached) {
+    const auto& [k, v] = problem.keys;
+    const int64_t head_dim = problem.cached ? 2 : 1;
+    const bool masked = problem.mask.defined() && problem.mask.numel() > 0;
+    shape = {.type = float_type(problem.query),
+             .key_type = problem.scales[0].defined() ? INT8 : float_type(k),
+             .mask_type = !masked          ? ABSENT
+                          : problem.cached ? BOOL
+                                           : float_type(problem.mask),
+             .sequences = problem.batch(),
+             .heads = k.size(head_dim),
+             .group = problem.query.size(head_dim) / k.size(head_dim),
+             .queries = problem.tokens(),
+             .keys = problem.capacity(),
+             .k_dim = k.size(3),
+             .v_dim = v.size(3),
+             .dropout = problem.dropout > 0,
+             .cached = problem.cached,
+             .capped = problem.softcap != 0,
+             .textures = problem.textures != nullptr ? problem.textures->variant() : ""};
+    p = {.query_heads = u32(shape.query_heads()),
+         .group = u32(shape.group),
+         .lookahead = problem.causal ? 0 : kSeesAll,
+         .drop_below = u32(std::llround(problem.dropout * 65536)),
+         .scale = static_cast<float>(problem.scale),
+         .softcap = static_cast<float>(problem.softcap),
+         .kept_scale = static_cast<float>(problem.dropout < 1 ? 1 / (1 - problem.dropout) : 0)};
+    if (masked) operands.mask = bind.as_it_lies(as_heads(problem.mask, problem.cached ? 1 : 0));
+    if (problem.cached) return;
+    operands.own[0] = bind.read(problem.query);
+    operands.other[0] = bind.read(k);
+    operands.other[1] = bind.read(v);
+  }
+
+  // Comes before the dispatches of a pass.
+  void describe(uint32_t pass) {
+    p.problem = launch.constants(operands);
+    p.sequences = u32(shape.sequences);
+    p.own_rows = u32(shape.own_rows(pass));
+    p.other_rows = u32(shape.other_rows(pass));
+  }
+
+  void dispatch(const Work& work) {
+    dispatch_sliced(launch, work.kernel, p, work.groups,
+                    std::llround(work.group_flops / vulkan::kFlopsPerByte));
+  }
+
+  void decode() {
+    const DecodePlan plan = plan_decoding(launch.device(), shape);
+    const int64_t parts = shape.sequences * shape.query_heads() * shape.queries * plan.splits;
+    p.splits = u32(plan.splits);
+    describe(shader::FORWARD);
+    // Lavapipe loads even in a branch that no lane takes.
+    p.statistics =
+        plan.splits > 1 ? launch.scratch(parts * (ceil_div(shape.v_dim, 4) + 1) * 16) : p.problem;
+    dispatch(plan);
+    p.sharers = u32(plan.sharers);
+    if (plan.splits > 1) dispatch({plan.kernel, plan.merging_groups});
+    p.sharers = 0;
+  }
+
+  void take_tiles(const TilePlan& plan) {
+    TORCH_CHECK(plan.fits_loops, "scaled_dot_product_attention: a sequence of ", p.other_rows,
+                " is too long for this device, whose driver may cut long loops short; shorten it, "
+                "or use the CPU");
+    p.band = u32(plan.band);
+    if (shape.mask_type != ABSENT) {
+      // The kernel counts the mask's own planes.
+      const shader::Parameters whole = p;
+      if (operands.mask.sequence == 0) p.sequences = 1;
+      if (operands.mask.head == 0) p.query_heads = 1;
+      const Work ranges =
+          plan_mask_ranges(launch.device(), shape, plan, int64_t{p.sequences} * p.query_heads);
+      p.mask_ranges = launch.scratch(ranges.groups * 16);
+      dispatch(ranges);
+      p.sequences = whole.sequences;
+      p.query_heads = whole.query_heads;
+    }
+    dispatch(plan);
+  }
+
+  Launch& launch;
+  Binder bind;
+  Shape shape;
+  shader::Problem operands{};
+  shader::Parameters p;
+};
 
 shader::Indices bind_indices(Launch& launch, const Tensor& indices, int64_t otherwise) {
   if (!indices.defined()) return {.item_bytes = 8, .otherwise = otherwise};
@@ -38,120 +126,136 @@ shader::Indices bind_indices(Launch& launch, const Tensor& indices, int64_t othe
           .item_bytes = bytes};
 }
 
-shader::Problem bind_problem(Launch& launch, const Problem& problem, runtime::Chunk slots) {
-  // Only `slots` are bound, but kernels count from slot 0.
-  const auto bind_cache = [&](const Tensor& cache) -> Heads {
+void bind_cache(Recorder& recorder, const Problem& problem, KeyRange keys) {
+  auto& [launch, bind, shape, operands, p] = recorder;
+  // Only the slots that are seen are bound, but kernels count from slot 0.
+  const auto bind_slots = [&](const Tensor& cache) -> Heads {
     if (!cache.defined() || problem.textures != nullptr) return {};
     // Nothing is read then, but lavapipe loads even in a branch that no lane takes.
-    if (slots.count == 0) return {launch.scratch(16)};
-    Heads heads = bind(launch, runtime::read(cache, Layout::Strided)
-                                   .narrow(0, 0, problem.batch())
-                                   .narrow(1, slots.first, slots.count));
-    heads.address -= slots.first * heads.token;
+    if (keys.slots.count == 0) return {recorder.launch.scratch(16)};
+    const View view = as_heads(cache, 3)
+                          .narrow(0, 0, problem.batch())
+                          .narrow(1, keys.slots.first, keys.slots.count);
+    Heads heads = recorder.bind.as_it_lies(view);
+    heads.address -= keys.slots.first * heads.row;
+    recorder.shape.short_strides &= heads.row <= UINT32_MAX;
+    if (cache.dim() == 4) recorder.shape.whole_vectors &= Binder::has_whole_vectors(heads, view);
     return heads;
   };
-  const bool masked = problem.key_mask.defined() && problem.key_mask.numel() > 0;
-  return {.starts = bind_indices(launch, problem.positions.tensor, problem.positions.start),
-          .firsts = bind_indices(launch, problem.first_pos, 0),
-          .k = bind_cache(problem.caches[0]),
-          .v = bind_cache(problem.caches[1]),
-          .k_scales = bind_cache(problem.scales[0]),
-          .v_scales = bind_cache(problem.scales[1]),
-          .start_fault = launch.fault_slot(kStartFault),
-          .first_fault = launch.fault_slot(kFirstFault),
-          .last_start = problem.last_start(),
-          .capacity = u32(problem.capacity()),
-          .window = static_cast<int32_t>(problem.window),
-          .mask = masked ? bind(launch, runtime::read(problem.key_mask)) : Heads{},
-          .mask_length = masked ? problem.key_mask.size(1) : 0,
-          .pages = problem.textures != nullptr ? problem.textures->pages() : Pages{}};
-}
-
-Shape shape_of(const Problem& problem, const shader::Problem& bound, int64_t keys) {
-  const auto& [k, v] = problem.caches;
-  return {.type = float_type(problem.query),
-          .cache_type = problem.scales[0].defined() ? INT8 : float_type(k),
-          .sequences = problem.batch(),
-          .tokens = problem.tokens(),
-          .heads = k.size(2),
-          .group = problem.query.size(2) / k.size(2),
-          .k_dim = k.size(3),
-          .v_dim = v.size(3),
-          .keys = keys,
-          .capped = problem.softcap != 0,
-          .whole_vectors = problem.textures != nullptr ||
-                           (has_whole_vectors(bound.k, k.size(3), k.element_size()) &&
-                            has_whole_vectors(bound.v, v.size(3), v.element_size())),
-          .short_strides = (bound.k.token | bound.v.token | bound.k_scales.token |
-                            bound.v_scales.token) <= UINT32_MAX,
-          .masked = bound.mask_length > 0,
-          .textures = problem.textures != nullptr ? problem.textures->variant() : ""};
-}
-
-void record_few_tokens(Launch& launch, const Shape& shape, Parameters p) {
-  const auto [kernel, groups, splits] = plan_few_tokens(launch.device(), shape);
-  const int64_t rows = shape.sequences * shape.tokens * shape.heads * shape.group;
-  p.splits = u32(splits);
-  if (splits > 1) {
-    p.split_softmaxes = launch.scratch(rows * splits * 8);
-    p.split_results = launch.scratch(rows * splits * round_up(shape.v_dim, 4) * 4);
-  }
-  launch.dispatch(kernel, p, groups * splits);
-  if (splits > 1) launch.dispatch(plan_merge(launch.device(), shape, splits), p, rows);
+  shape.keys = keys.longest;
+  operands.other[0] = bind_slots(problem.keys[0]);
+  operands.other[1] = bind_slots(problem.keys[1]);
+  operands.cache = {
+      .starts = bind_indices(launch, problem.positions.tensor, problem.positions.start),
+      .firsts = bind_indices(launch, problem.first_pos, 0),
+      .scales = {bind_slots(problem.scales[0]), bind_slots(problem.scales[1])},
+      .start_fault = launch.fault_slot(kStartFault),
+      .first_fault = launch.fault_slot(kFirstFault),
+      .last_start = problem.last_start(),
+      .mask_length = problem.mask.defined() ? problem.mask.size(1) : 0,
+      .capacity = u32(problem.capacity()),
+      .window = static_cast<int32_t>(problem.window),
+      .pages = problem.textures != nullptr ? problem.textures->pages() : Pages{}};
 }
 
 }  // namespace
 
-void record(Launch& launch, const Problem& problem, KeyRange keys, const Tensor& result) {
-  const View query = runtime::read(problem.query, Layout::Strided);
-  const View out = runtime::write(result);
-  const shader::Problem bound = bind_problem(launch, problem, keys.slots);
-  const Shape shape = shape_of(problem, bound, keys.longest);
-  Parameters p{.problem = launch.constants(bound),
-               .heads = u32(shape.heads),
-               .group = u32(shape.group),
-               .splits = 1,
-               .scale = static_cast<float>(problem.scale),
-               .softcap = static_cast<float>(problem.softcap)};
-  int64_t max_rows = std::max<int64_t>(1, (1 << 22) / query.sizes[2]);
-  const std::optional<PromptPlan> prompt = plan_prompt(launch.device(), shape);
-  if (prompt) {
+void record_cached(Launch& launch, const Problem& problem, KeyRange keys, const Tensor& result) {
+  Recorder recorder(launch, problem);
+  bind_cache(recorder, problem, keys);
+  Shape& shape = recorder.shape;
+  shader::Cache& cache = recorder.operands.cache;
+  int64_t max_rows = std::max<int64_t>(1, (1 << 22) / shape.query_heads());
+  const auto copy_type = gathered_type(launch.device(), shape);
+  if (copy_type) {
     // Makes room to gather as many sequences as the budget allows, and limits the chunks to those.
+    const int64_t head_bytes = shape.keys * shape.gathered_row(*copy_type, shape.dim());
     const int64_t sequences = std::clamp<int64_t>(
-        tuned("attention.gather_bytes", kGatherBudget) / (prompt->k_bytes + prompt->v_bytes), 1,
+        tuned("attention.gather_bytes", kGatherBudget) / (2 * shape.heads * head_bytes), 1,
         shape.sequences);
-    max_rows = std::min(max_rows, sequences * shape.tokens);
-    p.gathered = u32(prompt->gathered);
-    p.k_gathered = launch.scratch(sequences * prompt->k_bytes);
-    p.v_gathered = launch.scratch(sequences * prompt->v_bytes);
+    max_rows = std::min(max_rows, sequences * shape.queries);
+    for (const size_t i : {0, 1}) {
+      const uint64_t row = shape.gathered_row(*copy_type, i == 0 ? shape.k_dim : shape.v_dim);
+      const uint64_t sequence = shape.heads * shape.keys * row;
+      cache.gathered[i] = {launch.scratch(sequences * static_cast<int64_t>(sequence)), sequence,
+                           shape.keys * row, row};
+    }
   }
 
+  const View query = runtime::read(problem.query, Layout::Strided);
+  const View out = runtime::write(result);
   const auto attend_box = [&](const View& box, int64_t sequence, int64_t token) {
-    Shape part = shape;
-    p.q = bind(launch, box);
-    p.result = launch.dense(out.narrow(0, sequence, box.sizes[0]).narrow(1, token, box.sizes[1]));
-    p.first_sequence = u32(sequence);
-    p.first_token = u32(token);
-    part.sequences = p.sequences = u32(box.sizes[0]);
-    part.tokens = p.tokens = u32(box.sizes[1]);
-    const bool whole_query = has_whole_vectors(p.q, shape.k_dim, box.item_size);
-    const auto head_bytes = static_cast<uint64_t>(shape.k_dim * box.item_size);
-    if (p.tokens == 1) p.q.token = head_bytes;
-    // A tensor layout needs lines that follow each other, at 32-bit offsets.
-    if (prompt && whole_query && p.q.token >= head_bytes && p.q.token < 8 * kMiB) {
-      const int64_t heads = part.sequences * shape.heads;
-      launch.dispatch(prompt->gather, p, heads * prompt->gather_groups);
-      launch.dispatch(prompt->multiply, p,
-                      heads * shape.group * ceil_div(part.tokens, prompt->multiply.TILE_TOKENS));
+    shape.sequences = box.sizes[0];
+    shape.queries = box.sizes[1];
+    cache.first_sequence = u32(sequence);
+    cache.first_token = u32(token);
+    recorder.operands.own[0] = recorder.bind.in_vectors(box);
+    recorder.operands.results[1] = recorder.bind.in_vectors(
+        out.narrow(0, sequence, shape.sequences).narrow(1, token, shape.queries));
+    if (copy_type) {
+      recorder.describe(shader::FORWARD);
+      recorder.dispatch(plan_gather(launch.device(), shape, *copy_type));
+      recorder.take_tiles(plan_tiles(launch.device(), shape, shader::FORWARD));
     } else {
-      part.whole_vectors &= whole_query;
-      record_few_tokens(launch, part, p);
+      recorder.decode();
     }
+    recorder.bind.copy_back();
   };
-  const double flops = 2.0 * static_cast<double>(shape.sequences * shape.tokens * query.sizes[2]) *
-                       static_cast<double>(shape.keys * (shape.k_dim + shape.v_dim));
-  launch.for_token_boxes(query, {query, out}, attend_box,
-                         {.max_rows = max_rows, .flops = prompt ? flops : 2 * flops});
+  launch.for_token_boxes(query, {query, out}, attend_box, {.max_rows = max_rows});
+}
+
+void launch_forward(const Problem& problem, const Attended& attended) {
+  const c10::Device device = problem.query.device();
+  const auto random = problem.dropout > 0 ? device::reserve_philox({}, device) : device::Philox{};
+  Launch launch(device);
+  Recorder recorder(launch, problem);
+  auto& [_, bind, shape, operands, p] = recorder;
+  operands.results[1] = bind.write(attended.result);
+  operands.saved_seed = launch.dense(runtime::write(attended.seed));
+  operands.saved_offset = launch.dense(runtime::write(attended.offset));
+  p.log_sum_exp = launch.dense(runtime::write(attended.log_sum_exp));
+  p.seed = random.seed;
+  p.offset = random.offset;
+  if (shape.queries == 1 && !shape.dropout) {
+    recorder.decode();
+  } else {
+    recorder.describe(shader::FORWARD);
+    recorder.take_tiles(plan_tiles(launch.device(), shape, shader::FORWARD));
+  }
+  bind.copy_back();
+  launch.finish();
+}
+
+void launch_backward(const Problem& problem, const Attended& attended, const Tensor& grad_result,
+                     const Gradients& gradients) {
+  Launch launch(problem.query.device());
+  Recorder recorder(launch, problem);
+  auto& [_, bind, shape, operands, p] = recorder;
+  operands.own[1] = bind.read(grad_result);
+  operands.results[0] = bind.write(gradients.query);
+  operands.attended = bind.read(attended.result);
+  operands.mask_gradient = launch.dense(runtime::update(gradients.scores));
+  if (shape.dropout) {
+    operands.saved_seed = launch.dense(runtime::read(attended.seed));
+    operands.saved_offset = launch.dense(runtime::read(attended.offset));
+  }
+  p.log_sum_exp = launch.dense(runtime::read(attended.log_sum_exp));
+  p.statistics = launch.dense(runtime::write(gradients.statistics));
+  TilePlan for_queries = plan_tiles(launch.device(), shape, shader::QUERY_GRADIENT);
+  for_queries.kernel.MASK_GRADIENT = gradients.scores.defined();
+  recorder.describe(shader::QUERY_GRADIENT);
+  recorder.take_tiles(for_queries);
+
+  if (gradients.key.defined()) {
+    std::swap(operands.own, operands.other);
+    std::swap(operands.mask.row, operands.mask.item);
+    operands.results[0] = bind.write(gradients.key);
+    operands.results[1] = bind.write(gradients.value);
+    recorder.describe(shader::KEY_GRADIENTS);
+    recorder.take_tiles(plan_tiles(launch.device(), shape, shader::KEY_GRADIENTS));
+  }
+  bind.copy_back();
+  launch.finish();
 }
 
 }  // namespace gpuops::ops::attention

@@ -1,5 +1,5 @@
 // Schemas and checks of cached_attention, and its order with the write.
-#include "ops/attention/op.h"
+#include "ops/attention/problem.h"
 
 #include <ATen/ops/empty.h>
 
@@ -15,7 +15,6 @@ namespace gpuops::ops::attention {
 namespace {
 
 constexpr const char* kOp = "cached_attention";
-constexpr int64_t kMaxHeadSize = 256;
 constexpr std::array<kv_cache::Names, 2> kNames{
     {{"k_cache", "key", "k_scales"}, {"v_cache", "value", "v_scales"}}};
 
@@ -31,22 +30,22 @@ void check_per_sequence(const Checker& check, const char* name, const Tensor& in
 void check_shapes(const Checker& check, const Problem& problem,
                   const std::array<Tensor, 2>& fresh) {
   const Tensor& query = problem.query;
-  const auto& [k_cache, v_cache] = problem.caches;
+  const auto& [k_cache, v_cache] = problem.keys;
   check.floating("query", query);
   TORCH_CHECK(query.dim() == 4, kOp,
               ": expected query to have shape [batch, seq, q_heads, dim], got ", query.sym_sizes());
   TORCH_CHECK(fresh[0].defined() == fresh[1].defined(), kOp,
               ": expected both key and value or neither, got one");
   for (size_t i = 0; i < 2; ++i) {
-    const Tensor& cache = problem.caches.at(i);
+    const Tensor& cache = problem.keys.at(i);
     const kv_cache::Names& names = kNames.at(i);
     kv_cache::check_cache(check, names, cache, problem.scales.at(i));
     TORCH_CHECK(is_float_type(cache.scalar_type()) || problem.scales.at(i).defined(), kOp,
                 ": expected ", names.cache, " to be float32, float16 or bfloat16, or int8 with ",
                 names.scales, ", got ", dtype_name(cache.scalar_type()));
-    TORCH_SYM_CHECK(cache.sym_size(3).sym_ge(1).sym_and(cache.sym_size(3).sym_le(kMaxHeadSize)),
+    TORCH_SYM_CHECK(cache.sym_size(3).sym_ge(1).sym_and(cache.sym_size(3).sym_le(kLargestHead)),
                     kOp, ": expected ", names.cache, " to have a head size from 1 to ",
-                    kMaxHeadSize, ", got ", cache.sym_size(3));
+                    kLargestHead, ", got ", cache.sym_size(3));
     if (!fresh.at(i).defined()) continue;
     kv_cache::check_value(check, names, cache, problem.scales.at(i), fresh.at(i));
     check.shape(names.value, fresh.at(i),
@@ -67,7 +66,7 @@ void check_shapes(const Checker& check, const Problem& problem,
                   query.sym_size(2));
   check_per_sequence(check, "input_pos", problem.positions.tensor, query);
   check_per_sequence(check, "first_pos", problem.first_pos, query);
-  if (const Tensor& mask = problem.key_mask; mask.defined()) {
+  if (const Tensor& mask = problem.mask; mask.defined()) {
     check.dtype("key_mask", mask, at::kBool);
     TORCH_CHECK(mask.dim() == 2, kOp, ": expected key_mask to have shape [batch, positions], got ",
                 mask.sym_sizes());
@@ -92,7 +91,7 @@ bool has_addressable_caches(const Problem& problem) {
   const auto is_addressable = [&](const Tensor& tensor) {
     return launch.is_addressable(runtime::read(tensor, runtime::Layout::Strided));
   };
-  const bool all = std::ranges::all_of(problem.caches, is_addressable) &&
+  const bool all = std::ranges::all_of(problem.keys, is_addressable) &&
                    std::ranges::all_of(problem.scales, is_addressable);
   launch.finish();
   return all;
@@ -139,14 +138,14 @@ void run(const Checker& check, const Problem& problem, const std::array<Tensor, 
   if (fresh[0].defined() && problem.textures == nullptr) {
     const at::TensorList scales =
         problem.scales[0].defined() ? at::TensorList(problem.scales) : at::TensorList();
-    kv_cache::check_memory(check, problem.caches, scales,
+    kv_cache::check_memory(check, problem.keys, scales,
                            {{"query", problem.query},
                             {"key", fresh[0]},
                             {"value", fresh[1]},
                             {"input_pos", problem.positions.tensor},
                             {"first_pos", problem.first_pos},
-                            {"key_mask", problem.key_mask}});
-    update.emplace(problem.caches, fresh, scales, problem.positions);
+                            {"key_mask", problem.mask}});
+    update.emplace(problem.keys, fresh, scales, problem.positions);
     if (!has_addressable_caches(problem)) {
       update->run();
       update.reset();
@@ -156,7 +155,7 @@ void run(const Checker& check, const Problem& problem, const std::array<Tensor, 
   if (update) update->record(launch);
   if (problem.textures != nullptr)
     problem.textures->record_write(launch, fresh, problem.positions.start);
-  if (result.numel() > 0) record(launch, problem, keys, result);
+  if (result.numel() > 0) record_cached(launch, problem, keys, result);
   launch.finish();
 }
 
@@ -168,11 +167,12 @@ Tensor attend(const Tensor& query, const Tensor& k_cache, const Tensor& v_cache,
               const OptionalTensor& first_pos, const OptionalTensor& k_scales,
               const OptionalTensor& v_scales, const OptionalTensor& key_mask) {
   Problem problem{.query = query,
-                  .caches = {k_cache, v_cache},
+                  .keys = {k_cache, v_cache},
+                  .mask = or_undefined(key_mask),
+                  .cached = true,
                   .scales = {or_undefined(k_scales), or_undefined(v_scales)},
                   .positions = kv_cache::positions_from<kMeta>(input_pos, ring),
-                  .first_pos = or_undefined(first_pos),
-                  .key_mask = or_undefined(key_mask)};
+                  .first_pos = or_undefined(first_pos)};
   const std::array fresh{or_undefined(key), or_undefined(value)};
   return solve(std::move(problem), fresh, scale, window, softcap, kMeta);
 }
@@ -198,7 +198,7 @@ Tensor solve(Problem problem, const std::array<Tensor, 2>& fresh, std::optional<
   check_shapes(check, problem, fresh);
   check_options(scale, window, ring, softcap);
   const std::array sizes{query.sym_size(0), query.sym_size(1), query.sym_size(2),
-                         problem.caches[1].sym_size(3)};
+                         problem.keys[1].sym_size(3)};
   if (shapes_only) return at::empty_symint(sizes, query.options());
 
   TORCH_CHECK(!ring || window <= problem.capacity() - problem.tokens() + 1, kOp,

@@ -1,4 +1,4 @@
-// Chooses cached_attention's kernels. See shaders/attention/attention.glsl.
+// Chooses attention's kernels. See shaders/attention/problem.glsl.
 #pragma once
 
 #include "ops/planning.h"
@@ -11,171 +11,276 @@ using Kernel = vulkan::Kernel<shader::Parameters, shader::Constants>;
 
 struct Shape {
   uint32_t type;  // of the query
-  uint32_t cache_type;
+  uint32_t key_type;
+  uint32_t mask_type = ABSENT;
   int64_t sequences;
-  int64_t tokens;
-  int64_t heads;  // of the caches
+  int64_t heads;  // of the keys
   int64_t group;  // query heads for each
+  int64_t queries;
+  int64_t keys;  // at least the count of any one sequence
   int64_t k_dim;
   int64_t v_dim;
-  int64_t keys;  // at least the count of any one sequence
+  bool dropout;
+  bool cached;
   bool capped;
-  bool whole_vectors = true;  // in every head of the caches
-  bool short_strides = true;  // those between a cache's tokens fit 32 bits
-  bool masked = false;
-  std::string_view textures;  // the variant of attention.comp that reads such caches
+  bool whole_vectors = true;  // in every row of the keys and values
+  bool short_strides = true;  // those between their rows fit 32 bits
+  std::string_view textures;  // the variant of the kernels that read such a cache
 
-  int64_t padded_dim() const { return round_up(std::max(k_dim, v_dim), 32); }
-  shader::Constants constants(uint32_t threads) const {
-    return {.THREADS = threads,
-            .TYPE = type,
-            .CACHE_TYPE = cache_type,
+  int64_t query_heads() const { return heads * group; }
+  int64_t dim() const { return std::max(k_dim, v_dim); }
+  int64_t own_rows(uint32_t pass) const { return pass == shader::KEY_GRADIENTS ? keys : queries; }
+  int64_t other_rows(uint32_t pass) const { return pass == shader::KEY_GRADIENTS ? queries : keys; }
+  // In bytes. See attention_gather.comp.
+  int64_t gathered_row(uint32_t copy_type, int64_t items) const {
+    return round_up(items, 16 / item_bytes(key_type)) * item_bytes(copy_type);
+  }
+
+  shader::Constants constants(const DeviceInfo& device) const {
+    return {.TYPE = type,
+            .KEY_TYPE = key_type,
             .K_DIM = k_dim,
             .V_DIM = v_dim,
-            .WHOLE_VECTORS = whole_vectors,
+            .MASK_TYPE = mask_type,
+            .CACHED = cached,
             .CAPPED = capped,
-            .MASKED = masked};
+            .DROPOUT = dropout,
+            .FEW_REGISTERS = device.tuning.few_registers,
+            .SOFTWARE = device.tuning.few_cores};
   }
 };
 
-// 1 allows KHR matrices, and 2 NVIDIA's workgroup-wide ones too.
+struct Work {
+  Kernel kernel;
+  int64_t groups;
+  double group_flops;
+};
+
+// 1 allows KHR matrices, and 2 NVIDIA's conversions too. A subgroup keeps whole heads in registers.
 inline int64_t allowed_extensions(const DeviceInfo& device) {
-  // The matrix kernels keep a whole head's query and results in registers.
   const bool suited = !device.tuning.slow_matrices && !device.tuning.few_registers;
   return tuned("attention.extensions", suited ? 2 : 0);
 }
 
-// float32 stays float32, and a cache is not rounded to the query's type.
+// float32 stays float32, and floating keys are not rounded to the query's type.
 inline std::optional<MatrixShape> find_matrices(const DeviceInfo& device, const Shape& shape,
                                                 uint32_t element) {
   const auto found = matrices_of(device, element);
-  const bool usable = found && shape.type != FLOAT32 && shape.textures.empty() &&
-                      (shape.cache_type == shape.type || shape.cache_type == INT8) &&
-                      shape.v_dim % 8 == 0 && allowed_extensions(device) > 0 &&
+  const bool usable = found && shape.type != FLOAT32 && allowed_extensions(device) > 0 &&
+                      (shape.key_type == shape.type || shape.key_type == INT8) &&
                       std::max({found->m, found->n, found->k}) <= device.subgroup_size;
   return usable ? found : std::nullopt;
 }
 
-// Many tokens: one kernel copies the keys and values into dense matrices, and another multiplies.
-struct PromptPlan {
-  Kernel gather;
-  Kernel multiply;
-  int64_t gathered;  // keys of a sequence, in whole tiles
-  int64_t k_bytes;   // of a sequence's copy
-  int64_t v_bytes;
-  int64_t gather_groups;  // for each head
-};
+// Many queries. See tiles.glsl.
 
-inline std::optional<PromptPlan> plan_prompt(const DeviceInfo& device, const Shape& shape) {
-  const auto matrices = find_matrices(device, shape, shape.type);
-  if (!matrices || shape.tokens < tuned("attention.least_tokens", 32)) return std::nullopt;
-  Kernel multiply = shader::attention_nv2(shape.constants(128), variant_for(shape.type));
-  if (device.features.cooperative_matrix2 && allowed_extensions(device) >= 2 && !shape.masked) {
-    // The compiler overlaps loads and products only within an unrolled stretch. Four steps gain
-    // another 3%, but take twice as long to compile.
-    multiply.full_subgroups = true;
-    multiply.UNROLLED_TILES = tuned("attention.unroll", 2);
-  } else {
-    multiply = with_matrices(
-        shader::attention_khr(shape.constants(4 * device.subgroup_size), variant_for(shape.type)),
-        *matrices);
-    multiply.TILE_TOKENS = 4 * matrices->m;
-    multiply.UNROLLED = !device.tuning.slow_compiler;
-  }
-  // It reads the copy, whatever the caches hold.
-  multiply.CACHE_TYPE = FLOAT32;
-  multiply.WHOLE_VECTORS = true;
-
-  const Kernel gather = shader::attention_gather(shape.constants(workgroup_size(device, 256)));
-  const int64_t gathered = round_up(shape.keys, multiply.TILE_KEYS);
-  const auto bytes = [&](int64_t dim) { return gathered * shape.heads * round_up(dim, 32) * 2; };
-  if (bytes(shape.padded_dim()) > kGiB) return std::nullopt;
-  const int64_t key_threads = shape.padded_dim() * item_bytes(shape.cache_type) / 16;
-  return PromptPlan{gather,
-                    multiply,
-                    gathered,
-                    bytes(shape.k_dim),
-                    bytes(shape.v_dim),
-                    ceil_div(gathered, gather.THREADS / key_threads)};
+// Cuts a head, padded to a multiple of `unit`, into the fewest equal slices of at most `widest`.
+inline void slice_head(Kernel& kernel, int64_t dim, int64_t unit, int64_t widest) {
+  const int64_t slices = ceil_div(round_up(dim, unit), tuned("attention.slice", widest));
+  kernel.SLICE = round_up(ceil_div(dim, slices), unit);
+  kernel.DIM = slices * kernel.SLICE;
 }
 
-// Few tokens: the kernel reads the caches where they lie, and `splits` workgroups share the keys.
-struct SplitPlan {
-  Kernel kernel;
-  int64_t groups;  // for each split
+inline std::optional<Kernel> plan_matrix_tiles(const DeviceInfo& device, const Shape& shape,
+                                               uint32_t pass) {
+  const auto matrices = find_matrices(device, shape, shape.type);
+  if (!matrices || matrices->n != matrices->k ||
+      matrices->m * matrices->n > 8 * device.subgroup_size) {
+    return std::nullopt;
+  }
+  const bool converts = device.features.cooperative_matrix2 && allowed_extensions(device) >= 2;
+  const bool forward = pass == shader::FORWARD;
+  const int64_t dim = round_up(shape.dim(), 32);
+  // AMD's operands take twice the registers of NVIDIA's.
+  if (!converts && !forward && dim > 128) return std::nullopt;
+
+  const std::string_view converting = shape.type == FLOAT16 ? "nv2_float16" : "nv2_bfloat16";
+  Kernel kernel =
+      with_matrices(shader::attention_tiles_khr(shape.constants(device),
+                                                converts ? converting : variant_for(shape.type)),
+                    *matrices);
+  const int64_t subgroups = 4;
+  kernel.KEY_TYPE = shape.type;
+  kernel.THREADS = subgroups * device.subgroup_size;
+  kernel.TILE = subgroups * matrices->m;
+  const bool two_results = pass == shader::KEY_GRADIENTS;
+  kernel.STEP = tuned("attention.step", two_results && dim <= 64 && kernel.THREADS >= 64 ? 64 : 32);
+  const int64_t block = forward ? u32(kernel.STEP) : dim <= 64 ? 32 : 16;
+  kernel.BLOCK = device.tuning.slow_compiler ? matrices->n : block;
+  const bool crowded = dim > (converts ? 128 : 64);
+  kernel.PREFETCH = !crowded;
+  slice_head(kernel, dim, 32, two_results && crowded ? 64 : 128);
+  if (int64_t{64} * (2 * kernel.DIM + 16) + 12 * kKiB > device.max_shared_bytes)
+    return std::nullopt;
+  return kernel;
+}
+
+inline Kernel plan_portable_tiles(const DeviceInfo& device, const Shape& shape, uint32_t pass) {
+  const vulkan::Tuning& tuning = device.tuning;
+  const bool roomy = device.max_threads >= 256 && device.max_shared_bytes >= 40 * kKiB &&
+                     !tuning.few_registers && !tuning.slow_compiler;
+  const int64_t dim = round_up(shape.dim(), 32);
+  const int64_t results = pass == shader::KEY_GRADIENTS ? 2 : 1;
+  Kernel kernel = shader::attention_tiles(shape.constants(device));
+  if (shape.key_type == INT8) kernel.KEY_TYPE = FLOAT32;
+  kernel.STEP = tuned("attention.step", roomy && dim % 64 == 0 ? 64 : 32);
+  kernel.TILE = tuned("attention.tile", roomy ? 64 : 32);
+  // More rows spare shared memory, as far as their results fit the registers.
+  const int64_t room = !tuning.few_registers ? 128 : shape.dropout ? 16 : 32;
+  const int64_t row_words = results * dim / kernel.STEP * 4;
+  const bool wide_gradients = shape.type == FLOAT32 && pass != shader::FORWARD;
+  const bool fits_eight = roomy && kernel.STEP == 64 && row_words <= (wide_gradients ? 4 : 8);
+  kernel.ROWS = tuned("attention.rows", tuning.few_registers ? room / 16 : fits_eight ? 8 : 4);
+  kernel.LANES = kernel.STEP / 4;
+  kernel.THREADS = kernel.TILE / kernel.ROWS * kernel.LANES;
+  kernel.UNROLLED_QUADS = roomy ? 4 : 1;
+  slice_head(kernel, dim, kernel.STEP, room / (4 * results * kernel.ROWS) * kernel.STEP);
+  return kernel;
+}
+
+struct TilePlan : Work {
+  int64_t tiles;  // of one head
+  int64_t band;
+  bool fits_loops;  // of a driver that cuts long ones short
+};
+
+inline TilePlan plan_tiles(const DeviceInfo& device, const Shape& shape, uint32_t pass) {
+  const auto on_matrices = plan_matrix_tiles(device, shape, pass);
+  Kernel kernel = on_matrices ? *on_matrices : plan_portable_tiles(device, shape, pass);
+  kernel.PASS = pass;
+  const bool owns_keys = pass == shader::KEY_GRADIENTS;
+  const int64_t heads = shape.sequences * (owns_keys ? shape.heads : shape.query_heads());
+  const int64_t tiles = ceil_div(shape.own_rows(pass), kernel.TILE);
+  const int64_t steps =
+      ceil_div(shape.other_rows(pass), kernel.STEP) * (owns_keys ? shape.group : 1);
+  const int64_t columns =
+      (pass == shader::FORWARD ? 1 : 2) * kernel.DIM + (owns_keys ? 2 : 1) * kernel.SLICE;
+  // About what a head adds to the rows that running workgroups read.
+  const int64_t head_bytes = steps * kernel.STEP * 2 * kernel.DIM * item_bytes(kernel.KEY_TYPE) /
+                             (owns_keys ? 1 : shape.group);
+  const int64_t bands =
+      ceil_div(heads * (head_bytes + 1), tuned("attention.band_bytes", 24 * kMiB));
+  return {{kernel, heads * tiles * (kernel.DIM / kernel.SLICE),
+           static_cast<double>(steps * 2 * columns * kernel.TILE * kernel.STEP)},
+          tiles,
+          ceil_div(heads, std::max<int64_t>(bands, 1)),
+          !device.tuning.short_loops || steps * (columns / 3 + 8) <= 65535};
+}
+
+inline Work plan_mask_ranges(const DeviceInfo& device, const Shape& shape, const TilePlan& tiled,
+                             int64_t planes) {
+  const Kernel kernel = shader::attention_mask_ranges(
+      {.THREADS = workgroup_size(device, 512, device.tuning.widest_group),
+       .MASK_TYPE = shape.mask_type,
+       .CACHED = shape.cached,
+       .FEW_REGISTERS = device.tuning.few_registers,
+       .TILE = tiled.kernel.TILE});
+  // An element costs about as much as this many operations of a product.
+  return {kernel, planes * tiled.tiles,
+          256.0 * static_cast<double>(kernel.TILE * shape.other_rows(tiled.kernel.PASS))};
+}
+
+// The type of the copy through which a prompt takes the tiled kernel, if the call is one.
+inline std::optional<uint32_t> gathered_type(const DeviceInfo& device, const Shape& shape) {
+  if (shape.queries < tuned("attention.least_tokens", 32)) return std::nullopt;
+  const TilePlan plan = plan_tiles(device, shape, shader::FORWARD);
+  const uint32_t type = plan.kernel.KEY_TYPE;
+  const uint64_t bytes = shape.heads * shape.keys * shape.gathered_row(type, shape.dim());
+  const bool fits =
+      plan.fits_loops && bytes <= std::min<uint64_t>(kGiB, device.max_allocation_bytes / 2);
+  return fits ? std::optional(type) : std::nullopt;
+}
+
+inline Work plan_gather(const DeviceInfo& device, const Shape& shape, uint32_t copy_type) {
+  Kernel kernel = shader::attention_gather(shape.constants(device), shape.textures);
+  kernel.THREADS = workgroup_size(device, 256);
+  kernel.TYPE = copy_type;
+  kernel.MASK_TYPE = ABSENT;
+  kernel.CAPPED = false;
+  kernel.WHOLE_VECTORS = shape.whole_vectors;
+  kernel.LANES = ceil_div(shape.dim() * item_bytes(shape.key_type), 16);
+  return {kernel,
+          shape.sequences * shape.heads * ceil_div(shape.keys, kernel.THREADS / kernel.LANES),
+          4096.0 * kernel.THREADS};
+}
+
+// A few queries, whose kernels read the keys where they lie. See splits.glsl.
+
+struct DecodePlan : Work {
   int64_t splits;
+  int64_t sharers;
+  int64_t merging_groups;
 };
 
 // Splits the keys until `filling` workgroups fill a GPU, if each split gets `least_steps`.
-inline SplitPlan split_keys(const DeviceInfo& device, Kernel kernel, int64_t groups, int64_t steps,
-                            int64_t least_steps, int64_t filling) {
-  int64_t wanted = std::min(tuned("attention.groups", filling) / groups,
-                            steps / tuned("attention.steps", least_steps));
+inline DecodePlan split_keys(const DeviceInfo& device, const Shape& shape, const Kernel& kernel,
+                             int64_t groups, int64_t least_steps, int64_t filling) {
+  const int64_t steps = ceil_div(shape.keys, kernel.STEP);
+  // Merging costs a dispatch.
+  int64_t wanted = shape.keys <= 128 ? 1 : std::min(filling / groups, steps / least_steps);
   if (device.tuning.few_cores) wanted = device.tuning.short_loops ? ceil_div(steps, 1024) : 1;
   const int64_t splits = tuned("attention.splits", std::max<int64_t>(wanted, 1));
-  kernel.SPLIT = splits > 1;
-  return {kernel, groups, splits};
+  const int64_t sharers =
+      std::min(std::bit_ceil(u32(ceil_div(splits, 4))), std::max(kernel.THREADS / 2, 1U));
+  const int64_t rows = shape.sequences * shape.query_heads() * shape.queries;
+  // Without matrices, or bound by memory, each item counts for more than its two operations.
+  const double flops = 16.0 * static_cast<double>(rows * shape.keys) *
+                       static_cast<double>(shape.k_dim + shape.v_dim);
+  return {{kernel, groups * splits, flops / static_cast<double>(groups * splits)},
+          splits,
+          sharers,
+          rows * ceil_div(ceil_div(shape.v_dim, 4), kernel.THREADS / sharers)};
 }
 
 // Plain arithmetic cannot keep up with the fastest memory, so decoding uses matrices too.
-inline std::optional<SplitPlan> plan_decoding(const DeviceInfo& device, const Shape& shape) {
-  const uint32_t element = shape.cache_type == BFLOAT16 ? BFLOAT16 : FLOAT16;
+inline std::optional<DecodePlan> plan_matrix_decoding(const DeviceInfo& device,
+                                                      const Shape& shape) {
+  const uint32_t element = shape.key_type == BFLOAT16 ? BFLOAT16 : FLOAT16;
   const auto matrices = find_matrices(device, shape, element);
+  const int64_t dim = round_up(shape.dim(), 32);
   // Larger heads would not stay in registers.
-  if (!matrices || !shape.whole_vectors || !shape.short_strides || shape.padded_dim() > 128 ||
-      (device.subgroup_size + 16) * (2 * shape.padded_dim() + 128) > device.max_shared_bytes) {
+  if (!matrices || !shape.whole_vectors || !shape.short_strides || !shape.textures.empty() ||
+      dim > 128 || (device.subgroup_size + 16) * (2 * dim + 128) > device.max_shared_bytes) {
     return std::nullopt;
   }
-  const int64_t token_units = ceil_div(shape.group, matrices->m);
-  Kernel kernel =
-      shader::attention_decode_khr(shape.constants(device.subgroup_size), variant_for(element));
+  const int64_t token_units = ceil_div(shape.group, tuned("attention.shared_heads", matrices->m));
+  Kernel kernel = shader::attention_decode_khr(shape.constants(device), variant_for(element));
+  kernel.THREADS = device.subgroup_size;
+  kernel.STEP = device.subgroup_size;
   kernel.ROWS = ceil_div(shape.group, token_units);
-  kernel.UNROLLED = !device.tuning.slow_compiler;
-  kernel.BOTH_IN_FLIGHT = shape.cache_type == INT8 || shape.k_dim + shape.v_dim <= 128;
-  return split_keys(device, with_matrices(kernel, *matrices),
-                    shape.sequences * shape.tokens * shape.heads * token_units,
-                    ceil_div(shape.keys, kernel.THREADS), 2, 1024);
+  kernel.PREFETCH = shape.key_type == INT8 || shape.k_dim + shape.v_dim <= 128;
+  return split_keys(device, shape, with_matrices(kernel, *matrices),
+                    shape.sequences * shape.queries * shape.heads * token_units, 2, 1024);
 }
 
-inline SplitPlan plan_few_tokens(const DeviceInfo& device, const Shape& shape) {
-  if (const auto decoding = plan_decoding(device, shape)) return *decoding;
+inline DecodePlan plan_decoding(const DeviceInfo& device, const Shape& shape) {
+  if (const auto on_matrices = plan_matrix_decoding(device, shape)) return *on_matrices;
   const bool few_cores = device.tuning.few_cores;
   const bool few_registers = device.tuning.few_registers;
-  const bool codes = shape.cache_type == INT8;
-  const int64_t dim = std::max(shape.k_dim, shape.v_dim);
+  const bool codes = shape.key_type == INT8;
   // A thread's share of the heads, and of their results, must stay in registers.
-  const uint32_t lanes =
-      std::min(std::bit_ceil(u32(ceil_div(dim, tuned("attention.items", codes ? 16 : 8)))),
-               device.features.full_subgroups ? device.subgroup_size : 1);
-  const int64_t items = std::max<int64_t>(ceil_div(dim, lanes), few_registers && codes ? 16 : 1);
-  const int64_t token_units =
-      ceil_div(shape.group,
-               std::clamp<int64_t>(tuned("attention.room", few_registers ? 32 : 64) / items, 1, 4));
+  const uint32_t lanes = std::min(std::bit_ceil(u32(ceil_div(shape.dim(), codes ? 16 : 8))),
+                                  device.features.full_subgroups ? device.subgroup_size : 1);
+  const int64_t items =
+      std::max<int64_t>(ceil_div(shape.dim(), lanes), few_registers && codes ? 16 : 1);
+  const int64_t most_rows = std::clamp<int64_t>((few_registers ? 32 : 64) / items, 1, 4);
+  const int64_t token_units = ceil_div(shape.group, tuned("attention.shared_heads", most_rows));
   const uint32_t room = std::bit_floor(u32(12 * kKiB / (round_up(shape.v_dim, 4) * 4 + 32)));
   const uint32_t teams = std::min(workgroup_size(device, few_cores ? 32 : 128) / lanes, room);
-  const uint32_t units = std::min(std::bit_ceil(u32(shape.tokens * token_units)), teams);
-  Kernel kernel = shader::attention(shape.constants(teams * lanes), shape.textures);
+  const uint32_t units = std::min(std::bit_ceil(u32(shape.queries * token_units)), teams);
+  const bool one_key = few_cores || few_registers || lanes == 1 || !shape.whole_vectors;
+  Kernel kernel = shader::attention_decode(shape.constants(device), shape.textures);
+  kernel.THREADS = teams * lanes;
+  kernel.WHOLE_VECTORS = shape.whole_vectors;
   kernel.ROWS = ceil_div(shape.group, token_units);
   kernel.LANES = lanes;
   kernel.full_subgroups = lanes > 1;
-  kernel.KEYS =
-      tuned("attention.keys", few_cores || few_registers || lanes == 1 || !shape.whole_vectors ? 1
-                              : codes                                                          ? 4
-                                                                                               : 2);
-  kernel.FEW_REGISTERS = few_registers;
+  kernel.PREFETCH = !few_registers;
   kernel.WAYS = teams / units;
-  return split_keys(device, kernel,
-                    shape.sequences * shape.heads * ceil_div(shape.tokens * token_units, units),
-                    ceil_div(shape.keys, kernel.WAYS * kernel.KEYS), 8, 512);
-}
-
-inline Kernel plan_merge(const DeviceInfo& device, const Shape& shape, int64_t splits) {
-  const bool wide =
-      splits * ceil_div(shape.v_dim, 4) > 1024 && device.max_shared_bytes >= 32 * kKiB;
-  return shader::attention_merge(
-      {.THREADS = workgroup_size(device, wide ? 1024 : 256, device.tuning.widest_group),
-       .TYPE = shape.type,
-       .V_DIM = shape.v_dim});
+  kernel.STEP = kernel.WAYS * (one_key ? 1 : codes ? 4 : 2);
+  return split_keys(device, shape, kernel,
+                    shape.sequences * shape.heads * ceil_div(shape.queries * token_units, units), 8,
+                    512);
 }
 
 }  // namespace gpuops::ops::attention

@@ -1,7 +1,7 @@
 // torch.classes.gpuops._Textures: what KVCache(storage="texture") holds instead of two tensors.
 #include <torch/custom_class.h>
 
-#include "ops/attention/op.h"
+#include "ops/attention/problem.h"
 #include "ops/memory/op.h"
 
 namespace gpuops::ops::attention {
@@ -72,10 +72,11 @@ class TextureCache : public torch::CustomClassHolder {
                 std::optional<double> softcap, const OptionalTensor& first_pos,
                 const OptionalTensor& key_mask) const {
     return solve({.query = screened("query", query),
-                  .caches = textures_.shapes(),
+                  .keys = textures_.shapes(),
+                  .mask = screened("key_mask", or_undefined(key_mask)),
+                  .cached = true,
                   .positions = {.start = position, .ring = window.has_value()},
                   .first_pos = screened("first_pos", or_undefined(first_pos)),
-                  .key_mask = screened("key_mask", or_undefined(key_mask)),
                   .textures = &textures_},
                  {screened("key", key), screened("value", value)}, scale, window, softcap,
                  query.is_meta());

@@ -1,21 +1,18 @@
-// Schemas, checks, autocast and the gradient of the 4-bit ops.
-#include "ops/int4/op.h"
+// The 4-bit format, its quantizer, and its public ops.
+#include "shaders/int4/quantize_pack_int4.comp"
 
-#include <ATen/autocast_mode.h>
-
-#include "ops/checks.h"
-#include "ops/int4/plan.h"
-#include "ops/product/frozen_linear.h"
+#include "ops/product/packed.h"
 #include "ops/registration.h"
 #include "ops/rows.h"
 
 namespace gpuops::ops::int4 {
 namespace {
 
+using product::Packed;
+
 constexpr const char* kLinear = "int4_linear";
-// A thread quantizes a whole group, and a workgroup multiplies whole rows.
+// A thread quantizes a whole group.
 constexpr int64_t kLargestGroup = 1024;
-constexpr int64_t kMaxColumns = int64_t{1} << 20;
 
 c10::SymInt groups_for(const char* op, const c10::SymInt& columns, int64_t group_size) {
   TORCH_CHECK(group_size >= 16 && group_size <= kLargestGroup && group_size % 16 == 0, op,
@@ -25,8 +22,9 @@ c10::SymInt groups_for(const char* op, const c10::SymInt& columns, int64_t group
   return (columns + (group_size - 1)) / group_size;
 }
 
-void check_packed(const Checker& check, const Tensor& data, const Tensor& scale,
-                  const c10::SymInt& columns) {
+Packed describe(const Checker& check, at::TensorList fields, const c10::SymInt& columns) {
+  const Tensor& data = fields.at(0);
+  const Tensor& scale = fields.at(1);
   check.dtype("data", data, at::kChar);
   check.dtype("scale", scale, at::kBFloat16);
   TORCH_CHECK(data.dim() == 3, check.op(),
@@ -36,12 +34,29 @@ void check_packed(const Checker& check, const Tensor& data, const Tensor& scale,
   const c10::SymInt groups = groups_for(check.op(), columns, 2 * group_bytes);
   check.shape("data", data, {data.sym_size(0), groups, group_bytes});
   check.shape("scale", scale, {data.sym_size(0), groups});
+  return {
+      {.format = INT4_GROUPS, .longest_run = 32, .group = 2 * group_bytes}, data, {scale}, columns};
 }
 
-void check_size(const Checker& check, int64_t rows, int64_t columns) {
-  // A row of float32 results has a stride of 32 bits.
-  check.dimension("bytes in a float32 column", 4 * rows);
-  check.dimension("columns", columns);
+const product::Format kFormat("int4", "scale", describe);
+
+void launch_quantize(const Tensor& weight, const Packed& packed) {
+  const runtime::View floats = runtime::read(weight, runtime::Layout::Rows);
+  const int64_t groups = packed.codes.size(1);
+  runtime::Launch launch(weight.device(), runtime::Overlap::WhenDisjoint);
+  auto kernel = shaders::int4::quantize_pack_int4(
+      {.THREADS = workgroup_size(launch.device(), 128), .TYPE = float_type(weight)});
+  const auto quantize_chunk = [&](runtime::Chunk rows) {
+    const shaders::int4::Parameters p{packed.part(rows).bind(launch, runtime::Access::Write),
+                                      launch.rows(floats, rows), u32(rows.count),
+                                      u32(weight.size(1))};
+    kernel.WHOLE_VECTORS = has_whole_vectors(p.floats, p.columns * floats.item_size);
+    launch.dispatch(kernel, p, ceil_div(rows.count * groups, kernel.THREADS));
+  };
+  launch.for_chunks(
+      weight.size(0), {runtime::write(packed.codes), floats}, quantize_chunk,
+      {.max_rows = ceil_div(kGiB, groups), .flops = 400 * static_cast<double>(weight.numel())});
+  launch.finish();
 }
 
 template <bool kMeta>
@@ -53,10 +68,14 @@ std::tuple<Tensor, Tensor> quantize(const Tensor& weight, int64_t group_size) {
               weight.sym_sizes());
   const c10::SymInt rows = weight.sym_size(0);
   const c10::SymInt groups = groups_for(check.op(), weight.sym_size(1), group_size);
-  if (!kMeta) check_size(check, weight.size(0), weight.size(1));
+  if (!kMeta) {
+    check.dimension("rows", weight.size(0));
+    check.dimension("columns", weight.size(1));
+  }
   const Tensor data = result_beside<kMeta>(weight, {rows, groups, group_size / 2}, at::kChar);
   const Tensor scale = result_beside<kMeta>(weight, {rows, groups}, at::kBFloat16);
-  if (!kMeta) launch_quantize(weight, {data, scale, weight.size(1)});
+  if (!kMeta && weight.numel() > 0)
+    launch_quantize(weight, describe(check, {data, scale}, weight.size(1)));
   return {data, scale};
 }
 
@@ -64,106 +83,20 @@ template <bool kMeta>
 Tensor dequantize(const Tensor& data, const Tensor& scale, c10::SymInt columns,
                   std::optional<at::ScalarType> dtype) {
   const Checker check("dequantize_int4", "data", data);
-  check_packed(check, data, scale, columns);
-  const at::ScalarType type = dtype.value_or(at::kFloat);
-  TORCH_CHECK(is_float_type(type), check.op(),
-              ": expected dtype to be float32, float16 or bfloat16, got ", dtype_name(type));
-  if (!kMeta) check_size(check, data.size(0), columns.expect_int());
-  Tensor result = result_beside<kMeta>(data, {data.sym_size(0), columns}, type);
-  if (!kMeta) launch_dequantize({data, scale, columns.expect_int()}, result);
-  return result;
-}
-
-// Each piece of the floating weight is freed after its product.
-void multiply_by_pieces(const Tensor& x, const Packed& weight, Tensor bias, const Tensor& result) {
-  const Tensor rows = as_matrix(x);
-  const Tensor results = result.view({-1, result.size(-1)});
-  if (bias.defined()) bias = (x.is_cuda() ? bias.to(x.scalar_type()) : readable(bias)).unsqueeze(0);
-  const auto fill = [&](runtime::Chunk piece, const Tensor& floats) {
-    launch_dequantize(weight.part(piece), floats);
-  };
-  for (const auto [first, count] : row_pieces(rows, results)) {
-    const Tensor input = product::ready(rows.narrow(0, first, count));
-    for (const runtime::Chunk piece : weight_pieces(x, results.size(1), weight.columns)) {
-      product::multiply(results.narrow(0, first, count).narrow(1, piece.first, piece.count), input,
-                        dequantized(fill, piece, weight.columns, x).t(),
-                        bias.defined() ? bias.narrow(1, piece.first, piece.count) : bias);
-    }
-  }
+  return product::dequantize(check, describe(check, {data, scale}, columns), dtype, kMeta);
 }
 
 template <bool kMeta>
 Tensor linear(const Tensor& x, const Tensor& data, const Tensor& scale, c10::SymInt columns,
               const OptionalTensor& bias) {
-  const Checker check(kLinear, "x", x);
-  check.floating("x", x);
-  TORCH_CHECK(x.dim() >= 1, kLinear, ": expected x to have shape [..., K], got a scalar");
-  check_packed(check, data, scale, columns);
-  TORCH_SYM_CHECK(x.sym_size(-1).sym_eq(columns), kLinear, ": expected x to have the weight's ",
-                  columns, " columns, got ", x.sym_size(-1));
-  if (bias) {
-    check.floating("bias", *bias);
-    check.shape("bias", *bias, {data.sym_size(0)});
-  }
-  if (!kMeta) check_size(check, data.size(0), x.size(-1));
-  Tensor result = result_beside<kMeta>(x, with_last_size(x, data.sym_size(0)), x.scalar_type());
-  if (kMeta || result.numel() == 0) return result;
-  const Packed weight{data, scale, x.size(-1)};
-  const bool fits_kernel = weight.columns > 0 && weight.columns <= kMaxColumns;
-  if (fits_kernel && has_few_rows(result.numel() / data.size(0))) {
-    launch_few_rows(x, weight, or_undefined(bias), result);
-  } else {
-    multiply_by_pieces(x, weight, or_undefined(bias), result);
-  }
-  return result;
-}
-
-template <bool kMeta>
-Tensor gradient_of_x(const Tensor& upstream, const Tensor& data, const Tensor& scale,
-                     c10::SymInt columns) {
-  const Checker check("int4_linear backward", "upstream", upstream);
-  check.floating("upstream", upstream);
-  check_packed(check, data, scale, columns);
-  TORCH_CHECK(upstream.dim() >= 1, check.op(), ": expected upstream to have a dimension");
-  check.shape("upstream", upstream, with_last_size(upstream, data.sym_size(0)));
-  return gradient_through<kMeta>(upstream, columns, [&](runtime::Chunk rows, const Tensor& floats) {
-    launch_dequantize(Packed{data, scale, floats.size(1)}.part(rows), floats);
-  });
-}
-
-struct Int4Linear : FrozenLinear<Int4Linear> {
-  static constexpr const char* kName = kLinear;
-
-  static Tensor input_gradient(const Tensor& upstream, const variable_list& weight,
-                               const c10::SymInt& columns) {
-    static const auto op = find_op<decltype(gradient_of_x<false>)>("gpuops::_int4_linear_backward");
-    return op.call(upstream, weight[0], weight[1], columns);
-  }
-};
-
-Tensor call_linear(const Tensor& x, const Tensor& data, const Tensor& scale,
-                   const c10::SymInt& columns, const OptionalTensor& bias) {
-  static const auto op = find_op<decltype(linear<false>)>("gpuops::int4_linear");
-  return op.call(x, data, scale, columns, bias);
+  return product::linear(kLinear, kFormat, x, {data, scale}, columns, bias, kMeta);
 }
 
 Tensor linear_autograd(const Tensor& x, const Tensor& data, const Tensor& scale,
                        c10::SymInt columns, const OptionalTensor& bias) {
-  TORCH_CHECK(!needs_grad(kLinear, scale), kLinear,
-              ": the packed weight gets no gradient, but its scale requires grad; detach it");
-  return Int4Linear::differentiable(
-      x, bias, [&] { return variable_list{data, scale}; },
-      [&] { return call_linear(x, data, scale, columns, bias); });
-}
-
-// As for F.linear. The bias is added in float32 whatever its type.
-Tensor linear_autocast(const Tensor& x, const Tensor& data, const Tensor& scale,
-                       c10::SymInt columns, const OptionalTensor& bias) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const Checker check(kLinear, "x", x);  // the cast would read a freed storage
-  const c10::DeviceType device = x.device().type();
-  return call_linear(at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), x, device),
-                     data, scale, columns, bias);
+  static const auto op = find_op<decltype(linear<false>)>("gpuops::int4_linear");
+  return product::frozen_linear(kLinear, kFormat, x, {data, scale}, bias,
+                                [&] { return op.call(x, data, scale, columns, bias); });
 }
 
 }  // namespace
@@ -173,17 +106,12 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   m.def("quantize_pack_int4(Tensor weight, *, int group_size=32) -> (Tensor data, Tensor scale)");
   m.def(schema("dequantize_int4(", packed, ", ScalarType? dtype=None) -> Tensor"));
   m.def(schema("int4_linear(Tensor x, ", packed, ", Tensor? bias=None) -> Tensor"));
-  m.def(schema("_int4_linear_backward(Tensor upstream, ", packed, ") -> Tensor"));
   // Like a cast to an integer type, it takes any input and its results carry no gradient.
   implement<&quantize<false>, &quantize<true>>(m, "quantize_pack_int4",
                                                torch::CppFunction::makeFallthrough());
   implement<&dequantize<false>, &dequantize<true>>(m, "dequantize_int4");
   implement<&linear<false>, &linear<true>>(m, kLinear, torch::CppFunction(&linear_autograd));
-  implement<&gradient_of_x<false>, &gradient_of_x<true>>(m, "_int4_linear_backward");
-  for (const c10::DispatchKey key : {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA,
-                                     c10::DispatchKey::AutocastPrivateUse1}) {
-    m.impl(kLinear, key, &linear_autocast);
-  }
+  product::follow_autocast(m, kLinear);
 }
 
 }  // namespace gpuops::ops::int4

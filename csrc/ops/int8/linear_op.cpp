@@ -1,7 +1,5 @@
 // Schemas, checks and the straight-through gradient of int8_linear.
-#include "ops/checks.h"
 #include "ops/int8/packed.h"
-#include "ops/product/frozen_linear.h"
 #include "ops/registration.h"
 
 namespace gpuops::ops::int8 {
@@ -11,25 +9,17 @@ constexpr const char* kOp = "int8_linear";
 // Each product of two codes is at most 2^14.
 constexpr int64_t kMaxColumns = INT32_MAX >> 14;
 
-void check_operand(const Checker& check, const char* name, const Packed& packed,
-                   const c10::SymInt& columns) {
-  check_packed(check, packed, columns);
+product::Packed check_operand(const Checker& check, const char* name, const Packed& packed,
+                              const c10::SymInt& columns) {
+  product::Packed checked =
+      kFormat.describe(check, {packed.data, packed.sums, packed.scale, packed.offset}, columns);
   TORCH_CHECK(packed.data.sym_size(2) == kPackRows && packed.data.sym_size(3) == kPackColumns, kOp,
               ": expected ", name, " to be packed with the default tile, ", kPackRows, " x ",
               kPackColumns, ", got ", packed.data.sym_size(2), " x ", packed.data.sym_size(3),
               "; pack it without coop_m and coop_k");
   TORCH_SYM_CHECK(columns.sym_le(kMaxColumns), kOp, ": expected at most ", kMaxColumns,
                   " columns, beyond which the int32 sums could overflow, got ", columns);
-}
-
-void check_weight(const Checker& check, const Packed& weight, const c10::SymInt& columns,
-                  const c10::SymInt& x_columns, const OptionalTensor& bias) {
-  check_operand(check, "weight", weight, columns);
-  TORCH_SYM_CHECK(x_columns.sym_eq(columns), kOp, ": expected x to have the weight's ", columns,
-                  " columns, got ", x_columns);
-  if (!bias) return;
-  check.floating("bias", *bias);
-  check.shape("bias", *bias, weight.scale.sym_sizes());
+  return checked;
 }
 
 template <bool kMeta>
@@ -50,9 +40,10 @@ Tensor of_floats(const Tensor& x, const Tensor& data, const Tensor& partial_sums
   check.floating("x", x);
   TORCH_CHECK(x.dim() >= 1, kOp, ": expected x to have shape [..., K], got a scalar");
   const Packed weight{data, partial_sums, scale, offset};
-  check_weight(check, weight, columns, x.sym_size(-1), bias);
+  product::check_linear(check, check_operand(check, "weight", weight, columns), x.sym_size(-1),
+                        bias);
   return multiply<kMeta>(check, {x, {}, weight, kMeta ? 0 : x.size(-1), or_undefined(bias)}, x,
-                         with_last_size(x, scale.sym_size(0)), x.scalar_type());
+                         product::with_last_size(x, scale.sym_size(0)), x.scalar_type());
 }
 
 template <bool kMeta>
@@ -64,48 +55,19 @@ Tensor of_packed(const Tensor& x_data, const Tensor& x_partial_sums, const Tenso
   const Packed x{x_data, x_partial_sums, x_scale, x_offset};
   const Packed weight{data, partial_sums, scale, offset};
   check_operand(check, "x", x, x_columns);
-  check_weight(check, weight, columns, x_columns, bias);
+  product::check_linear(check, check_operand(check, "weight", weight, columns), x_columns, bias);
   return multiply<kMeta>(check,
                          {{}, x, weight, kMeta ? 0 : columns.expect_int(), or_undefined(bias)},
                          x_data, {x_scale.sym_size(0), scale.sym_size(0)}, at::kFloat);
-}
-
-template <bool kMeta>
-Tensor gradient_of_x(const Tensor& upstream, const Tensor& data, const Tensor& scale,
-                     const Tensor& offset, c10::SymInt columns) {
-  const Checker check("int8_linear backward", "data", data);
-  check.tensor("scale", scale);
-  check.tensor("offset", offset);
-  return gradient_through<kMeta>(upstream, columns, [&](runtime::Chunk rows, const Tensor& floats) {
-    const auto [first, count] = rows;
-    launch_dequantize(data.narrow(0, first / kPackRows, ceil_div(count, kPackRows)),
-                      scale.narrow(0, first, count), offset.narrow(0, first, count), floats);
-  });
-}
-
-struct Int8Linear : FrozenLinear<Int8Linear> {
-  static constexpr const char* kName = kOp;
-
-  static Tensor input_gradient(const Tensor& upstream, const variable_list& weight,
-                               const c10::SymInt& columns) {
-    static const auto op = find_op<decltype(gradient_of_x<false>)>("gpuops::_int8_linear_backward");
-    return op.call(upstream, weight[0], weight[1], weight[2], columns);
-  }
-};
-
-void refuse_trained_scales(const Tensor& scale, const Tensor& offset) {
-  TORCH_CHECK(!needs_grad(kOp, scale) && !needs_grad(kOp, offset), kOp,
-              ": packed operands get no gradient, but a scale or offset requires grad; detach it");
 }
 
 Tensor of_floats_autograd(const Tensor& x, const Tensor& data, const Tensor& partial_sums,
                           const Tensor& scale, const Tensor& offset, c10::SymInt columns,
                           const OptionalTensor& bias) {
   static const auto op = find_op<decltype(of_floats<false>)>("gpuops::int8_linear");
-  refuse_trained_scales(scale, offset);
-  return Int8Linear::differentiable(
-      x, bias, [&] { return variable_list{data, scale, offset}; },
-      [&] { return op.call(x, data, partial_sums, scale, offset, columns, bias); });
+  return product::frozen_linear(kOp, kFormat, x, {data, partial_sums, scale, offset}, bias, [&] {
+    return op.call(x, data, partial_sums, scale, offset, columns, bias);
+  });
 }
 
 Tensor of_packed_autograd(const Tensor& x_data, const Tensor& x_partial_sums, const Tensor& x_scale,
@@ -113,14 +75,10 @@ Tensor of_packed_autograd(const Tensor& x_data, const Tensor& x_partial_sums, co
                           const Tensor& partial_sums, const Tensor& scale, const Tensor& offset,
                           c10::SymInt columns, const OptionalTensor& bias) {
   static const auto op = find_op<decltype(of_packed<false>)>("gpuops::int8_linear", "packed");
-  refuse_trained_scales(x_scale, x_offset);
-  refuse_trained_scales(scale, offset);
-  return Int8Linear::differentiable(
-      {}, bias, [] { return variable_list(); },
-      [&] {
-        return op.call(x_data, x_partial_sums, x_scale, x_offset, x_columns, data, partial_sums,
-                       scale, offset, columns, bias);
-      });
+  return product::frozen_linear(kOp, kFormat, {}, {x_scale, x_offset, scale, offset}, bias, [&] {
+    return op.call(x_data, x_partial_sums, x_scale, x_offset, x_columns, data, partial_sums, scale,
+                   offset, columns, bias);
+  });
 }
 
 }  // namespace
@@ -134,13 +92,9 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
       schema("int8_linear.packed(Tensor x_data, Tensor x_partial_sums, Tensor x_scale, Tensor "
              "x_offset, SymInt x_columns, ",
              rest));
-  m.def(
-      "_int8_linear_backward(Tensor upstream, Tensor data, Tensor scale, Tensor offset, SymInt "
-      "columns) -> Tensor");
   implement<&of_floats<false>, &of_floats<true>>(m, kOp, torch::CppFunction(&of_floats_autograd));
   implement<&of_packed<false>, &of_packed<true>>(m, "int8_linear.packed",
                                                  torch::CppFunction(&of_packed_autograd));
-  implement<&gradient_of_x<false>, &gradient_of_x<true>>(m, "_int8_linear_backward");
 }
 
 }  // namespace gpuops::ops::int8

@@ -3,6 +3,7 @@
 
 #include "ops/checks.h"
 #include "ops/int8/plan.h"
+#include "ops/product/packed.h"
 #include "ops/rows.h"
 
 namespace gpuops::ops::int8 {
@@ -40,8 +41,7 @@ inline c10::SymInt tiles_for(const c10::SymInt& size, int64_t side) {
   return (size + (side - 1)) / side;
 }
 
-// That the fields of a PackedInt8 belong together.
-void check_packed(const Checker& check, const Packed& packed, const c10::SymInt& columns);
+extern const product::Format kFormat;
 
 // Quantizes some bound rows of `x`.
 void dispatch_quantize(runtime::Launch& launch, const Tensor& x, uint32_t scales,
@@ -52,10 +52,6 @@ void dispatch_quantize(runtime::Launch& launch, const Tensor& x, uint32_t scales
 void record_quantize(runtime::Launch& launch, const Tensor& x, const Tensor& scale,
                      const Tensor& offset, bool symmetric, const Packed& packed,
                      std::optional<int64_t> c4_columns = {});
-
-// Fills the contiguous [M, K] `result`.
-void launch_dequantize(const Tensor& codes, const Tensor& scale, const Tensor& offset,
-                       const Tensor& result);
 
 // `x` is either floating, or undefined with `packed_x` in its place.
 struct Linear {

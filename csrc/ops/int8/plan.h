@@ -75,9 +75,7 @@ inline LinearKernel plan_few_rows(const DeviceInfo& device, const LinearShape& s
                                     : std::clamp(std::bit_floor(shape.n / (narrow ? 256 : 128)), 8U,
                                                  narrow ? 16U : 64U);
   const bool large_groups = rows == 1 ? wanted == 8 && shape.k >= 8192 : wanted == 64;
-  const uint32_t threads = workgroup_size(device, tuned("int8.threads", few_cores      ? 32
-                                                                        : large_groups ? 512
-                                                                                       : 256));
+  const uint32_t threads = workgroup_size(device, few_cores ? 32 : large_groups ? 512 : 256);
   const bool large_weight =
       rows == 1 && int64_t{shape.n} * shape.k > 32 * kMiB && !device.tuning.few_registers;
   const uint32_t staged_vectors = round_up(ceil_div(shape.k, 16), 64);
@@ -86,11 +84,11 @@ inline LinearKernel plan_few_rows(const DeviceInfo& device, const LinearShape& s
                          rows * staged_vectors * 16 + 4 * kKiB <= device.max_shared_bytes;
   return linear::int8_linear_rows({.THREADS = threads,
                                    .TILE_M = rows,
-                                   .TILE_N = std::min(u32(tuned("int8.n", wanted)), threads / 2),
+                                   .TILE_N = std::min(u32(wanted), threads / 2),
                                    .OWN_SUMS = true,
-                                   .HELD = tuned("int8.held", few_cores      ? 1
-                                                              : large_weight ? 8
-                                                                             : 4),
+                                   .HELD = few_cores      ? 1
+                                           : large_weight ? 8
+                                                          : 4,
                                    .STAGED_VECTORS = quantizes ? staged_vectors : 0},
                                   variant);
 }
@@ -141,7 +139,7 @@ inline LinearKernel plan_linear(const DeviceInfo& device, const LinearShape& sha
   // An emulated dot product unpacks its operands into more registers.
   const bool small =
       device.tuning.slow_compiler || (device.tuning.few_registers && !device.quick_dot);
-  const int64_t span = tuned("int8.span", small && device.max_threads >= 256 ? 4 : 8);
+  const int64_t span = small && device.max_threads >= 256 ? 4 : 8;
   return linear::int8_linear_tiles({.THREADS = kPackRows * kPackRows / (span * span),
                                     .TILE_M = kPackRows,
                                     .TILE_N = kPackRows,

@@ -9,6 +9,7 @@
 
 #include "ops/autograd.h"
 #include "ops/checks.h"
+#include "ops/meanings.h"
 #include "ops/registration.h"
 #include "runtime/storage.h"
 
@@ -34,19 +35,20 @@ void mix_fours(float* to, const float* from, int64_t count, int64_t gap, float s
 }
 
 Tensor rotate_on_device(const Tensor& x, int64_t block_size) {
-  const bool ready = x.is_contiguous() && reinterpret_cast<uintptr_t>(x.const_data_ptr()) % 16 == 0;
-  const Tensor source = ready ? x : x.clone(at::MemoryFormat::Contiguous);
+  const Tensor source = aligned(x);
   Tensor result = at::empty(x.sizes(), x.options());
   const runtime::View from = runtime::read(source).coalesced();
   const runtime::View to = runtime::write(result).coalesced();
   runtime::Launch launch(x.device(), runtime::Overlap::WhenDisjoint);
   const uint32_t threads = workgroup_size(launch.device(), 128);
   const auto rotate_chunk = [&](runtime::Chunk chunk) {
+    const Address rows = launch.dense(from.narrow(0, chunk.first, chunk.count));
+    const Address rotated = launch.dense(to.narrow(0, chunk.first, chunk.count));
+    const uint64_t bytes = chunk.count * from.item_size;
+    launch.describe(Rotation{float_type(x), u32(block_size), {rows, bytes}, {rotated, bytes}});
     launch.dispatch(shaders::rotation::rotate_rows(
                         {.THREADS = threads, .TYPE = float_type(x), .ROTATION = block_size}),
-                    {.x = launch.dense(from.narrow(0, chunk.first, chunk.count)),
-                     .result = launch.dense(to.narrow(0, chunk.first, chunk.count)),
-                     .count = u32(chunk.count)},
+                    {.x = rows, .result = rotated, .count = u32(chunk.count)},
                     ceil_div(chunk.count * from.item_size, 16 * threads));
   };
   launch.for_chunks(x.numel(), {from, to}, rotate_chunk,

@@ -125,13 +125,13 @@ class Writer {
       p.cache_strides[3] = p.value_strides[3] = unit;
     }
 
-    const int64_t tokens_per_thread = tuned("kv_cache.tokens", sizes[1] == 1 ? 1 : 2);
+    const int64_t tokens_per_thread = sizes[1] == 1 ? 1 : 2;
     const int64_t threads = sizes[0] * ceil_div(sizes[1], tokens_per_thread) * sizes[2] * sizes[3];
     p.threads = u32(threads);
     p.tokens = u32(sizes[1]);
     p.heads = u32(sizes[2]);
     p.units = u32(sizes[3]);
-    const uint32_t group = workgroup_size(launch_.device(), tuned("kv_cache.threads", 128));
+    const uint32_t group = workgroup_size(launch_.device(), 128);
     const bool scattered = position_mode != shader::IN_ORDER;
     launch_.dispatch(
         shader::kv_cache_update({.THREADS = group,

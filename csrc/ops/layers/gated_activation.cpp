@@ -2,6 +2,7 @@
 #include "shaders/layers/gated_activation.comp"
 
 #include "ops/autograd.h"
+#include "ops/meanings.h"
 #include "ops/registration.h"
 #include "ops/rows.h"
 
@@ -43,7 +44,7 @@ void launch_gate(const Problem& problem, const Tensor& first, const Tensor& seco
   const int64_t vectors = ceil_div(width * gate.item_size, 16);
 
   runtime::Launch launch(first.device(), runtime::Overlap::WhenDisjoint);
-  const uint32_t threads = workgroup_size(launch.device(), tuned("gated.threads", 256));
+  const uint32_t threads = workgroup_size(launch.device(), 256);
   const auto gate_chunk = [&](runtime::Chunk chunk) {
     const shader::Parameters p{
         .gate = launch.rows(gate, chunk),
@@ -67,6 +68,26 @@ void launch_gate(const Problem& problem, const Tensor& first, const Tensor& seco
                     {.max_rows = kMaxDimension / vectors});
   launch.finish();
 }
+
+using Call = vulkan::Call<shader::Parameters, shader::Constants>;
+
+std::optional<Call> gate_and_rotation(Call gated, Rotation rotation, runtime::IsNeeded is_needed) {
+  auto& [kernel, p, groups] = gated;
+  const uint64_t row_bytes = p.width * item_bytes(kernel.TYPE);
+  const auto gate = range_of(p.gate, p.rows, row_bytes);
+  const auto up = range_of(p.up, p.rows, row_bytes);
+  if (kernel.BACKWARD || !kernel.WHOLE_VECTORS || kernel.ROTATION != 0 || !gate || !up ||
+      !rotation.can_follow(kernel.TYPE, {p.results[0], gate->bytes}, p.width, kernel.THREADS) ||
+      !avoids_or_equals(rotation.result, *gate) || !avoids_or_equals(rotation.result, *up)) {
+    return std::nullopt;
+  }
+  kernel.ROTATION = rotation.block;
+  p.results[1] = rotation.result.first;
+  if (!is_needed(rotation.x)) p.results[0] = 0;
+  return gated;
+}
+
+const runtime::FusionRule rule(gate_and_rotation);
 
 template <bool kMeta>
 Tensor activate(const Tensor& gate, const Tensor& up, std::string_view activation) {

@@ -117,7 +117,7 @@ void record(runtime::Launch& launch, const Rotation& rotation, const Tensor& inp
   const int64_t half = cos.sizes[3] / 2;
   const int64_t rest = x.sizes[3] - 2 * half;
   const int64_t head_threads = ceil_div(half * x.item_size, 16) + ceil_div(rest * x.item_size, 16);
-  const uint32_t threads = workgroup_size(launch.device(), tuned("rope.threads", 128));
+  const uint32_t threads = workgroup_size(launch.device(), 128);
 
   const auto rotate_chunk = [&](runtime::Chunk chunk) {
     const auto boxes_of = [&](const View& view) { return runtime::boxes(view, 3, chunk); };

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/loss/general.h"
 #include "ops/registration.h"
 
 namespace gpuops::ops::cross_entropy {
@@ -14,57 +13,12 @@ namespace {
 
 using Results = std::vector<Tensor>;  // the loss, lse and prediction
 
-Results results_of(const Outputs& outputs) {
-  return {outputs.loss, outputs.lse, outputs.prediction};
+Results solve(const Inputs& in, bool differentiated, std::optional<SinglePass> single_pass = {}) {
+  Outputs out = differentiated ? Outputs() : call_forward(in, single_pass);
+  const Tensor loss =
+      differentiated ? CrossEntropy::apply(in.logits, in.target, in, &out, single_pass) : out.loss;
+  return {loss, out.lse, out.prediction};
 }
-
-// The loss is the node's only output, since compiled autograd refuses any that has no gradient.
-template <class Node, class... Scale>
-Results differentiably(const Inputs& in, Scale... scale) {
-  Outputs outputs;
-  const Tensor loss = Node::apply(in.logits, in, &outputs, scale...);
-  return {loss, outputs.lse, outputs.prediction};
-}
-
-Results general(const Inputs& in, std::optional<double> grad_scale) {
-  Outputs outputs;
-  const Tensor loss = GeneralCrossEntropy::apply(in.logits, in.target, in, &outputs, grad_scale);
-  return {loss, outputs.lse, outputs.prediction};
-}
-
-// Forward leaves the gradient in the logits. Backward only scales it, if it must.
-struct SinglePassCrossEntropy : torch::autograd::Function<SinglePassCrossEntropy> {
-  static Tensor forward(AutogradContext* context, const Tensor& logits, const Inputs& in,
-                        Outputs* outputs, SinglePass scale) {
-    *outputs = call_single_pass(in, scale);
-    context->save_for_backward({logits.detach(), outputs->state});
-    context->saved_data["grad_scale"] = scale.grad_scale;
-    context->saved_data["guarded"] = scale.guarded;
-    context->saved_data["used"] = false;
-    context->set_materialize_grads(false);
-    return outputs->loss;
-  }
-
-  static variable_list backward(AutogradContext* context, variable_list grads) {
-    const Tensor& upstream = grads[0];
-    if (!upstream.defined()) return variable_list(4);
-    const variable_list saved = saved_for_only_backward(context);
-    const Tensor& state = saved[1];
-    const SinglePass scale{context->saved_data["grad_scale"].toOptional<double>(),
-                           context->saved_data["guarded"].toBool()};
-    if (!is_stored_for(upstream, state, scale)) {
-      launch_rescale(materialized(upstream), saved[0], state);
-    }
-    return {without_second_derivative(saved[0], upstream), Tensor(), Tensor(), Tensor()};
-  }
-
-  static bool is_stored_for(const Tensor& upstream, const Tensor& state, const SinglePass& scale) {
-    if (!scale.grad_scale) return false;
-    if (!scale.guarded) return is_known_to_equal(upstream, *scale.grad_scale);
-    return !upstream.is_privateuseone() &&
-           stored_scales(state).eq(upstream.reshape(-1)).all().item<bool>();
-  }
-};
 
 const at::TensorBase& base_of(const Tensor& tensor) {
   return tensor.is_view() ? tensor._base() : static_cast<const at::TensorBase&>(tensor);
@@ -89,16 +43,14 @@ bool producer_reads_logits(const Tensor& logits) {
   return std::ranges::any_of(kNodes, [&](std::string_view node) { return name.starts_with(node); });
 }
 
-Results safe(const Inputs& in) {
+Results safe(Inputs in) {
   check_inputs(in, false);
+  in.general = needs_general_kernel(in);
   const bool to_logits = needs_grad(op_name(false), in.logits);
-  const bool differentiated = needs_grad(op_name(false), in.target) || to_logits;
-  if (needs_general_kernel(in))
-    return differentiated ? general(in, std::nullopt) : results_of(call_general(in, std::nullopt));
-  return differentiated ? differentiably<CrossEntropy>(in) : results_of(call_forward(in));
+  return solve(in, needs_grad(op_name(false), in.target) || to_logits);
 }
 
-Results single_pass(const Inputs& in, std::optional<double> grad_scale) {
+Results single_pass(Inputs in, std::optional<double> grad_scale) {
   check_inputs(in, true);
   const Tensor& logits = in.logits;
   TORCH_CHECK(std::isnormal(static_cast<float>(grad_scale.value_or(1))),
@@ -112,13 +64,10 @@ Results single_pass(const Inputs& in, std::optional<double> grad_scale) {
               "requires grad, or a view of one; use fused_cross_entropy, or pass a clone");
   // The target's gradient needs the logits.
   if (needs_grad(op_name(true), in.target)) return safe(in);
-  const bool is_general = needs_general_kernel(in);
-  if (!differentiated) {
-    return results_of(is_general ? call_general(in, grad_scale.value_or(1))
-                                 : call_single_pass(in, {grad_scale.value_or(1)}));
-  }
+  in.general = needs_general_kernel(in);
+  if (!differentiated) return solve(in, false, SinglePass{grad_scale.value_or(1)});
   // The general kernel keeps no scale for each row, which a float16 gradient would need.
-  if (saved_tensor_hooks_active() || (is_general && logits.scalar_type() == at::kHalf))
+  if (saved_tensor_hooks_active() || (in.general && logits.scalar_type() == at::kHalf))
     return safe(in);
   if (producer_reads_logits(logits)) {
     // Its version check, if on, raises as for any overwrite. If off, it finds its values intact.
@@ -128,11 +77,10 @@ Results single_pass(const Inputs& in, std::optional<double> grad_scale) {
     logits.unsafeGetTensorImpl()->bump_version();
     return results;
   }
-  if (is_general) return general(in, grad_scale.value_or(1));
   // Only float16 is narrow enough to lose what a different upstream gradient would need.
-  return differentiably<SinglePassCrossEntropy>(in, logits.scalar_type() == at::kHalf
-                                                        ? SinglePass{grad_scale, true}
-                                                        : SinglePass{grad_scale.value_or(1)});
+  return solve(in, true,
+               logits.scalar_type() == at::kHalf ? SinglePass{grad_scale, true}
+                                                 : SinglePass{grad_scale.value_or(1)});
 }
 
 // Whether the target's shape fits logits whose classes are in dimension `d`.
@@ -185,8 +133,7 @@ Results single_pass_op(const Arguments& arguments) {
                      arguments["grad_scale"].toOptional<double>());
 }
 
-}  // namespace
-
+// In backward, whether the saved logits can take their gradient. If so, it marks them as changed.
 bool may_overwrite(AutogradContext* context, const Tensor& logits, const Tensor& upstream) {
   const bool may = context->saved_data["private"].toBool() && !is_traced(upstream) &&
                    !is_traced(logits) && !torch::autograd::get_current_graph_task_keep_graph() &&
@@ -197,6 +144,7 @@ bool may_overwrite(AutogradContext* context, const Tensor& logits, const Tensor&
   return may;
 }
 
+// Raises in a single pass's second backward. Only the node may hold the last saved tensor.
 variable_list saved_for_only_backward(AutogradContext* context) {
   TORCH_CHECK(!context->saved_data["used"].toBool(),
               "fused_cross_entropy_ allows one backward only, since that uses up the stored "
@@ -207,45 +155,86 @@ variable_list saved_for_only_backward(AutogradContext* context) {
   return saved;
 }
 
-bool is_known_to_equal(const Tensor& upstream, double scale) {
-  if (upstream.is_privateuseone()) return false;
-  const auto expected = static_cast<float>(scale);
+// False on the device, where comparing would take a wait. The kernel compares instead.
+bool is_stored_for(const Tensor& upstream, const Tensor& state, const SinglePass& scale) {
+  if (!scale.grad_scale || upstream.is_privateuseone()) return false;
+  if (scale.guarded) return stored_scales(state).eq(upstream.reshape(-1)).all().item<bool>();
+  const auto expected = static_cast<float>(*scale.grad_scale);
   return upstream.numel() == 1 ? upstream.item<float>() == expected
                                : upstream.eq(expected).all().item<bool>();
 }
 
-Tensor CrossEntropy::forward(AutogradContext* context, const Tensor& logits, const Inputs& in,
-                             Outputs* outputs) {
-  *outputs = call_forward(in);
-  const Transform transform = in.options.transform();
+Tensor rescaled(AutogradContext* context, const Tensor& upstream) {
+  const variable_list saved = saved_for_only_backward(context);
+  const Tensor& stored = saved.front();
+  const SinglePass scale{context->saved_data["grad_scale"].toOptional<double>(),
+                         context->saved_data["guarded"].toBool()};
+  if (stored.numel() == 0 || is_stored_for(upstream, saved.back(), scale)) return stored;
+  if (context->saved_data["general"].toBool()) {
+    launch_general_rescale(materialized(upstream), stored, scale.grad_scale.value_or(1));
+  } else {
+    launch_rescale(materialized(upstream), stored, saved.back());
+  }
+  return stored;
+}
+
+variable_list computed(AutogradContext* context, const Tensor& upstream,
+                       std::array<bool, 2> wanted) {
+  const variable_list saved = context->get_saved_variables();
+  Inputs in{.logits = saved[0],
+            .target = saved[1],
+            .weight = saved[2],
+            .options = Options::loaded(context->saved_data["options"]),
+            .general = context->saved_data["general"].toBool()};
+  const Outputs state{.state = saved[4], .denominator = saved[3]};
+  if (wanted[1] || !may_overwrite(context, in.logits, upstream))
+    return without_grad([&] { return call_backward(upstream, in, state, wanted); });
+  in.target = materialized(in.target);
+  in.weight = materialized(in.weight);
+  launch_gradients(materialized(upstream), in, state, in.logits, {});
+  return {in.logits};
+}
+
+}  // namespace
+
+Tensor CrossEntropy::forward(AutogradContext* context, const Tensor& logits, const Tensor& target,
+                             const Inputs& in, Outputs* outputs,
+                             std::optional<SinglePass> single_pass) {
+  *outputs = call_forward(in, single_pass);
+  const bool reads_target = !single_pass && in.general;
+  const bool reads_weight = reads_target || (!single_pass && in.options.label_smoothing > 0);
   // Saving a detached alias lets the caller's own tensor die, and shares its version counter.
-  context->save_for_backward(
-      {logits.detach(), outputs->state, transform.smoothed ? in.weight : Tensor()});
-  context->saved_data["smoothed"] = transform.smoothed;
-  context->saved_data["softcap"] = transform.softcap;
-  context->saved_data["logit_scale"] = transform.logit_scale;
-  context->saved_data["private"] = saves_privately(logits);
+  context->save_for_backward({logits.detach(), reads_target ? target.detach() : Tensor(),
+                              reads_weight ? in.weight : Tensor(), outputs->denominator,
+                              outputs->state});
+  auto& data = context->saved_data;
+  data["general"] = in.general;
+  data["to_logits"] = logits.requires_grad();
+  data["to_target"] = target.requires_grad();
+  if (single_pass) {
+    data["grad_scale"] = single_pass->grad_scale;
+    data["guarded"] = single_pass->guarded;
+    data["used"] = false;
+  } else {
+    data["options"] = in.options.saved();
+    data["private"] = saves_privately(logits);
+  }
   context->set_materialize_grads(false);
   return outputs->loss;
 }
 
 variable_list CrossEntropy::backward(AutogradContext* context, variable_list grads) {
   const Tensor& upstream = grads[0];
-  if (!upstream.defined()) return variable_list(3);
-  const variable_list saved = context->get_saved_variables();
-  const Tensor& logits = saved[0];
-  const Transform transform{context->saved_data["smoothed"].toBool(),
-                            context->saved_data["softcap"].toOptional<double>(),
-                            context->saved_data["logit_scale"].toDouble()};
-  Tensor gradient = logits;
-  if (may_overwrite(context, logits, upstream)) {
-    launch_gradient(materialized(upstream), logits, saved[1], materialized(saved[2]), transform,
-                    {});
-  } else {
-    const at::NoGradGuard no_grad;
-    gradient = call_backward(upstream, logits, saved[1], saved[2], transform);
+  variable_list results(5);
+  if (!upstream.defined()) return results;
+  auto& data = context->saved_data;
+  const std::array wanted{data["to_logits"].toBool(), data["to_target"].toBool()};
+  const variable_list found = data.count("used") > 0 ? variable_list{rescaled(context, upstream)}
+                                                     : computed(context, upstream, wanted);
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (wanted.at(i)) results[i] = without_second_derivative(found[i], upstream);
   }
-  return {without_second_derivative(gradient, upstream), Tensor(), Tensor()};
+  return results;
 }
 
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {

@@ -1,4 +1,4 @@
-// What the loss's autograd nodes and the device's F.cross_entropy share.
+// The loss's autograd node, which the device's F.cross_entropy uses too.
 #pragma once
 
 #include "ops/autograd.h"
@@ -6,17 +6,12 @@
 
 namespace gpuops::ops::cross_entropy {
 
-// In backward, whether the saved logits can take their gradient. If so, it marks them as changed.
-bool may_overwrite(AutogradContext* context, const Tensor& logits, const Tensor& upstream);
-// Raises in a single pass's second backward. Only the node may hold the last saved tensor.
-variable_list saved_for_only_backward(AutogradContext* context);
-// False on the device, where comparing would take a wait. The kernel compares instead.
-bool is_known_to_equal(const Tensor& upstream, double scale);
-
-// Forward only reads. Backward overwrites the logits if by then it alone can see them.
+// In a single pass, forward leaves the gradient in the logits, and backward only scales it if it
+// must. Otherwise forward only reads, and backward overwrites the logits if by then it alone can
+// see them. The loss is the only output, since compiled autograd refuses any that has no gradient.
 struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
-  static Tensor forward(AutogradContext* context, const Tensor& logits, const Inputs& in,
-                        Outputs* outputs);
+  static Tensor forward(AutogradContext* context, const Tensor& logits, const Tensor& target,
+                        const Inputs& in, Outputs* outputs, std::optional<SinglePass> single_pass);
   static variable_list backward(AutogradContext* context, variable_list grads);
 };
 

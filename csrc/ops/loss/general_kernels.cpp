@@ -2,8 +2,8 @@
 #include <ATen/TensorUtils.h>
 #include <ATen/ops/empty.h>
 
-#include "ops/loss/general.h"
 #include "ops/loss/general_plan.h"
+#include "ops/loss/op.h"
 #include "ops/memory/op.h"
 
 namespace gpuops::ops::cross_entropy {
@@ -189,45 +189,45 @@ class Sweep {
 
 }  // namespace
 
-void launch_general_loss(const Inputs& in, std::optional<double> grad_scale, const Tensor& loss,
-                         const GeneralState& state, const Tensor& stats) {
-  const int64_t rows = state.rows.size(0);
+void launch_general_loss(const Inputs& in, std::optional<double> grad_scale, const Outputs& out,
+                         const Tensor& stats) {
+  const int64_t rows = out.state.size(0);
   const bool reduced = in.options.reduction != "none";
   const bool mean = in.options.reduction == "mean";
   const bool has_indices = !in.target.is_floating_point();
   const bool counts_targets = has_indices && mean && !in.normalizer.defined();
   if (in.normalizer.defined()) {
-    state.denominator.copy_(in.normalizer.reshape({}));
+    out.denominator.copy_(in.normalizer.reshape({}));
   } else if (!counts_targets) {
-    state.denominator.fill_(mean ? rows : 1);
+    out.denominator.fill_(mean ? rows : 1);
   }
 
   Sweep sweep(in, grad_scale ? in.logits : Tensor(), {});
   Launch& launch = sweep.launch;
   general_shader::Problem& problem = sweep.problem;
-  const Address denominator = launch.dense(runtime::update(state.denominator));
+  const Address denominator = launch.dense(runtime::update(out.denominator));
   // CPU targets have been checked already.
   if (counts_targets || (has_indices && !in.target.is_cpu()))
     prepare_targets(launch, in, problem.weight, 0, denominator);
-  const Address result = launch.dense(runtime::write(loss));
+  const Address result = launch.dense(runtime::write(out.loss));
   problem.denominator = denominator;
   problem.losses = reduced ? launch.scratch(rows * 4) : result;
-  problem.state = launch.dense(runtime::write(state.rows));
+  problem.state = launch.dense(runtime::write(out.state));
   problem.stats = launch.dense(runtime::write(stats));
   sweep.kernel.LOSS = true;
   sweep.kernel.ARGMAX = in.stats;
-  sweep.kernel.HAS_STATE = state.rows.numel() > 0;
+  sweep.kernel.HAS_STATE = out.state.numel() > 0;
   sweep.record({}, grad_scale.value_or(1));
   if (reduced) sum(launch, problem.losses, rows, result, denominator);
   sweep.finish();
 }
 
-void launch_general_gradients(const Tensor& upstream, const Inputs& in, const GeneralState& state,
+void launch_general_gradients(const Tensor& upstream, const Inputs& in, const Outputs& saved,
                               const Tensor& gradient, const Tensor& target_gradient) {
   Sweep sweep(in, gradient, target_gradient);
-  sweep.problem.state = sweep.launch.dense(runtime::read(state.rows));
-  sweep.problem.denominator = sweep.launch.dense(runtime::read(state.denominator));
-  sweep.kernel.HAS_STATE = state.rows.numel() > 0;
+  sweep.problem.state = sweep.launch.dense(runtime::read(saved.state));
+  sweep.problem.denominator = sweep.launch.dense(runtime::read(saved.denominator));
+  sweep.kernel.HAS_STATE = saved.state.numel() > 0;
   sweep.record(upstream, 1);
   sweep.finish();
 }

@@ -26,11 +26,8 @@ inline auto plan_general(const DeviceInfo& device, const GeneralShape& shape) {
   // A thread that holds all of a pixel's classes meets no barrier.
   const bool alone = !cramped && !elaborate && !along_classes && steps <= (probabilities ? 12 : 24);
   const int64_t usual_held = cramped ? 2 : probabilities && !along_classes ? 4 : 8;
-  const int64_t most_held =
-      tuned("general_loss.held", alone ? steps : usual_held / (elaborate ? 2 : 1));
-  const int64_t threads = workgroup_size(device, tuned("general_loss.threads", tuning.few_cores ? 32
-                                                                               : alone ? 64
-                                                                                       : 256));
+  const int64_t most_held = alone ? steps : usual_held / (elaborate ? 2 : 1);
+  const int64_t threads = workgroup_size(device, tuning.few_cores ? 32 : alone ? 64 : 256);
   // Eight teams side by side read at least 64 bytes of each class.
   int64_t most_ways = along_classes ? threads : std::max<int64_t>(threads / 8, 1);
   if (tuning.few_cores && !along_classes) most_ways = steps > 4096 ? threads : 1;

@@ -3,14 +3,17 @@
 #include "ops/loss/op.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/full.h>
 
 #include <cmath>
 
 #include "interop/resident.h"
 #include "ops/checks.h"
+#include "ops/loss/general_plan.h"
 #include "ops/memory/op.h"
 #include "ops/registration.h"
+#include "ops/rows.h"
 
 namespace gpuops::ops::cross_entropy {
 namespace {
@@ -74,52 +77,96 @@ void check_targets_on_host(const Checker& check, const Inputs& in) {
   }
 }
 
+// Of what backward needs to know of each row. It needs no target.
+std::pair<c10::SymDimVector, at::ScalarType> state_layout(const Inputs& in) {
+  c10::SymInt rows = 1;
+  for (int64_t d = 0; d + 1 < in.logits.dim(); ++d) rows *= in.logits.sym_size(d);
+  if (!in.general) return {{rows, kStateWords}, at::kInt};
+  const bool has_state = in.logits.sym_size(-1) >= kLeastClassesWithState;
+  return {{rows, has_state ? general_shader::STATE_FLOATS : 0}, at::kFloat};
+}
+
+void compute(const Inputs& in, const std::optional<SinglePass>& single_pass, const Outputs& out) {
+  if (in.general && in.logits.numel() == 0) {
+    out.loss.fill_(in.options.reduction == "mean" && !in.normalizer.defined() ? NAN : 0);
+    out.lse.fill_(-INFINITY);
+    out.prediction.fill_(-1);
+    out.denominator.fill_(1);
+    return;
+  }
+  const Tensor stats =
+      in.stats ? at::empty({out.state.size(0), 2}, out.loss.options().dtype(at::kInt)) : Tensor();
+  if (in.general) {
+    launch_general_loss(in, single_pass ? single_pass->grad_scale : std::nullopt, out, stats);
+  } else {
+    launch_loss(in, single_pass, out.loss, out.state, stats);
+  }
+  if (in.stats) unpack_stats(stats, out.lse, out.prediction);
+}
+
 template <bool kMeta, bool kSinglePass>
 std::vector<Tensor> forward(const Arguments& arguments) {
   Inputs in = inputs_from(arguments);
-  std::optional<SinglePass> single_pass;
-  if (kSinglePass)
-    single_pass =
-        SinglePass{arguments["grad_scale"].toOptional<double>(), arguments["guarded"].toBool()};
   check_inputs(in, kSinglePass);
   const Checker check(op_name(kSinglePass), "logits", in.logits);
-  TORCH_CHECK(!in.target.is_floating_point(), check.op(), ": expected class numbers for a target");
+  TORCH_CHECK(in.general || !in.target.is_floating_point(), check.op(),
+              ": expected class numbers for a target");
   if (!kMeta) prepare(check, in, in.logits.size(-1));
-  const Outputs out = empty_outputs(in);
-  const at::TensorOptions words = in.logits.options().dtype(at::kInt);
-  const Tensor state = at::empty_symint({in.target.sym_numel(), kStateWords}, words);
-  if (kMeta) return {out.loss, state, out.lse, out.prediction};
+  Outputs out = empty_outputs(in);
+  const auto [state_sizes, state_type] = state_layout(in);
+  out.state = at::empty_symint(state_sizes, out.loss.options().dtype(state_type));
+  out.denominator = at::empty({in.general ? 1 : 0}, out.loss.options());
+  std::optional<SinglePass> single_pass;
+  if (!kMeta && kSinglePass) {
+    single_pass = {arguments["grad_scale"].toOptional<double>(), arguments["guarded"].toBool()};
+    check.writable("logits", in.logits);
+    check.disjoint("logits", in.logits, "weight", in.weight);
+    check.disjoint("logits", in.logits, "normalizer", in.normalizer);
+    if (in.general) check.disjoint("logits", in.logits, "target", in.target);
+  }
+  if (!kMeta) compute(in, single_pass, out);
+  return {out.loss, out.state, out.lse, out.prediction, out.denominator};
+}
 
-  if (single_pass) check_overwritable(check, in);
-  const Tensor stats = in.stats ? at::empty({in.target.numel(), 2}, words) : Tensor();
-  launch_loss(in, single_pass, out.loss, state, stats);
-  if (in.stats) unpack_stats(stats, out.lse, out.prediction);
-  return {out.loss, state, out.lse, out.prediction};
+// The general kernel keeps the logits' order in memory, and so needs no transposed copy.
+template <bool kMeta>
+Tensor gradient_like(const Tensor& logits, bool general) {
+  if (!general) return result_like<kMeta>(logits);
+  if (kMeta) return at::empty_like(logits);
+  const Tensor layout = at::empty_like(logits, logits.options().device(at::kMeta));
+  const Tensor flat = interop::empty_beside(logits, {logits.numel()}, logits.scalar_type());
+  flat.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes(), layout.strides());
+  return flat;
 }
 
 template <bool kMeta>
-Tensor backward_op(const Tensor& upstream, const Tensor& logits, const Tensor& state,
-                   const OptionalTensor& weight, bool smoothed, std::optional<double> softcap,
-                   double logit_scale) {
-  if (kMeta) return at::empty_symint(logits.sym_sizes(), logits.options());
-  const Checker check("fused_cross_entropy backward", "logits", logits);
-  const int64_t rows = c10::multiply_integers(logits.sizes().slice(0, logits.dim() - 1));
-  check.floating("logits", logits);
-  check.dtype("state", state, at::kInt);
-  check.shape("state", state, {rows, kStateWords});
+std::vector<Tensor> gradients(const Arguments& arguments) {
+  const Inputs in = inputs_from(arguments);
+  const Tensor upstream = arguments["upstream"].toTensor();
+  const Outputs saved{.state = arguments["state"].toTensor(),
+                      .denominator = arguments["denominator"].toTensor()};
+  const auto wanted = arguments["wanted"].to<std::array<bool, 2>>();
+  const Checker check("fused_cross_entropy backward", "logits", in.logits);
+  check.floating("logits", in.logits);
+  if (in.general) check_inputs(in, false);
+  if (in.weight.defined()) check.shape("weight", in.weight, {in.logits.sym_size(-1)});
   check.dtype("upstream", upstream, at::kFloat);
-  if (upstream.dim() > 0) {
-    check.shape("upstream", upstream, logits.sym_sizes().slice(0, logits.dim() - 1));
-  }
-  if (weight) check.shape("weight", *weight, {logits.size(-1)});
-  Tensor gradient = interop::empty_beside(logits, logits.sizes(), logits.scalar_type());
-  launch_gradient(upstream, logits, state, or_undefined(weight), {smoothed, softcap, logit_scale},
-                  gradient);
-  return gradient;
-}
+  if (upstream.dim() > 0)
+    check.shape("upstream", upstream, in.logits.sym_sizes().slice(0, in.logits.dim() - 1));
+  const auto [state_sizes, state_type] = state_layout(in);
+  check.dtype("state", saved.state, state_type);
+  check.shape("state", saved.state, state_sizes);
+  check.dtype("denominator", saved.denominator, at::kFloat);
+  check.shape("denominator", saved.denominator, {in.general ? 1 : 0});
 
-Outputs outputs_from(const std::vector<Tensor>& results) {
-  return {results[0], results[1], results[2], results[3]};
+  const Tensor gradient = wanted[0] ? gradient_like<kMeta>(in.logits, in.general) : Tensor();
+  // In ordinary memory, since autograd may cast it next.
+  const Tensor target_gradient = wanted[1] ? at::empty_like(in.logits, at::kFloat) : Tensor();
+  if (!kMeta) launch_gradients(upstream, in, saved, gradient, target_gradient);
+  const auto or_empty = [&](const Tensor& tensor) {
+    return tensor.defined() ? tensor : at::empty({0}, in.logits.options());
+  };
+  return {or_empty(gradient), or_empty(target_gradient)};
 }
 
 }  // namespace
@@ -157,13 +204,14 @@ Inputs inputs_from(const Arguments& given) {
                       .logit_scale = given.get("logit_scale", 1.0),
                       .group = {given.get<std::string>("group", ""), given.get<int64_t>("rank", 0),
                                 given.get<int64_t>("ranks", 1)}},
-          .stats = given.get("stats", false)};
+          .stats = given.get("stats", false),
+          .general = given.get("general", false)};
 }
 
 Arguments arguments_of(const Inputs& in) {
   const Options& options = in.options;
   return {{{"logits", in.logits},
-           {"target", in.target},
+           {"target", or_none(in.target)},
            {"weight", or_none(in.weight)},
            {"normalizer", or_none(in.normalizer)},
            {"ignore_index", options.ignore_index},
@@ -175,7 +223,8 @@ Arguments arguments_of(const Inputs& in) {
            {"group", options.group.name},
            {"rank", options.group.rank},
            {"ranks", options.group.size},
-           {"stats", in.stats}}};
+           {"stats", in.stats},
+           {"general", in.general}}};
 }
 
 Inputs without_gradients(Inputs in) {
@@ -197,10 +246,14 @@ c10::SymIntArrayRef row_sizes(const Inputs& in) {
   return in.target.sym_sizes().slice(0, in.target.dim() - (in.target.is_floating_point() ? 1 : 0));
 }
 
-void check_overwritable(const Checker& check, const Inputs& in) {
-  check.writable("logits", in.logits);
-  check.disjoint("logits", in.logits, "weight", in.weight);
-  check.disjoint("logits", in.logits, "normalizer", in.normalizer);
+bool needs_general_kernel(const Inputs& in) {
+  const Tensor& logits = in.logits;
+  if (in.target.is_floating_point()) return true;
+  return !in.options.group.exists() && logits.dim() >= 2 &&
+         TORCH_GUARD_OR_FALSE(logits.sym_stride(-1).sym_gt(1)) &&
+         TORCH_GUARD_OR_FALSE(logits.sym_stride(-2).sym_eq(1)) &&
+         TORCH_GUARD_OR_FALSE(logits.sym_size(-1).sym_gt(1)) &&
+         TORCH_GUARD_OR_FALSE(logits.sym_numel().sym_gt(0));
 }
 
 void check_loss_arguments(const Checker& check, const Inputs& in, c10::SymIntArrayRef rows,
@@ -268,36 +321,49 @@ Tensor stored_scales(const Tensor& state) {
   return state.view(at::kFloat).select(1, offsetof(shader::State, stored_scale) / 4);
 }
 
-Outputs call_forward(const Inputs& in) {
-  static const auto op = find_op("gpuops::_cross_entropy_forward");
-  return outputs_from(arguments_of(in).pass_to(op));
+Outputs call_forward(const Inputs& in, const std::optional<SinglePass>& single_pass) {
+  static const auto reading = find_op("gpuops::_cross_entropy_forward");
+  static const auto writing = find_op("gpuops::_cross_entropy_single_pass");
+  const auto [grad_scale, guarded] = single_pass.value_or(SinglePass());
+  const std::vector<Tensor> out = arguments_of(in).pass_to(
+      single_pass ? writing : reading, {{"grad_scale", grad_scale}, {"guarded", guarded}});
+  return {out[0], out[1], out[2], out[3], out[4]};
 }
 
-Outputs call_single_pass(const Inputs& in, const SinglePass& single_pass) {
-  static const auto op = find_op("gpuops::_cross_entropy_single_pass");
-  return outputs_from(arguments_of(in).pass_to(
-      op, {{"grad_scale", single_pass.grad_scale}, {"guarded", single_pass.guarded}}));
+std::vector<Tensor> call_backward(const Tensor& upstream, const Inputs& in, const Outputs& saved,
+                                  std::array<bool, 2> wanted) {
+  static const auto op = find_op("gpuops::_cross_entropy_backward");
+  return arguments_of(in).pass_to(op, {{"upstream", upstream},
+                                       {"state", saved.state},
+                                       {"denominator", saved.denominator},
+                                       {"wanted", wanted}});
 }
 
-Tensor call_backward(const Tensor& upstream, const Tensor& logits, const Tensor& state,
-                     const Tensor& weight, const Transform& transform) {
-  static const auto op = find_op<decltype(backward_op<false>)>("gpuops::_cross_entropy_backward");
-  return op.call(upstream, logits, state, or_none(weight), transform.smoothed, transform.softcap,
-                 transform.logit_scale);
+void launch_gradients(const Tensor& upstream, const Inputs& in, const Outputs& saved,
+                      const Tensor& gradient, const Tensor& target_gradient) {
+  if (in.logits.numel() == 0) return;
+  if (in.general) {
+    launch_general_gradients(upstream, in, saved, gradient, target_gradient);
+  } else if (gradient.defined()) {
+    launch_gradient(upstream, in.logits, saved.state, in.weight, in.options.transform(),
+                    gradient.is_same(in.logits) ? Tensor() : gradient);
+  }
 }
 
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
-  const std::string rest = "Tensor target, Tensor? weight=None, *, " + kOptionsSchema;
-  m.def(schema("_cross_entropy_forward(Tensor logits, ", rest, kPrivateSchema,
-               ") -> (Tensor, Tensor, Tensor, Tensor)"));
-  m.def(schema("_cross_entropy_single_pass(Tensor(a!) logits, ", rest, ", float? grad_scale=None",
-               kPrivateSchema, ", bool guarded=False) -> (Tensor, Tensor, Tensor, Tensor)"));
+  const std::string rest = " target, Tensor? weight=None, *, " + kOptionsSchema + kPrivateSchema +
+                           ", bool general=False";
+  const char* results = ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
+  m.def(schema("_cross_entropy_forward(Tensor logits, Tensor", rest, results));
+  m.def(schema("_cross_entropy_single_pass(Tensor(a!) logits, Tensor", rest,
+               ", float? grad_scale=None, bool guarded=False", results));
   m.def(
-      "_cross_entropy_backward(Tensor upstream, Tensor logits, Tensor state, Tensor? weight, "
-      "bool smoothed, float? softcap, float logit_scale) -> Tensor");
+      schema("_cross_entropy_backward(Tensor upstream, Tensor state, Tensor denominator, "
+             "bool[2] wanted, Tensor logits, Tensor?",
+             rest, ") -> (Tensor, Tensor)"));
   implement<&forward<false, false>, &forward<true, false>>(m, "_cross_entropy_forward");
   implement<&forward<false, true>, &forward<true, true>>(m, "_cross_entropy_single_pass");
-  implement<&backward_op<false>, &backward_op<true>>(m, "_cross_entropy_backward");
+  implement<&gradients<false>, &gradients<true>>(m, "_cross_entropy_backward");
   m.impl("_cross_entropy_single_pass", c10::DispatchKey::ADInplaceOrView, bump_versions());
 }
 

@@ -48,6 +48,7 @@ struct Inputs {
   Tensor normalizer;
   Options options;
   bool stats;
+  bool general;      // see needs_general_kernel
   ClassSlice slice;  // set by `prepare`
 };
 
@@ -64,6 +65,7 @@ struct Outputs {
   Tensor state;
   Tensor lse;  // these two are empty unless `stats` was asked for
   Tensor prediction;
+  Tensor denominator;  // only the general kernel keeps it apart from the state
 };
 
 // op.cpp: checks, and the private ops that tracing sees.
@@ -75,25 +77,28 @@ Arguments arguments_of(const Inputs& inputs);
 // Detaches the weight and the normalizer, and makes the latter float32.
 Inputs without_gradients(Inputs inputs);
 void check_inputs(const Inputs& inputs, bool single_pass);
+// For probabilities, and for logits whose classes lie apart in memory.
+bool needs_general_kernel(const Inputs& inputs);
 // The shape of an unreduced loss.
 c10::SymIntArrayRef row_sizes(const Inputs& inputs);
-// For the single pass, on real tensors.
-void check_overwritable(const Checker& check, const Inputs& inputs);
 // All of `inputs` but the logits.
 void check_loss_arguments(const Checker& check, const Inputs& inputs, c10::SymIntArrayRef rows,
                           const c10::SymInt& classes);
 // Readies real inputs for the kernels: sets `slice` from this rank's `classes`, checks CPU targets
 // against it, and takes a CPU normalizer's value to the device.
 void prepare(const Checker& check, Inputs& inputs, int64_t classes);
-// Without the state.
+// Without the state and the denominator.
 Outputs empty_outputs(const Inputs& inputs);
 void unpack_stats(const Tensor& stats, const Tensor& lse, const Tensor& prediction);
 // The scale that the single pass applied to each row.
 Tensor stored_scales(const Tensor& state);
-Outputs call_forward(const Inputs& inputs);
-Outputs call_single_pass(const Inputs& inputs, const SinglePass& single_pass);
-Tensor call_backward(const Tensor& upstream, const Tensor& logits, const Tensor& state,
-                     const Tensor& weight, const Transform& transform);
+Outputs call_forward(const Inputs& inputs, const std::optional<SinglePass>& single_pass = {});
+// The gradients of the logits and of the target, as far as they are wanted.
+std::vector<Tensor> call_backward(const Tensor& upstream, const Inputs& inputs,
+                                  const Outputs& saved, std::array<bool, 2> wanted);
+// The same on real tensors. `gradient` may be the logits, and either may be undefined.
+void launch_gradients(const Tensor& upstream, const Inputs& inputs, const Outputs& saved,
+                      const Tensor& gradient, const Tensor& target_gradient);
 
 // kernels.cpp: the launches, on real and checked tensors.
 
@@ -114,5 +119,14 @@ void launch_gradient(const Tensor& upstream, const Tensor& logits, const Tensor&
                      const Tensor& weight, const Transform& transform, const Tensor& gradient);
 // Turns the gradient that the single pass stored into the one for `upstream`.
 void launch_rescale(const Tensor& upstream, const Tensor& stored, const Tensor& state);
+
+// general_kernels.cpp: the same for the general kernel, with at least one logit.
+
+// With a `grad_scale`, it leaves the gradient times that in the logits.
+void launch_general_loss(const Inputs& in, std::optional<double> grad_scale, const Outputs& out,
+                         const Tensor& stats);
+void launch_general_gradients(const Tensor& upstream, const Inputs& in, const Outputs& saved,
+                              const Tensor& gradient, const Tensor& target_gradient);
+void launch_general_rescale(const Tensor& upstream, const Tensor& stored, double grad_scale);
 
 }  // namespace gpuops::ops::cross_entropy

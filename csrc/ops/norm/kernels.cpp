@@ -1,104 +1,119 @@
-// Records the kernels that normalize rows.
-#include <ATen/ops/empty.h>
-
-#include "device/registration.h"
-#include "ops/checks.h"
+// Records the norms' kernels, and joins them with their neighbours in a graph.
+#include "ops/meanings.h"
 #include "ops/norm/op.h"
+#include "ops/norm/plan.h"
+#include "ops/rows.h"
 
 namespace gpuops::ops::norm {
 namespace {
 
-// Kernels take whole, aligned vectors of contiguous tensors.
-Tensor aligned(const Tensor& tensor) {
-  const bool ready =
-      !tensor.defined() ||
-      (tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0);
-  return ready ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+using Call = vulkan::Call<shader::Parameters, shader::Constants>;
+
+// Its input, if it is a forward call that holds its rows in registers and writes nothing else.
+std::optional<Range> joinable_input(const Call& norm) {
+  const auto& [kernel, p, groups] = norm;
+  if (kernel.BACKWARD || kernel.SAVED || kernel.WIDE || !kernel.WHOLE_VECTORS || kernel.ROTATION)
+    return std::nullopt;
+  return range_of(p.x, p.rows, p.width * item_bytes(kernel.TYPE));
 }
 
-Problem prepared(Problem problem) {
-  device::decline_if(problem.length > kMaxDimension ||
-                     problem.values.numel() / problem.length > kMaxDimension);
-  for (Tensor* tensor : {&problem.values, &problem.gradient, &problem.weight, &problem.bias,
-                         &problem.means, &problem.scales}) {
-    *tensor = aligned(*tensor);
+Range weight_of(const Call& norm) {
+  return {norm.p.weight, static_cast<uint64_t>(norm.p.width * item_bytes(norm.kernel.WEIGHT_TYPE))};
+}
+
+std::optional<Call> sum_and_norm(Sum sum, Call norm, runtime::IsNeeded /*is_needed*/) {
+  auto& [kernel, p, groups] = norm;
+  const Range result{p.result, sum.result.bytes};
+  if (joinable_input(norm) != sum.result || kernel.TYPE != sum.type ||
+      !avoids_or_equals(result, sum.a) || !avoids_or_equals(result, sum.b) ||
+      !sum.result.avoids(weight_of(norm))) {
+    return std::nullopt;
   }
-  return problem;
+  kernel.ADDS = true;
+  p.extras[shader::SUM] = sum.result.first;
+  p.upstream = p.x;
+  p.x.address = sum.a.first;
+  p.upstream.address = sum.b.first;
+  return norm;
 }
 
-shader::Parameters bind(runtime::Launch& launch, const Problem& problem, const Tensor& result) {
-  return {.values = launch.dense(runtime::read(problem.values)),
-          .gradient = launch.dense(runtime::read(problem.gradient)),
-          .result = launch.dense(runtime::write(result)),
-          .weight = launch.dense(runtime::read(problem.weight)),
-          .bias = launch.dense(runtime::read(problem.bias)),
-          .means = launch.dense(runtime::read(problem.means)),
-          .scales = launch.dense(runtime::read(problem.scales)),
-          .rows = u32(problem.values.numel() / problem.length),
-          .width = u32(problem.length),
-          .epsilon = static_cast<float>(problem.epsilon)};
+std::optional<Call> norm_and_rotation(Call norm, Rotation rotation, runtime::IsNeeded is_needed) {
+  auto& [kernel, p, groups] = norm;
+  const auto x = joinable_input(norm);
+  const auto spares = [&](Address rows) {
+    return avoids_or_equals(rotation.result, {rows, rotation.x.bytes});
+  };
+  if (!x || !rotation.can_follow(kernel.TYPE, {p.result, x->bytes}, p.width, kernel.LANES) ||
+      !spares(x->first) || !rotation.result.avoids(weight_of(norm)) ||
+      (kernel.ADDS && !(spares(p.upstream.address) && spares(p.extras[shader::SUM])))) {
+    return std::nullopt;
+  }
+  kernel.ROTATION = rotation.block;
+  p.extras[shader::ROTATED] = rotation.result.first;
+  if (!is_needed(rotation.x)) p.result = 0;
+  return norm;
 }
+
+const std::array rules{runtime::FusionRule(sum_and_norm), runtime::FusionRule(norm_and_rotation)};
 
 }  // namespace
 
-Tensor normalize_rows(const Problem& given, at::ScalarType type) {
-  Tensor result = at::empty(given.values.sizes(), given.values.options().dtype(type));
-  if (result.numel() == 0) return result;
-  const Problem problem = prepared(given);
-  const int64_t items = type == at::kFloat || problem.values.dtype() == at::kFloat ? 4 : 8;
-  const int64_t vectors = ceil_div(problem.length, items);
+void launch_norm(const Problem& problem, const Tensor& result, at::TensorList gradients) {
+  const int64_t width = problem.x.size(-1);
+  const int64_t rows = problem.x.numel() / width;
+  const bool backward = problem.upstream.defined();
+  const runtime::View x = read_rows(problem.x);
+  const runtime::View upstream = read_rows(problem.upstream);
+  const runtime::View out = write_rows(result, width);
 
-  runtime::Launch launch(result.device());
-  const DeviceInfo& device = launch.device();
-  // Lavapipe ends a thread's loops after 65,535 steps in all.
-  const uint32_t threads = workgroup_size(device, tuned("norm.threads", 256));
-  device::decline_if(device.tuning.short_loops && vectors > int64_t{16384} * threads);
-  shader::Parameters parameters = bind(launch, problem, result);
-  // A thread keeps this many vectors in its registers.
-  const int64_t batch = tuned("norm.batch", device.tuning.few_registers ? 1 : 4);
-  const int64_t each = device.tuning.few_cores ? 64 : parameters.rows < 1024 ? 1 : batch;
-  parameters.lanes = std::bit_ceil(u32(std::min<int64_t>(
-      std::max(ceil_div(vectors, each), std::min<int64_t>(vectors, 8)), threads)));
-  // A norm's width belongs to the model, but a softmax's may change with every call.
-  const bool whole = problem.op >= shader::LAYER_NORM && problem.length % items == 0;
-  auto kernel = shader::normalize_rows(
-      {.THREADS = threads,
-       .TYPE = float_type(result),
-       .OP = problem.op,
-       .INPUT = float_type(problem.values),
-       .BACKWARD = problem.gradient.defined(),
-       .WEIGHT = float_type(problem.weight),
-       .BIAS = float_type(problem.bias),
-       .WHOLE_VECTORS = whole,
-       .QUADS = items / 4,
-       .BATCH = batch,
-       .SHUFFLED = device.features.full_subgroups ? device.subgroup_size : 1});
-  kernel.full_subgroups = device.features.full_subgroups;
-  launch.dispatch(kernel, parameters, ceil_div(parameters.rows, threads / parameters.lanes));
-  launch.finish();
-  return result;
-}
-
-Tensor weight_gradients(const Problem& given) {
-  const int64_t rows = given.length == 0 ? 0 : given.values.numel() / given.length;
-  // Enough threads to fill a GPU, with sums short enough to stay accurate.
-  const int64_t span = std::clamp<int64_t>(round_up(given.values.numel() >> 18, 4), 16, 1024);
-  const int64_t parts = ceil_div(rows, span);
-  const Tensor partial =
-      at::empty({parts, 2, given.length}, given.values.options().dtype(at::kFloat));
-  if (parts > 0) {
-    const Problem problem = prepared(given);
-    runtime::Launch launch(partial.device());
-    const uint32_t threads = workgroup_size(launch.device(), 128);
-    shader::Parameters parameters = bind(launch, problem, partial);
-    parameters.lanes = u32(span);
-    launch.dispatch(
-        shader::norm_weight_gradients(
-            {.THREADS = threads, .OP = problem.op, .INPUT = float_type(problem.values)}),
-        parameters, parts * ceil_div(problem.length, threads));
-    launch.finish();
+  runtime::Launch launch(result.device(), runtime::Overlap::WhenDisjoint);
+  auto [kernel, turns, bundle_rows] = plan(
+      launch.device(),
+      {float_type(result), rows, width, problem.means.defined(), backward, std::ssize(gradients)});
+  kernel.WEIGHT_TYPE = float_type(problem.weight);
+  kernel.BIAS_TYPE = float_type(problem.bias);
+  kernel.SAVED = problem.scales.defined();
+  const int64_t bundles = ceil_div(rows, bundle_rows);
+  const int64_t line_bytes = round_up(width, 8) * 4;
+  const int64_t part_bytes = std::ssize(gradients) * line_bytes;
+  const auto statistic = [&](const Tensor& tensor) {
+    return launch.dense(backward ? runtime::read(tensor) : runtime::write(tensor));
+  };
+  const Address means = statistic(problem.means);
+  const Address scales = statistic(problem.scales);
+  const Address weight = launch.dense(runtime::read(problem.weight));
+  const Address bias = launch.dense(runtime::read(problem.bias));
+  const Address parts = gradients.empty() ? 0 : launch.scratch(bundles * part_bytes);
+  const auto normalize_chunk = [&](runtime::Chunk chunk) {
+    const shader::Parameters p{
+        .x = launch.rows(x, chunk),
+        .upstream = backward ? launch.rows(upstream, chunk) : runtime::Rows{},
+        .weight = weight,
+        .result = launch.rows(out, chunk).address,
+        .extras = {means + 4 * chunk.first, scales + 4 * chunk.first,
+                   backward ? parts + chunk.first / bundle_rows * part_bytes : bias},
+        .rows = u32(chunk.count),
+        .width = u32(width),
+        .turns = u32(turns),
+        .epsilon = static_cast<float>(problem.eps),
+        .weight_offset = static_cast<float>(problem.weight.defined() ? problem.weight_offset : 1)};
+    kernel.WHOLE_VECTORS = has_whole_vectors(p.x) && has_whole_vectors(p.upstream) &&
+                           (weight | bias | p.result | width * x.item_size) % 16 == 0;
+    launch.dispatch(kernel, p, ceil_div(chunk.count, bundle_rows));
+  };
+  launch.for_chunks(rows, {x, upstream, out}, normalize_chunk, {.multiple = bundle_rows});
+  for (int64_t i = 0; i < std::ssize(gradients); ++i) {
+    launch.dispatch(shader::norm_sum({.THREADS = workgroup_size(launch.device(), 256),
+                                      .TYPE = float_type(gradients[i]),
+                                      .GRADIENTS = gradients.size()}),
+                    {.parts = parts + i * line_bytes,
+                     .result = launch.dense(runtime::write(gradients[i])),
+                     .count = u32(bundles),
+                     .width = u32(width)},
+                    ceil_div(width, int64_t{4} * shader::SUM_QUADS),
+                    i == 0 ? runtime::Order::AfterEarlier : runtime::Order::Independent);
   }
-  return partial.sum(0);
+  launch.finish();
 }
 
 }  // namespace gpuops::ops::norm

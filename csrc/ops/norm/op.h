@@ -1,30 +1,24 @@
-// Softmax and norms of rows on the device.
+// The one kernel behind rms_norm and torch's layer and RMS norms. See shaders/norm/norm.glsl.
 #pragma once
 
 #include "ops/common.h"
-#include "shaders/norm/parameters.h"
 
 namespace gpuops::ops::norm {
 
-namespace shader = shaders::norm;
-
-// Rows are the last `length` elements of `values`. Tensors that the op does not use are undefined.
-// See shaders/norm/parameters.h.
+// Rows are the last dimension of `x`. Tensors that a call does not have are undefined.
 struct Problem {
-  uint32_t op;
-  int64_t length;
-  Tensor values;
-  Tensor gradient;  // only for backward
+  Tensor x;
   Tensor weight;
-  Tensor bias;
-  Tensor means;
-  Tensor scales;
-  double epsilon = 0;
+  double eps = 0;
+  double weight_offset = 0;
+  Tensor upstream;  // only for backward
+  Tensor bias;      // only for forward
+  Tensor scales;    // float32, one for each row: forward writes them, and backward reads them
+  Tensor means;     // likewise, and they make it a layer norm
 };
 
-// The result, or the gradient of the input: contiguous, with the shape of `values`.
-Tensor normalize_rows(const Problem& problem, at::ScalarType type);
-// The gradients of the weight and the bias, as float32 [2, length].
-Tensor weight_gradients(const Problem& problem);
+// `result` is contiguous and not empty. In backward it is the gradient of `x`, and `gradients` are
+// none, the weight's, or that and the bias's.
+void launch_norm(const Problem& problem, const Tensor& result, at::TensorList gradients = {});
 
 }  // namespace gpuops::ops::norm

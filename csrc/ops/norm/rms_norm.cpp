@@ -1,24 +1,14 @@
 // rms_norm and its gradients.
 #include "ops/autograd.h"
-#include "ops/norm/plan.h"
+#include "ops/norm/op.h"
 #include "ops/registration.h"
 #include "ops/rows.h"
-#include "vulkan/device/speed.h"
 
 namespace gpuops::ops::norm {
 namespace {
 
 constexpr const char* kOp = "rms_norm";
-// Each slice of a wide row reads all of it.
 constexpr int64_t kWidest = int64_t{1} << 20;
-
-struct Problem {
-  Tensor x;
-  Tensor weight;
-  double eps;
-  double weight_offset;
-  Tensor upstream;  // only for backward
-};
 
 void check(const Problem& problem) {
   const Checker check(kOp, "x", problem.x);
@@ -38,60 +28,12 @@ void check(const Problem& problem) {
   check.shape("upstream", problem.upstream, problem.x.sym_sizes());
 }
 
-// `weight_gradient` may be undefined.
-void launch_norm(const Problem& problem, const Tensor& result, const Tensor& weight_gradient) {
-  const int64_t width = problem.x.size(-1);
-  const int64_t rows = problem.x.numel() / width;
-  const bool backward = problem.upstream.defined();
-  const runtime::View x = read_rows(problem.x);
-  const runtime::View upstream = read_rows(problem.upstream);
-  const runtime::View out = write_rows(result, width);
-
-  runtime::Launch launch(result.device(), runtime::Overlap::WhenDisjoint);
-  NormPlan plan = plan_norm(launch.device(),
-                            {float_type(result), rows, width, backward, weight_gradient.defined()});
-  plan.kernel.WEIGHT_TYPE = float_type(problem.weight);
-  const int64_t bundles = ceil_div(rows, plan.bundle_rows);
-  const int64_t part_bytes = round_up(width, 8) * 4;
-  const Address parts = weight_gradient.defined() ? launch.scratch(bundles * part_bytes) : 0;
-  const Address weight = launch.dense(runtime::read(problem.weight));
-  const auto normalize_chunk = [&](runtime::Chunk chunk) {
-    const norm_shader::Parameters p{
-        .x = launch.rows(x, chunk),
-        .upstream = backward ? launch.rows(upstream, chunk) : runtime::Rows{},
-        .weight = weight,
-        .result = launch.rows(out, chunk).address,
-        .parts = parts + chunk.first / plan.bundle_rows * part_bytes,
-        .rows = u32(chunk.count),
-        .width = u32(width),
-        .turns = u32(plan.turns),
-        .epsilon = static_cast<float>(problem.eps),
-        .weight_offset = static_cast<float>(problem.weight_offset)};
-    plan.kernel.WHOLE_VECTORS = has_whole_vectors(p.x) && has_whole_vectors(p.upstream) &&
-                                (p.weight | p.result | width * x.item_size) % 16 == 0;
-    launch.dispatch(plan.kernel, p, ceil_div(chunk.count, plan.bundle_rows) * plan.kernel.SLICES);
-  };
-  const auto reads = static_cast<double>(x.bytes() + upstream.bytes()) * plan.kernel.SLICES;
-  launch.for_chunks(rows, {x, upstream, out}, normalize_chunk,
-                    {.multiple = plan.bundle_rows, .flops = reads * vulkan::kFlopsPerByte});
-  if (weight_gradient.defined()) {
-    launch.dispatch(norm_shader::rms_norm_sum({.THREADS = workgroup_size(launch.device(), 256),
-                                               .TYPE = float_type(weight_gradient)}),
-                    {.parts = parts,
-                     .result = launch.dense(runtime::write(weight_gradient)),
-                     .count = u32(bundles),
-                     .width = u32(width)},
-                    ceil_div(width, int64_t{4} * norm_shader::SUM_QUADS));
-  }
-  launch.finish();
-}
-
 template <bool kMeta>
 Tensor normalize(const Tensor& x, const Tensor& weight, double eps, double weight_offset) {
   const Problem problem{x, weight, eps, weight_offset};
   check(problem);
   Tensor result = result_like<kMeta>(x);
-  if (!kMeta && x.numel() > 0) launch_norm(problem, result, {});
+  if (!kMeta && x.numel() > 0) launch_norm(problem, result);
   return result;
 }
 
@@ -107,7 +49,7 @@ std::tuple<Tensor, Tensor> gradients(const Tensor& upstream, const Tensor& x, co
       at::empty_symint({to_weight ? x.sym_size(-1) : c10::SymInt(0)}, weight.options());
   if (kMeta) return {of_x, of_weight};
   if (x.numel() == 0) return {of_x, of_weight.zero_()};
-  launch_norm(problem, of_x, to_weight ? of_weight : Tensor());
+  launch_norm(problem, of_x, at::TensorList(&of_weight, to_weight ? 1 : 0));
   return {of_x, of_weight};
 }
 

@@ -42,7 +42,7 @@ void simplify(Product& product) {
     }
     product.addend->sizes = product.result.sizes;
   }
-  if (product.grouping != shader::UNGROUPED) return;
+  if (product.grouping != shader::UNGROUPED || product.packed) return;
 
   const bool shares_b = product.b.sizes[kBatch] > 1 && product.b.strides[kBatch] == 0;
   if (shares_b && rows_run_on(product.a) && rows_run_on(product.result) &&
@@ -85,7 +85,13 @@ Bound bound_at(const runtime::Strided& place, const Matrices& matrices) {
   return bound;
 }
 
-Bound bind(runtime::Launch& launch, const Matrices& matrices) {
+Bound bind(runtime::Launch& launch, Matrices matrices, bool may_copy) {
+  if (may_copy) {
+    for (const size_t d : {kBatch, kRow}) {
+      if (matrices.strides[d] == 0) matrices.sizes[d] = 1;
+    }
+    return bound_at(launch.strided(matrices), matrices);
+  }
   const auto place = launch.in_place(matrices);
   TORCH_CHECK(place, "gpuops: ", launch.device().name, " cannot address a matrix of ",
               matrices.bytes(),
@@ -93,17 +99,12 @@ Bound bind(runtime::Launch& launch, const Matrices& matrices) {
   return bound_at(*place, matrices);
 }
 
-// An operand as [batch, side, k].
-Bound bind_operand(runtime::Launch& launch, Matrices operand) {
-  if (operand.strides[kColumn] == 1 || operand.sizes[kColumn] == 1 ||
-      !is_along_k(operand, kColumn)) {
-    return bind(launch, operand);
-  }
-  for (const size_t d : {kBatch, kRow}) {
-    if (operand.strides[d] == 0) operand.sizes[d] = 1;
-  }
-  operand.layout = Layout::Dense;
-  return bound_at(launch.strided(operand), operand);
+// An operand as [batch, side, k]. The `a` of a packed weight must run along k.
+Bound bind_operand(runtime::Launch& launch, Matrices operand, bool packed) {
+  const bool has_lines = operand.strides[kColumn] == 1 || operand.sizes[kColumn] == 1 ||
+                         (!packed && !is_along_k(operand, kColumn));
+  if (!has_lines) operand.layout = Layout::Dense;
+  return bind(launch, operand, packed || !has_lines);
 }
 
 Shape shape_of(const Product& product) {
@@ -111,11 +112,13 @@ Shape shape_of(const Product& product) {
           .m = product.result.sizes[kRow],
           .n = product.result.sizes[kColumn],
           .k = product.a.sizes[kColumn],
-          .a_along_k = is_along_k(product.a, kColumn),
-          .b_along_k = is_along_k(product.b, kRow),
+          .a_along_k = product.packed || is_along_k(product.a, kColumn),
+          .b_along_k = product.packed ? product.packed->transposed : is_along_k(product.b, kRow),
           .batched = product.batched,
           .batches = std::max(product.result.sizes[kBatch], product.b.sizes[kBatch]),
-          .grouping = product.grouping};
+          .grouping = product.grouping,
+          .packing =
+              product.packed && product.a.numel() > 0 ? product.packed->weight.packing : Packing()};
 }
 
 class Recorder {
@@ -125,16 +128,19 @@ class Recorder {
         shape_(shape_of(product)),
         // One plan for the whole product, so that its bits do not depend on how it is cut.
         plan_(plan(launch.device(), shape_)),
-        result_(bind(launch, product.result)) {
+        result_(bind(launch, product.result, product.packed.has_value())) {
     // Lavapipe may load from an address that no thread uses, so each is a valid one.
     const Bound unused{.address = result_.address};
-    const bool empty = product.a.numel() == 0 || product.b.numel() == 0;
-    a_ = empty ? unused : bind_operand(launch, product.a);
-    b_ = empty ? unused : bind_operand(launch, transposed(product.b));
-    addend_ = product.addend ? bind(launch, *product.addend) : unused;
+    const bool packed = product.packed.has_value();
+    const bool empty = product.a.numel() == 0 || (!packed && product.b.numel() == 0);
+    a_ = empty ? unused : bind_operand(launch, product.a, packed);
+    b_ = empty || packed ? unused : bind_operand(launch, transposed(product.b), false);
+    addend_ = product.addend ? bind(launch, *product.addend, packed) : unused;
     const bool grouped = product.grouping != shader::UNGROUPED;
-    whole_ = {.offsets = grouped ? launch.dense(product.offsets) : 0,
-              .fault = grouped ? launch.fault_slot(kOffsetFault) : 0,
+    whole_ = {.grouping = grouped
+                              ? launch.constants(shader::Grouping{launch.dense(product.offsets),
+                                                                  launch.fault_slot(kOffsetFault)})
+                              : 0,
               .a_batch = u32(a_.strides[kBatch]),
               .a_line = u32(a_.strides[shape_.a_along_k ? kRow : kColumn]),
               .b_batch = u32(b_.strides[kBatch]),
@@ -146,15 +152,20 @@ class Recorder {
               .addend_row = u32(addend_.strides[kRow]),
               .addend_column = u32(addend_.strides[kColumn]),
               .k = u32(shape_.k),
-              .splits = u32(plan_.splits),
               .split_k = u32(plan_.split_k),
               .options = (result_.item_size == 4 ? shader::FLOAT_RESULT : 0) |
                          (product.addend ? shader::ADDEND : 0) |
                          (addend_.item_size == 4 ? shader::FLOAT_ADDEND : 0),
               .alpha = empty ? 1 : product.alpha,
               .beta = product.beta};
+    if (shape_.is_packed()) {
+      const Weight weight = product.packed->weight.bind(launch);
+      b_.address = weight.codes;
+      std::ranges::copy(weight.terms, whole_.b_terms);
+      whole_.b_line = weight.columns;
+    }
     // In a batched or grouped product, the layout would change with the lengths.
-    if (!product.batched && !grouped && !empty && !shape_.has_few_rows())
+    if (!product.batched && !grouped && !empty && (packed || !shape_.has_few_rows()))
       specialize_for_layout(on_device);
   }
 
@@ -190,15 +201,17 @@ class Recorder {
   // The code for other layouts costs a third of the speed even where it does not run.
   void specialize_for_layout(bool on_device) {
     const shader::Parameters& p = whole_;
-    const int64_t steps = (p.a_line | p.b_line | p.a_batch | p.b_batch) * a_.item_size;
+    const int64_t steps =
+        (p.a_line | p.a_batch | (shape_.is_packed() ? 0 : p.b_line | p.b_batch)) * a_.item_size;
     Kernel& kernel = plan_.kernel;
     kernel.ALIGNED = (a_.address | b_.address | steps) % 16 == 0;
-    if (!kernel.full_subgroups) return;
+    if (shape_.has_few_rows()) kernel.WHOLE_TILES = kernel.ALIGNED && shape_.k % kernel.RUN == 0;
+    if (!uses_matrices(kernel)) return;
     const int64_t items = p.result_batch | p.result_row | shape_.n;
     kernel.PLAIN =
         result_.address % 16 == 0 && items % 4 == 0 && p.result_column == 1 && p.addend_row == 0;
     // This gains a few percent. On the vulkan device, a new length must not compile a pipeline.
-    kernel.WHOLE_TILES = tuned("matmul.whole", !on_device) != 0 && kernel.ALIGNED &&
+    kernel.WHOLE_TILES = !on_device && !shape_.is_packed() && kernel.ALIGNED &&
                          shape_.m % kernel.TILE_M == 0 && shape_.n % kernel.TILE_N == 0 &&
                          shape_.k % kernel.TILE_K == 0;
   }
@@ -220,6 +233,7 @@ class Recorder {
     shader::Parameters p = whole_;
     p.a = a_.at(batches.first, rows.first, 0);
     p.b = b_.at(batches.first, columns.first, 0);
+    if (shape_.is_packed()) p.b_batch = u32(columns.first);
     p.result = result_.at(batches.first, rows.first, columns.first);
     p.addend = addend_.at(batches.first, rows.first, columns.first);
     p.batches = u32(batches.count);

@@ -1,8 +1,7 @@
 // The matrix product as its kernels see it.
 #pragma once
 
-#include "ops/common.h"
-#include "shaders/product/parameters.h"
+#include "ops/product/op.h"
 
 namespace gpuops::ops::product {
 
@@ -26,6 +25,8 @@ struct Product {
   bool batched = false;
   uint32_t grouping = shaders::product::UNGROUPED;
   runtime::View offsets;
+  // It stands for `b`. The others are then staged if they must be.
+  std::optional<PackedOperand> packed;
 
   // The same sums, as result^T = b^T @ a^T.
   void transpose();

@@ -35,6 +35,15 @@ void product_by_torch(Tensor result, const Tensor& a, const Tensor& b, const Ten
   }
 }
 
+Tensor floats_of(const RightOperand& operand, const Tensor& like) {
+  const auto* b = std::get_if<PackedOperand>(&operand);
+  if (b == nullptr) return std::get<Tensor>(operand);
+  const Tensor floats = interop::empty_for_kernels(
+      {b->weight.rows(), b->weight.columns.expect_int()}, like.options());
+  launch_dequantize(b->weight, floats);
+  return b->transposed ? floats.t() : floats;
+}
+
 Tensor matmul(const Tensor& a, const Tensor& b) {
   const Checker check("_matmul", "a", a);
   check.floating("a", a);
@@ -69,24 +78,34 @@ Tensor ready(const Tensor& matrix) {
   return copy;
 }
 
-void multiply(const Tensor& result, const Tensor& a, const Tensor& b, const Tensor& addend) {
+void multiply(const Tensor& result, const Tensor& a, const RightOperand& b, const Tensor& addend) {
   if (result.numel() == 0) return;
-  if (result.is_cuda()) {
-    product_by_torch(result, a, b, addend);
+  const auto* packed = std::get_if<PackedOperand>(&b);
+  // Such a call reads the weight once, so one submission that stages the rest is quickest.
+  const bool brief = packed != nullptr && packed->transposed && a.size(0) <= kFewPackedRows;
+  const bool has_kernel_type =
+      !addend.defined() || addend.dtype() == a.dtype() || addend.dtype() == at::kFloat;
+  Tensor added = has_kernel_type ? addend : readable(addend).to(at::kFloat);
+  if (result.is_cuda() && !brief) {
+    if (added.defined() && added.dim() == 1) added = added.to(result.dtype());
+    product_by_torch(result, a, floats_of(b, a), added);
     return;
   }
-  const bool direct = is_ready(result);
+  const auto prepared = [&](const Tensor& matrix) {
+    return brief ? matrix : ready(matrix.dim() == 1 ? matrix.unsqueeze(0) : matrix);
+  };
+  const bool direct = brief || is_ready(result);
   const Tensor target =
       direct ? result : workspace(result.size(0), result.size(1), result.options());
-  const Tensor left = ready(a);
-  const Tensor right = ready(b);
+  const Tensor left = prepared(a);
+  const Tensor right = packed == nullptr ? ready(std::get<Tensor>(b)) : Tensor();
   Product product{.type = float_type(a),
                   .result = matrices(target, runtime::Access::Write),
                   .a = matrices(left),
                   .b = matrices(right)};
-  Tensor added;
-  if (addend.defined()) {
-    added = ready(addend.scalar_type() == a.scalar_type() ? addend : addend.to(at::kFloat));
+  if (packed != nullptr) product.packed = {packed->weight.with_aligned_codes(), packed->transposed};
+  if (added.defined()) {
+    added = prepared(added);
     product.addend = matrices(added);
   }
   launch_product(result.device(), std::move(product));
@@ -102,7 +121,7 @@ ProductSum::ProductSum(Tensor result, int64_t terms) : result_(std::move(result)
                  : workspace(result_.size(0), result_.size(1), result_.options().dtype(at::kFloat));
 }
 
-void ProductSum::add(const Tensor& a, const Tensor& b) {
+void ProductSum::add(const Tensor& a, const RightOperand& b) {
   multiply(--left_ == 0 ? result_ : partial_, a, b,
            std::exchange(started_, true) ? partial_ : Tensor());
 }
@@ -114,8 +133,9 @@ int64_t most_rows(c10::Device device, int64_t columns) {
 }
 
 std::vector<runtime::Chunk> pieces(c10::Device device, int64_t rows, int64_t columns,
-                                   int64_t wanted) {
-  const int64_t step = std::clamp<int64_t>(wanted / 64 * 64, 64, most_rows(device, columns));
+                                   int64_t wanted, int64_t band) {
+  const int64_t step =
+      round_up(std::clamp<int64_t>(wanted / 64 * 64, 64, most_rows(device, columns)), band);
   std::vector<runtime::Chunk> all;
   for (int64_t first = 0; first < rows || all.empty(); first += step) {
     all.push_back({first, std::min(step, rows - first)});

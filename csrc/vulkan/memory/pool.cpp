@@ -151,6 +151,16 @@ uint64_t Pool::arena_of(uint64_t address) {
   return address - start < segment.buffer->size() ? segment.kind.arena : 0;
 }
 
+bool Pool::is_free(uint64_t address) {
+  const std::scoped_lock lock(mutex_);
+  const auto after = segments_.upper_bound(address);
+  if (after == segments_.begin()) return false;
+  const auto& [start, segment] = *std::prev(after);
+  const auto next = segment.gaps.upper_bound(address - start);
+  return next != segment.gaps.begin() &&
+         address - start - std::prev(next)->first < std::prev(next)->second;
+}
+
 void Pool::watch(uint64_t arena, uint64_t address) {
   const std::scoped_lock lock(mutex_);
   watches_[arena].addresses.insert(address);

@@ -59,6 +59,8 @@ class Pool {
   Block allocate(uint64_t bytes, uint64_t arena = 0);
   void dissolve(uint64_t arena);
   uint64_t arena_of(uint64_t address);
+  // Whether it lies in one of the buffers, and in none of their blocks.
+  bool is_free(uint64_t address);
   // Until `arena` is dissolved, notices if the memory at `address` is freed for any other use.
   void watch(uint64_t arena, uint64_t address);
   bool has_lost_memory(uint64_t arena);

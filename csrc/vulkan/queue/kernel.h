@@ -16,7 +16,7 @@
 
 namespace gpuops::vulkan {
 
-constexpr uint32_t kMaxConstants = 24;
+constexpr uint32_t kMaxConstants = 40;
 
 // All that selects a pipeline. The names are string literals.
 struct Specialization {
@@ -56,9 +56,6 @@ struct Constant {
   uint32_t value;
 };
 
-template <class Constants>
-using IdsAndValues = std::array<std::array<uint32_t, 2>, sizeof(Constants) / 8>;
-
 template <class Parameters, class Constants>
 struct Kernel : Constants {
   std::string_view shader;
@@ -69,9 +66,23 @@ struct Kernel : Constants {
 
   Specialization specialization() const {
     Specialization made{shader, variant, full_subgroups};
-    for (const auto [id, value] : std::bit_cast<IdsAndValues<Constants>, Constants>(*this))
+    using IdsAndValues = std::array<std::array<uint32_t, 2>, sizeof(Constants) / 8>;
+    for (const auto [id, value] : std::bit_cast<IdsAndValues, Constants>(*this))
       made.constants[id] = value;
     return made;
+  }
+};
+
+// A dispatch with its constants and parameters under their names.
+template <class Parameters, class Constants>
+struct Call {
+  Kernel<Parameters, Constants> kernel;
+  Parameters p;
+  int64_t groups;
+
+  Dispatch dispatch(bool independent) const {
+    const auto push = std::as_bytes(std::span(&p, 1));
+    return {kernel.specialization(), {push.begin(), push.end()}, groups, independent};
   }
 };
 
@@ -81,12 +92,6 @@ struct Shader {
 
   Kernel<Parameters, Constants> operator()(Constants values, std::string_view variant = {}) const {
     return {values, name, variant};
-  }
-  // The inverse of `Kernel::specialization`.
-  Kernel<Parameters, Constants> kernel_of(const Specialization& made) const {
-    auto pairs = std::bit_cast<IdsAndValues<Constants>>(Constants{});
-    for (auto& [id, value] : pairs) value = made.constants[id];
-    return {std::bit_cast<Constants>(pairs), name, made.variant, made.full_subgroups};
   }
 };
 

@@ -33,7 +33,7 @@ uint64_t Timeline::value() const {
 
 void Timeline::wait(uint64_t target) const {
   using Clock = std::chrono::steady_clock;
-  const std::chrono::microseconds patience(tuned("poll_us", device_.info().tuning.poll_us));
+  const std::chrono::microseconds patience(device_.info().tuning.poll_us);
   for (const auto deadline = Clock::now() + patience; Clock::now() < deadline;) {
     if (value() >= target) return;
   }

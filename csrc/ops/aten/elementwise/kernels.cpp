@@ -2,6 +2,7 @@
 #include <c10/util/accumulate.h>
 
 #include "ops/aten/elementwise/op.h"
+#include "ops/meanings.h"
 
 namespace gpuops::ops::elementwise {
 namespace {
@@ -34,6 +35,21 @@ int64_t last_offset(const Map& map, const Operand& operand) {
   return offset;
 }
 
+// If it adds two tensors of whole vectors, and does no more.
+std::optional<Sum> as_sum(const Map& map, int64_t vectors) {
+  const auto& [result, a, b, alpha] = map.operands;
+  const auto is_plain = [&](const Operand& operand) {
+    return operand.type == map.operands[0].type && operand.strides[0] == bytes_of(operand.type);
+  };
+  if (map.op != shader::ADD || !map.real || map.sizes.size() != 1 || alpha.type != shader::SCALAR ||
+      alpha.address != std::bit_cast<uint32_t>(1.0F) || !is_plain(result) || !is_plain(a) ||
+      !is_plain(b) || vectors * 16 != map.sizes[0] * result.strides[0]) {
+    return std::nullopt;
+  }
+  const uint64_t bytes = vectors * 16;
+  return Sum{result.type, {a.address, bytes}, {b.address, bytes}, {result.address, bytes}};
+}
+
 void dispatch(runtime::Launch& launch, const Map& map) {
   int64_t widest = 2;
   for (const Operand& operand : map.operands) widest = std::max(widest, bytes_of(operand.type));
@@ -54,7 +70,8 @@ void dispatch(runtime::Launch& launch, const Map& map) {
       launch.declare(operand.address, last_offset(map, operand) + bytes, i == 0, count * bytes);
     }
   }
-  const uint32_t threads = workgroup_size(launch.device(), tuned("elementwise.threads", 256));
+  if (const auto sum = as_sum(map, vectors)) launch.describe(*sum);
+  const uint32_t threads = workgroup_size(launch.device(), 256);
   const auto& shader = map.real ? shader::map_reals : shader::map_integers;
   launch.dispatch(shader({.THREADS = threads,
                           .TYPE = map.operands[0].type,

@@ -130,7 +130,7 @@ class Walk {
 };
 
 inline uint32_t threads_for(const DeviceInfo& device) {
-  return workgroup_size(device, tuned("index.threads", 256), device.tuning.widest_group);
+  return workgroup_size(device, 256, device.tuning.widest_group);
 }
 
 }  // namespace gpuops::ops::index

@@ -28,11 +28,11 @@ constexpr int64_t kMostLoads = 1024;
 
 inline Plan plan(const DeviceInfo& device, const Work& work) {
   const uint32_t threads = workgroup_size(device, 256, device.tuning.widest_group);
-  const int64_t wanted = device.tuning.few_cores ? 1 : tuned("reduce.threads", kWantedThreads);
+  const int64_t wanted = device.tuning.few_cores ? 1 : kWantedThreads;
   // Threads that share a result: each should have a few batches of loads, or one if the GPU would
   // otherwise idle.
   const int64_t to_fill = std::min(ceil_div(wanted, work.columns), ceil_div(work.loads, 4));
-  const int64_t at_ease = work.along ? ceil_div(work.loads, tuned("reduce.loads", 16)) : 1;
+  const int64_t at_ease = work.along ? ceil_div(work.loads, 16) : 1;
   const int64_t sharing = std::max({to_fill, ceil_div(work.loads, kMostLoads), int64_t{1}});
 
   // Neighbouring threads should cover whole cache lines.

@@ -19,7 +19,7 @@ constexpr int64_t kMostColumns = 16;
 uint32_t threads_for(const DeviceInfo& device) {
   const int64_t fitting = device.max_shared_bytes / (kTotalBytes * (shader::ITEMS + 2));
   const int64_t most = std::min<int64_t>(device.tuning.widest_group, std::bit_floor(u32(fitting)));
-  return workgroup_size(device, tuned("scan.threads", 256), most);
+  return workgroup_size(device, 256, most);
 }
 
 // The kernel's steps over one set of lines.

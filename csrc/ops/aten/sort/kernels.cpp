@@ -31,11 +31,10 @@ void record_sort(runtime::Launch& launch, const Sorting& sorting) {
   const int64_t length = sorting.lines.length;
   const bool wide = sorting.type == at::kLong && !sorting.low_words_only;
   const int64_t record_bytes = wide ? 16 : 8;
-  const int64_t tile = std::min<int64_t>(
-      tuned("sort.tile", 2048), std::bit_floor(u32(device.max_shared_bytes / (record_bytes + 4))));
-  const int64_t ways = tuned("sort.ways", 4);
-  const int64_t threads =
-      workgroup_size(device, tuned("sort.threads", 512), device.tuning.widest_group);
+  const int64_t tile =
+      std::min<int64_t>(2048, std::bit_floor(u32(device.max_shared_bytes / (record_bytes + 4))));
+  const int64_t ways = 4;
+  const int64_t threads = workgroup_size(device, 512, device.tuning.widest_group);
   const auto kernel = shader::sort_rows({.THREADS = threads,
                                          .TYPE = shader_type(sorting.type),
                                          .TILE = tile,

@@ -1,0 +1,25 @@
+// Reads a packed weight of the includer's FORMAT, in runs of RUN consecutive columns of one row.
+//
+// A run is 4 to 32 weights, starts at a multiple of that, and lies in one group. A format has two
+// functions. One loads a run, and must not look at what it has loaded, or a product would wait for
+// it. The other gives a quad of the run's values.
+struct Run {
+  uvec4 codes;
+  uvec2 terms;
+  // An instruction takes only one constant, so decoding is quicker with a 1 that looks like none.
+  uint one;
+};
+
+#include "int4.glsl"
+#include "int8.glsl"
+
+Run fetch_run(Weight w, uint row, uint column) {
+  if (FORMAT == INT4_GROUPS) return fetch_int4(w, row, column);
+  return fetch_int8(w, row, column);
+}
+
+vec4 decode(Run run, uint quad) {
+  if (FORMAT == INT4_GROUPS) return decode_int4(run, quad);
+  if (FORMAT == INT8_TILES) return decode_int8(run, quad);
+  return get_quad(run.codes, quad);
+}

@@ -1,0 +1,3 @@
+// See norm.glsl.
+const bool CENTERED = true;
+#include "norm.glsl"
