@@ -3,7 +3,7 @@
 from gpuops import _native  # noqa: F401  # first: it checks torch's version before anything loads
 
 # isort: split
-from gpuops import _released_paths, nn  # noqa: F401
+from gpuops import _stored_names, nn
 from gpuops._runtime import (
     DeviceInfo,
     KernelTime,
@@ -35,6 +35,8 @@ from gpuops.ops.memory import (
     to_host,
 )
 from gpuops.ops.scores import TokenScores, linear_distillation_loss, linear_log_probs
+
+_stored_names.keep(_stored_names.STORED)
 
 __version__ = "0.1.0"
 

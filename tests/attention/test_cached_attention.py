@@ -98,9 +98,7 @@ def test_a_key_mask_hides_positions_up_to_its_end(place, kernel, length):
     options = {"first_pos": firsts, "key_mask": mask}
     placed = {name: place(tensor) for name, tensor in options.items()}
     result = cached_attention(*map(place, (query, k, v, starts)), **placed)
-    assert_attention(
-        result, attention_reference(query, k, v, starts, **options), "khr" in kernel
-    )
+    assert_attention(result, attention_reference(query, k, v, starts, **options), "khr" in kernel)
 
 
 def test_a_key_mask_counts_a_rings_positions_and_not_its_slots(kernel):

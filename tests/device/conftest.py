@@ -12,7 +12,7 @@ os.environ["GPUOPS_FALLBACK"] = "error"
 @pytest.fixture
 def captures(monkeypatch):
     """An entry for each decoding step that `generate` has captured."""
-    from gpuops.hf._replay import Step
+    from gpuops.hf._generation.replay import Step
 
     made, capture = [], Step.__init__
     monkeypatch.setattr(Step, "__init__", lambda *given: made.append(capture(*given)))

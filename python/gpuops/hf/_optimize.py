@@ -4,9 +4,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from gpuops.hf._generate import sample, with_quick_config
-from gpuops.hf._layers import fuse_layers
-from gpuops.hf._loss import patch_loss, patched_class, without_peft
+from gpuops.hf._fused_layers.layers import fuse_layers
+from gpuops.hf._fused_loss.patch import patch_loss, patched_class, without_peft
+from gpuops.hf._generation.generate import sample, with_quick_config
 from gpuops.hf._subclass import stock_class, subclass
 
 Model = TypeVar("Model", bound=torch.nn.Module)

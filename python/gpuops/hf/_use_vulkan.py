@@ -6,7 +6,7 @@ import os
 import torch
 
 from gpuops._after_import import after_import
-from gpuops.hf import _trl
+from gpuops.hf._fused_loss import trl
 
 
 def use_vulkan() -> None:
@@ -21,4 +21,4 @@ def use_vulkan() -> None:
     os.environ["ACCELERATE_TORCH_DEVICE"] = "vulkan"
     arguments = importlib.import_module("transformers.training_args")
     vars(arguments)["is_torch_bf16_gpu_available"] = lambda: True
-    after_import(_trl.MODULE, _trl.warn_unless_adapted)
+    after_import(trl.MODULE, trl.warn_unless_adapted)

@@ -173,8 +173,3 @@ class Int4Linear(QuantizedLinear):
                 self.bias = None
             else:
                 self.bias = bias_from_script(bias)  # type: ignore[assignment]
-
-
-# Stored files name the class by this path, so it must be the public one.
-Int4Linear.__module__ = "gpuops.nn"
-torch.serialization.add_safe_globals([Int4Linear])

@@ -138,7 +138,3 @@ class CrossEntropyLoss(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"class_dim": None} | state)  # earlier releases' pickles lack it
-
-
-# Stored files name the class by this path, so it must be the public one.
-CrossEntropyLoss.__module__ = "gpuops.nn"

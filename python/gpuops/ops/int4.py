@@ -23,11 +23,6 @@ class PackedInt4(NamedTuple):
     columns: int
 
 
-# Stored files name the class by this path, so it must be the public one.
-PackedInt4.__module__ = "gpuops"
-torch.serialization.add_safe_globals([PackedInt4])
-
-
 def quantize_pack_int4(weight: Tensor, *, group_size: int = 32) -> PackedInt4:
     """Quantizes `weight` `[N, K]`, with a scale for every `group_size` elements of a row.
 

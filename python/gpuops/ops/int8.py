@@ -26,11 +26,6 @@ class PackedInt8(NamedTuple):
     columns: int
 
 
-# Stored files name the class by this path, so it must be the public one.
-PackedInt8.__module__ = "gpuops"
-torch.serialization.add_safe_globals([PackedInt8])
-
-
 def quantize_pack_int8(
     x: Tensor,
     scale: Tensor | None = None,

@@ -28,9 +28,6 @@ class TokenScores:
     log_sum_sq_probs: Tensor
 
 
-# Stored files name the class by this path, so it must be the public one.
-TokenScores.__module__ = "gpuops"
-torch.serialization.add_safe_globals([TokenScores])
 # So that an exported module can return it, and DDP can find the tensors in it.
 torch.export.register_dataclass(TokenScores, serialized_type_name="gpuops.TokenScores")
 

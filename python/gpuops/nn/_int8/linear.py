@@ -227,8 +227,3 @@ class Int8Linear(QuantizedLinear):
             else:
                 self.bias = bias_from_script(bias)  # type: ignore[assignment]
             self._current_hadamard()  # refuses a damaged file
-
-
-# Stored files name the class by this path, so it must be the public one.
-Int8Linear.__module__ = "gpuops.nn"
-torch.serialization.add_safe_globals([Int8Linear])

@@ -394,8 +394,3 @@ class KVCache(torch.nn.Module):
             self._restore(contents["stored"])
         except ValueError as error:
             raise ValueError(f"KVCache: {error}") from None
-
-
-# Stored files name the class by this path, so it must be the public one.
-KVCache.__module__ = "gpuops.nn"
-torch.serialization.add_safe_globals([KVCache])

@@ -176,7 +176,3 @@ def unless_traced(cache: TextureCache, *arguments: Any) -> Tensor:
 
 # torch.compile runs this one eagerly.
 outside_graphs = torch._disable_dynamo(unless_traced)  # type: ignore[attr-defined]
-
-# Stored files name the class by this path.
-TextureCache.__module__, TextureCache.__qualname__ = "gpuops.nn", "_TextureCache"
-torch.serialization.add_safe_globals([TextureCache])

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import activations
 
 import gpuops
-from gpuops.hf._recompute import recomputed, unless_changed
+from gpuops.hf._fused_layers.recompute import recomputed, unless_changed
 from gpuops.hf._stock_code import is_as_shipped
 from gpuops.hf._subclass import Members, has_hooks, home_of, rebound, stock_class, subclass
 from gpuops.nn import Int8Linear

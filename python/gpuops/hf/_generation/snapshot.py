@@ -13,7 +13,7 @@ from transformers.integrations import sdpa_attention
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from gpuops.hf._replay_obstacles import classes_run_by
+from gpuops.hf._generation.replay_obstacles import classes_run_by
 from gpuops.hf._stock_code import bindings_of, present_bindings
 from gpuops.hf._subclass import modules_in
 

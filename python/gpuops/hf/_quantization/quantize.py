@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from gpuops.hf._layer_choice import choose_layers
-from gpuops.hf._quantization_config import METHODS, QuantizationConfig, method_of
-from gpuops.hf._swap_layers import dequantize_layers, quantize_layers, record_in_config
+from gpuops.hf._quantization.config import METHODS, QuantizationConfig, method_of
+from gpuops.hf._quantization.layer_choice import choose_layers
+from gpuops.hf._quantization.swap_layers import dequantize_layers, quantize_layers, record_in_config
 
 Model = TypeVar("Model", bound=Module)
 

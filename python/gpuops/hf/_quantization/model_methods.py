@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from gpuops.hf._swap_layers import dequantize_layers, quantized_layers
+from gpuops.hf._quantization.swap_layers import dequantize_layers, quantized_layers
 from gpuops.nn._quantized.layer import QuantizedLinear
 
 count_float_parameters = PreTrainedModel.num_parameters

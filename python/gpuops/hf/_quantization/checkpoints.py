@@ -8,9 +8,9 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from gpuops.hf._layer_choice import FromFloat, choose_layers, linear_layers
-from gpuops.hf._quantization_config import METHODS, QuantizationConfig
-from gpuops.hf._swap_layers import (
+from gpuops.hf._quantization.config import METHODS, QuantizationConfig
+from gpuops.hf._quantization.layer_choice import FromFloat, choose_layers, linear_layers
+from gpuops.hf._quantization.swap_layers import (
     as_linear,
     install_layers,
     note_origin,

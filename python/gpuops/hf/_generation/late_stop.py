@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
 from gpuops._native import ops
-from gpuops.hf._replay import Decoder
+from gpuops.hf._generation.replay import Decoder
 
 POSITION_LIMITS = ("max_position_embeddings", "original_max_position_embeddings")
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PrefixConstrainedLogitsProcessor
 from transformers.cache_utils import DynamicCache
 
-from gpuops.hf._cache import ResidentCache
-from gpuops.hf._late_stop import LateStopCheck, NeverMet, needs_only_the_last_token
-from gpuops.hf._loan import is_the_users
-from gpuops.hf._replay import Decoder
+from gpuops.hf._generation.cache import ResidentCache
+from gpuops.hf._generation.late_stop import LateStopCheck, NeverMet, needs_only_the_last_token
+from gpuops.hf._generation.loan import is_the_users
+from gpuops.hf._generation.replay import Decoder
 from gpuops.hf._stock_code import is_foreign
 from gpuops.hf._subclass import home_of, rebound
 

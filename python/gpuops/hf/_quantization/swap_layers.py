@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from gpuops.hf._config import unshare_config
-from gpuops.hf._layer_choice import FromFloat
-from gpuops.hf._quantization_config import METHODS
+from gpuops.hf._quantization.config import METHODS
+from gpuops.hf._quantization.layer_choice import FromFloat
 from gpuops.nn import Int4Linear
 from gpuops.nn._quantized.layer import QuantizedLinear
 from gpuops.nn._residency import readable

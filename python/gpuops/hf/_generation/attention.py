@@ -26,7 +26,7 @@ from transformers.masking_utils import (
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from gpuops.hf._architectures import forward_owner
-from gpuops.hf._cache import WRONG_CALLER, KeyCount, Padding, Unwritten
+from gpuops.hf._generation.cache import WRONG_CALLER, KeyCount, Padding, Unwritten
 from gpuops.hf._stock_code import is_as_shipped
 
 # By the earlier implementation. Flash attention is absent: it picks its kernel by this name.

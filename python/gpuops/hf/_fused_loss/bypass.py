@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gpuops.hf._architectures import decoder_of
-from gpuops.hf._trl import gets_fused_scores
+from gpuops.hf._fused_loss.trl import gets_fused_scores
 
 # A keyword that the patched forward sends to the backbone, whose hook takes it out again.
 MARK = "_gpuops_through_patch"

@@ -9,9 +9,9 @@ import torch
 from torch.nn import Module
 from transformers.pytorch_utils import Conv1D
 
-from gpuops.hf._quantization_config import QuantizationConfig
-from gpuops.hf._quantize_obstacles import obstacle_to_quantizing
-from gpuops.hf._task_heads import task_heads
+from gpuops.hf._quantization.config import QuantizationConfig
+from gpuops.hf._quantization.obstacles import obstacle_to_quantizing
+from gpuops.hf._quantization.task_heads import task_heads
 from gpuops.nn import Int4Linear, Int8Linear
 from gpuops.nn._int8.rotation import block_size_for
 from gpuops.nn._quantized.layer import QuantizedLinear

@@ -8,8 +8,13 @@ import torch
 
 import gpuops
 from gpuops.hf._architectures import BY_MODEL, Architecture, forward_owner
-from gpuops.hf._loss_bypass import marked, note_new_forward, note_options, warn_if_labels_withheld
-from gpuops.hf._loss_forward import (
+from gpuops.hf._fused_loss.bypass import (
+    marked,
+    note_new_forward,
+    note_options,
+    warn_if_labels_withheld,
+)
+from gpuops.hf._fused_loss.forward import (
     check_stock_loss,
     forward_with_loss,
     moved,

@@ -4,8 +4,8 @@ import functools
 from types import SimpleNamespace
 from typing import Any
 
-from gpuops.hf._loss_forward import EVALUATION
-from gpuops.hf._quantization_config import METHODS, method_of
+from gpuops.hf._fused_loss.forward import EVALUATION
+from gpuops.hf._quantization.config import METHODS, method_of
 
 
 def adapt_trainer(module: Any) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from gpuops.hf._cache import ResidentCache, ResidentLayer, capacity_for
-from gpuops.hf._make_cache import CachedModel
+from gpuops.hf._generation.cache import ResidentCache, ResidentLayer, capacity_for
+from gpuops.hf._generation.make_cache import CachedModel
 from gpuops.nn import KVCache
 
 # A new cache has room for at most so many new tokens, and grows if more come.

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from gpuops.hf._swap_layers import dequantized, record_in_config, restore_conv1d
+from gpuops.hf._quantization.swap_layers import dequantized, record_in_config, restore_conv1d
 from gpuops.nn._quantized.layer import QuantizedLinear
 
 # Where an adapter keeps its quantized layer while it is merged. That is no submodule of it.

@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
 from gpuops.hf._architectures import BY_DECODER, Architecture, decoder_of, stock_class_name
-from gpuops.hf._attention import IMPLEMENTATIONS, selected_for_now
-from gpuops.hf._cache import ResidentCache, ResidentLayer, store_for
 from gpuops.hf._config import unshare_config
+from gpuops.hf._generation.attention import IMPLEMENTATIONS, selected_for_now
+from gpuops.hf._generation.cache import ResidentCache, ResidentLayer, store_for
 from gpuops.hf._subclass import modules_in
 from gpuops.nn._kv_cache.checks import check_size
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuops.hf._attention import is_stock_attention, padding_of
-from gpuops.hf._cache import ResidentCache
-from gpuops.hf._loan import Loan, can_lend
-from gpuops.hf._make_cache import CachedModel
-from gpuops.hf._replay_obstacles import obstacle_in_model
-from gpuops.hf._snapshot import Snapshot
+from gpuops.hf._generation.attention import is_stock_attention, padding_of
+from gpuops.hf._generation.cache import ResidentCache
+from gpuops.hf._generation.loan import Loan, can_lend
+from gpuops.hf._generation.make_cache import CachedModel
+from gpuops.hf._generation.replay_obstacles import obstacle_in_model
+from gpuops.hf._generation.snapshot import Snapshot
 
 FED = ("input_ids", "position_ids")
 

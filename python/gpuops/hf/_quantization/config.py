@@ -66,7 +66,3 @@ def as_names(names: Iterable[str] | None) -> tuple[str, ...] | None:
     if names is None:
         return None
     return (names,) if isinstance(names, str) else tuple(names)
-
-
-# Pickles name the class by this path, so it must be the public one.
-QuantizationConfig.__module__ = "gpuops.hf"

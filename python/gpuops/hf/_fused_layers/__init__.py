@@ -1,0 +1,1 @@
+"""The fused norms, rotations and activations that `optimize` puts in a model."""

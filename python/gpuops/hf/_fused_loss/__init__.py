@@ -1,0 +1,1 @@
+"""`patch_loss`, and the fused scores in TRL's trainers."""

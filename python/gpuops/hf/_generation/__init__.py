@@ -1,0 +1,1 @@
+"""`make_cache`, and the replayed steps of `generate`."""

@@ -1,0 +1,1 @@
+"""`quantize`, and quantized models in transformers and PEFT."""
