@@ -32,10 +32,13 @@ STORED_BY_HF: dict[str, tuple[str, list[str]]] = {
         "gpuops.hf._fused_layers.layers",
         ["gated_mlp", "joint_mlp", "offset_norm", "plain_norm", "rotating_attention", "whole_gelu"],
     ),
-    "gpuops.hf._loss": ("gpuops.hf._fused_loss.patch", ["blank_patched_model", "patch_loss"]),
+    "gpuops.hf._loss": (
+        "gpuops.hf._fused_loss.patch",
+        ["blank_patched_model", "fused_loss", "patch_loss"],
+    ),
     "gpuops.hf._loss_bypass": ("gpuops.hf._fused_loss.bypass", ["warn_unless_marked"]),
     "gpuops.hf._make_cache": ("gpuops.hf", ["make_cache"]),
-    "gpuops.hf._optimize": ("gpuops.hf._optimize", ["blank_optimized_model"]),
+    "gpuops.hf._optimize": ("gpuops.hf._optimize", ["blank_optimized_model", "generating"]),
     "gpuops.hf._quantize": ("gpuops.hf", ["dequantize", "quantize"]),
     "gpuops.hf._subclass": ("gpuops.hf._subclass", ["blank_module"]),
 }

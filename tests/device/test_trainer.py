@@ -14,7 +14,7 @@ from tiny_models import VOCABULARY, batch, tiny
 
 import gpuops.device  # for the function that runs in a new process
 from gpuops import hf
-from gpuops.device._adapters import ADAPTERS
+from gpuops.device._adapters import warn_of_old_accelerate
 
 ROWS = [{"input_ids": row, "labels": row} for row in batch("cpu", padded=False)["input_ids"]] * 4
 
@@ -136,7 +136,7 @@ def test_a_loaded_model_changes_mode_and_is_optimized(device_map, tmp_path):
 
 def test_an_accelerate_that_does_not_know_the_device_gets_a_warning():
     with pytest.warns(UserWarning, match="Install accelerate 1.16"):
-        ADAPTERS["accelerate"](SimpleNamespace(__version__="1.9.0"))
+        warn_of_old_accelerate(SimpleNamespace(__version__="1.9.0"))
 
 
 def test_safetensors_saves_from_the_device_and_loads_onto_it(tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gpuops._patches import replace, wrap
 from gpuops.device import vulkan
 
 
@@ -28,25 +29,19 @@ def take_this_ranks_gpu() -> None:
         vulkan.set_device(rank % vulkan.device_count())
 
 
-def see_the_other_ranks(state: Any) -> None:
-    """accelerate knows no backend for the device, and would let each process train alone."""
-    prepare = state.PartialState._prepare_backend
-
-    @functools.wraps(prepare)
-    def prepare_gloo(
-        self: Any, cpu: bool = False, sagemaker_dp: bool = False, backend: str | None = None
-    ) -> Any:
-        if cpu or sagemaker_dp or not (self.device is None or is_vulkan(self.device)):
-            return prepare(self, cpu, sagemaker_dp, backend)
-        # What it does for CPU ranks suits the device: gloo, and DDP with no device numbers.
-        found = prepare(self, True, False, "gloo")
-        if found[1] == state.DistributedType.NO or not torch.accelerator.is_available():
-            return prepare(self, cpu, sagemaker_dp, backend)
-        take_this_ranks_gpu()
-        self.device = current_device()
-        return found
-
-    state.PartialState._prepare_backend = prepare_gloo
+@wrap("accelerate.state:PartialState._prepare_backend")
+def see_the_other_ranks(
+    stock: Any, self: Any, cpu: bool = False, sagemaker_dp: bool = False, backend: str | None = None
+) -> Any:
+    if cpu or sagemaker_dp or not (self.device is None or is_vulkan(self.device)):
+        return stock(self, cpu, sagemaker_dp, backend)
+    # What it does for CPU ranks suits the device: gloo, and DDP with no device numbers.
+    found = stock(self, True, False, "gloo")
+    if found[1] == "NO" or not torch.accelerator.is_available():
+        return stock(self, cpu, sagemaker_dp, backend)
+    take_this_ranks_gpu()
+    self.device = current_device()
+    return found
 
 
 def refuse_sharding(arguments: Any) -> None:
@@ -63,91 +58,72 @@ def train_on(device: torch.device, arguments: Any) -> torch.device:
     return device
 
 
-def choose_in_training_arguments(module: Any) -> None:
-    """accelerate would put the model on the device, while the Trainer keeps its inputs off it."""
-    stock_choice = vars(module.TrainingArguments)["_setup_devices"].func
-
+@replace("transformers.training_args:TrainingArguments._setup_devices")
+def choose_in_training_arguments(stock: Any) -> Any:
     def choose(arguments: Any) -> torch.device:
         if is_the_default() and not arguments.use_cpu:
             refuse_sharding(arguments)
-            stock_choice(arguments)
+            stock.func(arguments)
             return train_on(current_device(), arguments)
-        device = stock_choice(arguments)
+        device = stock.func(arguments)
         if is_vulkan(device):  # under torchrun, the Trainer takes accelerate's device
             device = torch.device("cpu")
         if is_vulkan(arguments.distributed_state.device):
             arguments.distributed_state.device = device
         return device
 
-    choice = module.TrainingArguments._setup_devices = functools.cached_property(choose)
-    choice.__set_name__(module.TrainingArguments, "_setup_devices")
+    choice = functools.cached_property(choose)
+    choice.attrname = stock.attrname
+    return choice
 
 
-def adapt_the_trainer(module: Any) -> None:
-    leave_the_model_on_the_device(module)
-    keep_the_random_state(module.Trainer)
+@wrap("transformers.trainer:Trainer.__init__")
+def follow_the_model(
+    stock: Any, self: Any, model: Any = None, args: Any = None, *rest: Any, **options: Any
+) -> None:
+    from transformers import TrainingArguments
 
-
-def leave_the_model_on_the_device(module: Any) -> None:
-    initialize = module.Trainer.__init__
-
-    @functools.wraps(initialize)
-    def follow_the_model(
-        self: Any, model: Any = None, args: Any = None, *rest: Any, **options: Any
-    ) -> None:
-        tensors = model.parameters() if isinstance(model, torch.nn.Module) else ()
-        device = next((each.device for each in tensors if is_vulkan(each.device)), None)
-        if device is not None:
-            args = args or module.TrainingArguments("tmp_trainer")  # as the Trainer's own default
-            if not args.use_cpu and not is_vulkan(args.device):
-                refuse_sharding(args)
-                device = current_device() if args.world_size > 1 else device
-                vars(args)["_setup_devices"] = train_on(device, args)
-        initialize(self, model, args, *rest, **options)
-
-    module.Trainer.__init__ = follow_the_model
+    tensors = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    device = next((each.device for each in tensors if is_vulkan(each.device)), None)
+    if device is not None:
+        args = args or TrainingArguments("tmp_trainer")  # as the Trainer's own default
+        if not args.use_cpu and not is_vulkan(args.device):
+            refuse_sharding(args)
+            device = current_device() if args.world_size > 1 else device
+            vars(args)["_setup_devices"] = train_on(device, args)
+    stock(self, model, args, *rest, **options)
 
 
 def random_state_file(arguments: Any, checkpoint: str) -> Path:
     return Path(checkpoint, f"rng_state_vulkan_{arguments.process_index}.pth")
 
 
-def keep_the_random_state(trainer: Any) -> None:
-    """Without it, a resumed run would draw other dropout masks than an unbroken one."""
-    save, load = trainer._save_rng_state, trainer._load_rng_state
-
-    @functools.wraps(save)
-    def save_too(self: Any, output_dir: str) -> None:
-        save(self, output_dir)
-        if is_vulkan(self.args.device):
-            state = vulkan.get_rng_state(self.args.device)
-            torch.save(state, random_state_file(self.args, output_dir))
-
-    @functools.wraps(load)
-    def load_too(self: Any, checkpoint: str | None) -> None:
-        load(self, checkpoint)
-        file = random_state_file(self.args, checkpoint) if checkpoint else None
-        if file and is_vulkan(self.args.device) and file.exists():
-            vulkan.set_rng_state(torch.load(file), self.args.device)
-
-    trainer._save_rng_state, trainer._load_rng_state = save_too, load_too
+@wrap("transformers.trainer:Trainer._save_rng_state")
+def save_the_random_state(stock: Any, self: Any, output_dir: str) -> None:
+    stock(self, output_dir)
+    if is_vulkan(self.args.device):
+        state = vulkan.get_rng_state(self.args.device)
+        torch.save(state, random_state_file(self.args, output_dir))
 
 
-def choose_in_pipelines(module: Any) -> None:
-    initialize = module.Pipeline.__init__
+@wrap("transformers.trainer:Trainer._load_rng_state")
+def load_the_random_state(stock: Any, self: Any, checkpoint: str | None) -> None:
+    stock(self, checkpoint)
+    file = random_state_file(self.args, checkpoint) if checkpoint else None
+    if file and is_vulkan(self.args.device) and file.exists():
+        vulkan.set_rng_state(torch.load(file), self.args.device)
 
-    @functools.wraps(initialize)
-    def initialize_on_vulkan(self: Any, model: Any, *others: Any, **options: Any) -> None:
-        device, is_there = options.get("device"), is_vulkan(getattr(model, "device", None))
-        if not (is_there or is_the_default()):
-            return initialize(self, model, *others, **options)
-        is_spread = getattr(model, "hf_device_map", None) is not None
-        if isinstance(device, int) and device >= 0:
-            options["device"] = torch.device("vulkan", device)
-        elif device is None and not is_spread:
-            options["device"] = model.device if is_there else current_device()
-        initialize(self, model, *others, **options)
-        if is_spread:
-            self.device = model.device
 
-    module.Pipeline.__init__ = initialize_on_vulkan
+@wrap("transformers.pipelines.base:Pipeline.__init__")
+def choose_in_pipelines(stock: Any, self: Any, model: Any, *others: Any, **options: Any) -> None:
+    device, is_there = options.get("device"), is_vulkan(getattr(model, "device", None))
+    if not (is_there or is_the_default()):
+        return stock(self, model, *others, **options)
+    is_spread = getattr(model, "hf_device_map", None) is not None
+    if isinstance(device, int) and device >= 0:
+        options["device"] = torch.device("vulkan", device)
+    elif device is None and not is_spread:
+        options["device"] = model.device if is_there else current_device()
+    stock(self, model, *others, **options)
+    if is_spread:
+        self.device = model.device

@@ -1,12 +1,12 @@
 """Makes "vulkan" torch's one private device."""
 
+import importlib
 import warnings
 
 import torch
 
 from gpuops import _C
 from gpuops.device import vulkan
-from gpuops.device._adapters import adapt_libraries
 
 
 def register() -> None:
@@ -29,7 +29,8 @@ def register() -> None:
     torch._register_device_module("vulkan", vulkan)
     # That path would send nn.Transformer's layers to the CPU, or need nested tensors on the device.
     torch.backends.mha.set_fastpath_enabled(False)
-    adapt_libraries()
+    torch._C._set_multithreading_enabled(False)  # backward from C++, as in _adapters.py
+    importlib.import_module("gpuops.device._adapters")
     if torch.distributed.is_available():
         from gpuops.device._distributed import register_collectives
 

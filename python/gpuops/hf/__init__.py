@@ -9,21 +9,14 @@ if find_spec("transformers") is None:
     )
 
 from gpuops import _C, _stored_names
-from gpuops._after_import import after_import
-from gpuops.hf._fused_loss import trl
 from gpuops.hf._fused_loss.patch import patch_loss
-from gpuops.hf._fused_loss.trainer import adapt_trainer
 from gpuops.hf._generation.make_cache import make_cache
 from gpuops.hf._optimize import optimize
-from gpuops.hf._quantization import checkpoints, model_methods  # noqa: F401
+from gpuops.hf._quantization import merge, model_methods  # noqa: F401
 from gpuops.hf._quantization.config import QuantizationConfig
-from gpuops.hf._quantization.merge import adapt_peft
 from gpuops.hf._quantization.quantize import dequantize, quantize
 from gpuops.hf._use_vulkan import use_vulkan
 
-after_import("peft.tuners.tuners_utils", adapt_peft)
-after_import("transformers.trainer", adapt_trainer)
-after_import(trl.MODULE, trl.adapt_trl)
 _stored_names.keep(_stored_names.STORED_BY_HF)
 _C.explain_missing_device()
 

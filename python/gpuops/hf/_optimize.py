@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 import torch
 
 from gpuops.hf._fused_layers.layers import fuse_layers
-from gpuops.hf._fused_loss.patch import patch_loss, patched_class, without_peft
+from gpuops.hf._fused_loss.patch import fused_loss, patch_loss, without_peft
 from gpuops.hf._generation.generate import sample, with_quick_config
-from gpuops.hf._subclass import stock_class, subclass
+from gpuops.hf._subclass import blank_module, stock_class, subclass
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -24,7 +24,7 @@ def optimize(model: Model, **loss_options: Any) -> Model:
     """
     language_model = without_peft(patch_loss(model, **loss_options))
     fuse_layers(language_model)
-    language_model.__class__ = subclass(stock_class(language_model), generating)
+    language_model.__class__ = subclass(stock_class(language_model), fused_loss, generating)
     return model
 
 
@@ -36,16 +36,9 @@ def generating(patched: Any) -> dict[str, Any]:
         prepare = patched._prepare_generation_config
         return prepare(with_quick_config(self, prepare), *args, **kwargs)
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return blank_optimized_model, (patched._gpuops_unpatched_class,), self.__getstate__()
-
-    return {
-        "_sample": sample_quickly,
-        "_prepare_generation_config": prepare_config,
-        "__reduce_ex__": reduce,
-    }
+    return {"_sample": sample_quickly, "_prepare_generation_config": prepare_config}
 
 
 def blank_optimized_model(unpatched: type) -> Any:
-    """Pickles name this function."""
-    return object.__new__(subclass(patched_class(unpatched), generating))
+    """Opens the pickles that name no changes."""
+    return blank_module(unpatched, fused_loss, generating)

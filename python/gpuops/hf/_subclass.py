@@ -12,21 +12,24 @@ Members = Callable[[Any], dict[str, Any]]
 
 
 @functools.cache
-def subclass(stock: type, members_for: Members) -> type:
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return blank_module, (stock, members_for), self.__getstate__()
+def subclass(stock: type, *changes: Members) -> type:
+    """Each change is given the class that the earlier ones make."""
 
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return blank_module, (stock, *changes), self.__getstate__()
+
+    base = subclass(stock, *changes[:-1]) if len(changes) > 1 else stock
     # transformers and PEFT know a class by its name and its module.
     common = {"__module__": stock.__module__, "__reduce_ex__": reduce, "_gpuops_stock": stock}
-    return type(stock.__name__, (stock,), common | members_for(stock))
+    return type(stock.__name__, (base,), common | changes[-1](base))
 
 
-def blank_module(stock: type, members_for: Members) -> Any:
+def blank_module(stock: type, *changes: Members) -> Any:
     """Pickles name this function, since they cannot name a class that is made at run time."""
-    return object.__new__(subclass(stock, members_for))
+    return object.__new__(subclass(stock, *changes))
 
 
-def stock_class(module: Module) -> type:
+def stock_class(module: Module) -> Any:
     return vars(type(module)).get("_gpuops_stock", type(module))
 
 

@@ -6,6 +6,7 @@ import os
 import torch
 
 from gpuops._after_import import after_import
+from gpuops._patches import add
 from gpuops.hf._fused_loss import trl
 
 
@@ -19,6 +20,5 @@ def use_vulkan() -> None:
     importlib.import_module("gpuops.device._placement").take_this_ranks_gpu()
     torch.empty(0, device="vulkan")  # raises the cause if there is no device
     os.environ["ACCELERATE_TORCH_DEVICE"] = "vulkan"
-    arguments = importlib.import_module("transformers.training_args")
-    vars(arguments)["is_torch_bf16_gpu_available"] = lambda: True
+    add("transformers.training_args:is_torch_bf16_gpu_available", lambda: True)
     after_import(trl.MODULE, trl.warn_unless_adapted)

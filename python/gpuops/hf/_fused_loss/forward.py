@@ -11,9 +11,10 @@ from torch import Tensor
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 import gpuops
+from gpuops._patches import wrap
 from gpuops.hf._architectures import Architecture, decoder_of
 from gpuops.hf._stock_code import is_as_shipped
-from gpuops.hf._subclass import has_hooks
+from gpuops.hf._subclass import has_hooks, stock_class
 
 
 class Evaluation(threading.local):
@@ -21,6 +22,24 @@ class Evaluation(threading.local):
 
 
 EVALUATION = Evaluation()
+
+
+@wrap("transformers.trainer:Trainer.prediction_step")
+def pass_on_loss_only(
+    stock: Any,
+    self: Any,
+    model: Any,
+    inputs: Any,
+    prediction_loss_only: bool,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Not as an argument, which a `compute_loss` of the user's own may pass too."""
+    EVALUATION.wants_logits = not prediction_loss_only
+    try:
+        return stock(self, model, inputs, prediction_loss_only, *args, **kwargs)
+    finally:
+        EVALUATION.wants_logits = True
 
 
 class WithFusedLoss:
@@ -83,7 +102,7 @@ def forward_with_loss(
         if softcap is not None:
             options["softcap"] = softcap
     stand_in = WithFusedLoss(model, options, inputs.get("shift_labels"), runs_head)
-    output = model._gpuops_unpatched_class.forward(stand_in, **inputs)
+    output = stock_class(model).forward(stand_in, **inputs)
 
     fields = {
         name: value if return_logits or name != "logits" else None for name, value in output.items()

@@ -1,6 +1,5 @@
 """Gives a causal language model a forward that goes from hidden states straight to the loss."""
 
-import functools
 import inspect
 from typing import Any, TypeVar
 
@@ -21,6 +20,7 @@ from gpuops.hf._fused_loss.forward import (
     own_softcap,
     without_chunking,
 )
+from gpuops.hf._subclass import blank_module, stock_class, subclass
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -49,11 +49,10 @@ def patch_loss(model: Model, **loss_options: Any) -> Model:
             `softcap`, `logit_scale`, `normalizer` and `chunk_rows`.
     """
     language_model = without_peft(model)
-    unpatched = getattr(language_model, "_gpuops_unpatched_class", type(language_model))
-    architecture = architecture_of(unpatched)
+    architecture = architecture_of(stock_class(language_model))
     check_stock_loss(language_model)
     check_options(language_model, architecture, loss_options)
-    if not hasattr(language_model, "_gpuops_unpatched_class"):
+    if stock_class(language_model) is type(language_model):
         install_forward(language_model)
     language_model._gpuops_loss_options = loss_options
     note_options(language_model)
@@ -115,15 +114,14 @@ def install_forward(model: Any) -> None:
             f"patch_loss: something has replaced the forward of this {type(model).__name__}; "
             "patch before training starts or Accelerator.prepare, and use no other loss patch"
         )
-    model.__class__ = patched_class(unpatched)
+    model.__class__ = subclass(unpatched, fused_loss)
     if dispatched:
         model._old_forward = type(model).forward.__get__(model)
     elif stored is not None:
         del model.forward
 
 
-@functools.cache
-def patched_class(unpatched: Any) -> Any:
+def fused_loss(unpatched: Any) -> dict[str, Any]:
     architecture = architecture_of(unpatched)
     signature = inspect.signature(unpatched.forward)
     parameters = list(signature.parameters.values())[1:]
@@ -145,27 +143,19 @@ def patched_class(unpatched: Any) -> Any:
         if name == "forward" and self._gpuops_loss_options is not None:
             note_new_forward(self, value)
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return blank_patched_model, (unpatched,), self.__getstate__()
-
     # The Trainer and generate read the signature. functools.wraps would also set __wrapped__,
     # which accelerate follows to the end when it takes autocast off, and so past the patch.
     forward.__signature__ = signature  # type: ignore[attr-defined]
     forward.__doc__ = unpatched.forward.__doc__
-    members = {
-        # save_pretrained and PEFT record the class's name and module.
-        "__module__": unpatched.__module__,
-        "__reduce_ex__": reduce,
+    return {
         "__setattr__": set_attribute,
         "forward": forward,
-        "_gpuops_unpatched_class": unpatched,
         # So that type(model)(config) and model.from_pretrained(...) behave as unpatched models.
         "_gpuops_loss_options": None,
         "_gpuops_is_watched": False,
     }
-    return type(unpatched.__name__, (unpatched,), members)
 
 
 def blank_patched_model(unpatched: type) -> Any:
-    """Pickles name this function, since they cannot name a class that is made at run time."""
-    return object.__new__(patched_class(unpatched))
+    """Opens the pickles that name no changes."""
+    return blank_module(unpatched, fused_loss)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import gpuops
+from gpuops._patches import replace
 from gpuops.hf._subclass import home_of
 from gpuops.nn._quantized.guard import GuardedCodes
 
@@ -66,6 +67,7 @@ def fused_scores(
     )
 
 
+@replace(f"{MODULE}:{FUNCTION}", optional=True)
 class FusedScores:
     """Stands in for TRL's function."""
 
@@ -143,11 +145,6 @@ def warn_of_change(change: str) -> None:
         "computes the log-probabilities instead, more slowly. gpuops is tested with TRL 1.21.",
         stacklevel=2,
     )
-
-
-def adapt_trl(utils: Any) -> None:
-    if hasattr(utils, FUNCTION):
-        setattr(utils, FUNCTION, FusedScores(getattr(utils, FUNCTION)))
 
 
 def warn_unless_adapted(utils: Any) -> None:

@@ -12,6 +12,7 @@ from gpuops.hf._quantization.config import METHODS, QuantizationConfig
 from gpuops.hf._quantization.layer_choice import FromFloat, choose_layers, linear_layers
 from gpuops.hf._quantization.swap_layers import (
     as_linear,
+    dequantize_layers,
     install_layers,
     note_origin,
     quantize_layers,
@@ -25,9 +26,10 @@ from gpuops.nn._quantized.layer import QuantizedLinear
 
 @register_quantizer(METHODS[8])
 @register_quantizer(METHODS[4])
-class Loader(HfQuantizer):
-    """Lives for one `from_pretrained`, and leaves the model as `quantize` would."""
+class Quantizer(HfQuantizer):
+    """One lives for each `from_pretrained`, and leaves the model as `quantize` would."""
 
+    is_trainable = is_compileable = True
     quantization_config: QuantizationConfig
 
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
@@ -84,15 +86,19 @@ class Loader(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
-    @property
-    def is_trainable(self) -> bool:
-        return True
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        """The base class would take the config's dtype, which a cast does not change."""
+        return self._dequantize(model, dtype or model.dtype)
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        dequantize_layers(model, dtype)
+        return model
 
 
 class QuantizeOnLoad(ConversionOps):
     """Swaps in a quantized layer as soon as its weight has been read, which is then dropped."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Quantizer) -> None:
         self.loader = loader
 
     def convert(self, input_dict: dict[str, Any], *patterns: Any, **given: Any) -> dict[str, Any]:

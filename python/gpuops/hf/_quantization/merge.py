@@ -4,12 +4,12 @@ They are not quantized again. A weight lies exactly on a level, and an adapter m
 than a step, so rounding the sum would mostly give the weight back and lose the adapter.
 """
 
-import functools
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedModel
 
+from gpuops._patches import wrap
 from gpuops.hf._quantization.swap_layers import dequantized, record_in_config, restore_conv1d
 from gpuops.nn._quantized.layer import QuantizedLinear
 
@@ -32,42 +32,31 @@ def restore_unmerged_bases(model: Any) -> None:
             adapter.base_layer = vars(adapter).pop(SET_ASIDE).to(adapter.base_layer.weight.device)
 
 
-def with_float_bases(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def call(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            make_bases_float(tuner.model)
-            return method(tuner, *args, **kwargs)
-        finally:
-            restore_unmerged_bases(tuner.model)
-
-    return call
+@wrap("peft.tuners.tuners_utils:BaseTuner.merge_adapter")
+def with_float_bases(stock: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        make_bases_float(tuner.model)
+        return stock(tuner, *args, **kwargs)
+    finally:
+        restore_unmerged_bases(tuner.model)
 
 
 def is_or_was_quantized(module: Any) -> bool:
     return isinstance(module, QuantizedLinear) or "_was_conv1d" in vars(module)
 
 
-def adapt_peft(tuners: Any) -> None:
-    """`tuners` is the module `peft.tuners.tuners_utils`."""
-    tuner_class = tuners.BaseTuner
-    unload, unmerge = tuner_class._unload_and_optionally_merge, tuner_class.unmerge_adapter
+@wrap("peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge")
+def unload(stock: Any, tuner: Any, merge: bool = True, *args: Any, **kwargs: Any) -> Any:
+    if not any(map(is_or_was_quantized, tuner.model.modules())):
+        return stock(tuner, merge, *args, **kwargs)
+    model = (partial(with_float_bases, stock) if merge else stock)(tuner, merge, *args, **kwargs)
+    restore_conv1d(model)
+    if isinstance(model, PreTrainedModel):
+        record_in_config(model)
+    return model
 
-    @functools.wraps(unload)
-    def unload_quantized(tuner: Any, merge: bool = True, *args: Any, **kwargs: Any) -> Any:
-        if not any(map(is_or_was_quantized, tuner.model.modules())):
-            return unload(tuner, merge, *args, **kwargs)
-        model = (with_float_bases(unload) if merge else unload)(tuner, merge, *args, **kwargs)
-        restore_conv1d(model)
-        if isinstance(model, PreTrainedModel):
-            record_in_config(model)
-        return model
 
-    @functools.wraps(unmerge)
-    def unmerge_and_restore(tuner: Any) -> None:
-        unmerge(tuner)
-        restore_unmerged_bases(tuner.model)
-
-    tuner_class._unload_and_optionally_merge = unload_quantized
-    tuner_class.merge_adapter = with_float_bases(tuner_class.merge_adapter)
-    tuner_class.unmerge_adapter = unmerge_and_restore
+@wrap("peft.tuners.tuners_utils:BaseTuner.unmerge_adapter")
+def unmerge(stock: Any, tuner: Any) -> None:
+    stock(tuner)
+    restore_unmerged_bases(tuner.model)

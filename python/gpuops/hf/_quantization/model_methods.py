@@ -1,26 +1,25 @@
-"""Teaches `PreTrainedModel` about quantized layers. Other models see no change.
+"""Teaches `PreTrainedModel` and the Trainer about quantized layers.
 
-transformers has no hook for these methods. They are wrapped on the class, because a wrapper on the
-instance would keep the model alive in a cycle, and would be named in its pickles.
+The patches are on the class, because one on the instance would keep the model alive in a cycle, and
+would be named in its pickles.
 """
 
-import functools
 import sys
+from types import SimpleNamespace
 from typing import Any
 
-from transformers import PreTrainedModel
-
-from gpuops.hf._quantization.swap_layers import dequantize_layers, quantized_layers
+from gpuops._patches import add, wrap
+from gpuops.hf._quantization.checkpoints import Quantizer
+from gpuops.hf._quantization.config import METHODS, QuantizationConfig, method_of
+from gpuops.hf._subclass import modules_in
 from gpuops.nn._quantized.layer import QuantizedLinear
 
-count_float_parameters = PreTrainedModel.num_parameters
-resize_float_embeddings = PreTrainedModel.resize_token_embeddings
-dequantize_others = PreTrainedModel.dequantize
 
-
-@functools.wraps(count_float_parameters)
-def num_parameters(self: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> int:
-    count = count_float_parameters(self, only_trainable, *args, **kwargs)
+@wrap("transformers:PreTrainedModel.num_parameters")
+def num_parameters(
+    stock: Any, self: Any, only_trainable: bool = False, *args: Any, **kwargs: Any
+) -> int:
+    count = stock(self, only_trainable, *args, **kwargs)
     if only_trainable:
         return count
     for layer in self.modules():
@@ -31,8 +30,9 @@ def num_parameters(self: Any, only_trainable: bool = False, *args: Any, **kwargs
     return count
 
 
-@functools.wraps(resize_float_embeddings)
+@wrap("transformers:PreTrainedModel.resize_token_embeddings")
 def resize_token_embeddings(
+    stock: Any,
     self: Any,
     new_num_tokens: int | None = None,
     pad_to_multiple_of: int | None = None,
@@ -51,19 +51,28 @@ def resize_token_embeddings(
                 "keep 'lm_head' in skip"
             )
         new_num_tokens = pad_to_multiple_of = None
-    return resize_float_embeddings(self, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+    return stock(self, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
 
 
-@functools.wraps(dequantize_others)
-def dequantize(self: Any, dtype: Any = None) -> Any:
-    if not quantized_layers(self):
-        return dequantize_others(self, dtype)
-    dequantize_layers(self, dtype or self.dtype)
-    return self
+@wrap("transformers.trainer:validate_quantization_for_training")
+def refuse_to_train_without_adapters(stock: Any, model: Any) -> None:
+    is_bare = method_of(model) in METHODS.values() and not hasattr(model, "peft_config")
+    stock(SimpleNamespace(is_quantized=True) if is_bare else model)
+
+
+def has_quantized_layers(model: Any) -> bool:
+    return model is not None and any(isinstance(m, QuantizedLinear) for m in modules_in(model))
+
+
+class QuantizerOfModel:
+    def __get__(self, model: Any, _: type | None = None) -> Quantizer:
+        if has_quantized_layers(model):
+            return Quantizer(QuantizationConfig())
+        raise AttributeError("hf_quantizer")
 
 
 class QuantizedForPreparation:
-    """PEFT's `prepare_model_for_kbit_training` knows a quantized model only by bitsandbytes' flag.
+    """For PEFT's `prepare_model_for_kbit_training` alone.
 
     Every other reader of the flag would take the layers for bitsandbytes' own. The function cannot
     be wrapped instead, since scripts import it by name, perhaps before gpuops.
@@ -71,12 +80,10 @@ class QuantizedForPreparation:
 
     def __get__(self, model: Any, _: type | None = None) -> bool:
         is_asked = sys._getframe(1).f_code.co_name == "prepare_model_for_kbit_training"
-        if is_asked and quantized_layers(model):
+        if is_asked and has_quantized_layers(model):
             return True
         raise AttributeError("is_loaded_in_8bit")
 
 
-PreTrainedModel.is_loaded_in_8bit = QuantizedForPreparation()  # type: ignore[attr-defined]
-PreTrainedModel.dequantize = dequantize  # type: ignore[method-assign]
-PreTrainedModel.num_parameters = num_parameters  # type: ignore[method-assign]
-PreTrainedModel.resize_token_embeddings = resize_token_embeddings  # type: ignore[method-assign]
+add("transformers:PreTrainedModel.hf_quantizer", QuantizerOfModel())
+add("transformers:PreTrainedModel.is_loaded_in_8bit", QuantizedForPreparation())
