@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from gpuops.nn._quantized.form import Layout, StoredForm
+from gpuops.nn._formats.format import Layout, StoredForm
 from gpuops.nn._quantized.layer import QuantizedLinear, bias_from_script, bias_to_script, is_traced
 from gpuops.nn._residency import kept, readable
 from gpuops.ops.int4 import PackedInt4, dequantize_int4, quantize_pack_int4

@@ -5,7 +5,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from gpuops.nn._int8.format import FORM, damage_in
+from gpuops.nn._formats.format import setting_of
+from gpuops.nn._formats.int8 import FORM, damage_in
 from gpuops.nn._int8.rotation import (
     block_size_for,
     block_size_of,
@@ -15,7 +16,6 @@ from gpuops.nn._int8.rotation import (
     rotated_input,
 )
 from gpuops.nn._int8.watch import assert_rotation, rotation_when_compiled, script_stamp_of
-from gpuops.nn._quantized.form import setting_of
 from gpuops.nn._quantized.layer import QuantizedLinear, bias_from_script, bias_to_script, is_traced
 from gpuops.nn._residency import is_resident, kept, readable, resident
 from gpuops.ops.int8 import PackedInt8, dequantize_int8, quantize_pack_int8

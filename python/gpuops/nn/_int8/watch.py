@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuops.nn._int8.format import FORM
+from gpuops.nn._formats.int8 import FORM
 from gpuops.nn._int8.rotation import block_size_of
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuops.nn._formats.format import described
 from gpuops.nn._kv_cache.append import converted, move
-from gpuops.nn._quantized.form import described
 from gpuops.nn._residency import readable
 from gpuops.ops.kv_cache import kv_cache_update
 

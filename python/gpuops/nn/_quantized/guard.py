@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gpuops.nn._quantized.form import StoredForm
+from gpuops.nn._formats.format import StoredForm
 
 # These hand out the codes as codes, or use only their shape, type and device.
 HARMLESS = {

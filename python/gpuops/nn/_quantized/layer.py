@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from typing_extensions import Self
 
-from gpuops.nn._quantized.form import StoredForm, described, setting_of
+from gpuops.nn._formats.format import StoredForm, described, setting_of
 from gpuops.nn._quantized.guard import (
     GuardedCodes,
     guarded,

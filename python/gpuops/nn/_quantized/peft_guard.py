@@ -6,7 +6,7 @@ from typing import Any
 from torch.nn import Module
 
 from gpuops._patches import wrap
-from gpuops.nn._quantized.form import StoredForm
+from gpuops.nn._formats.format import StoredForm
 from gpuops.nn._quantized.guard import GuardedCodes, not_a_matrix, not_trainable
 
 

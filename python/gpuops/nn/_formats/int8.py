@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from gpuops.nn._formats.format import Layout, StoredForm
 from gpuops.nn._int8.rotation import BLOCK_SIZES
-from gpuops.nn._quantized.form import Layout, StoredForm
 from gpuops.nn._residency import readable
 
 TILE_ROWS, TILE_COLUMNS = 64, 32
