@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.integrations import sdpa_attention
 from transformers.masking_utils import (
@@ -155,30 +154,10 @@ def attend(
         )
     q, k, v = query.transpose(1, 2), key.key.transpose(1, 2), key.value.transpose(1, 2)
     first_pos, key_mask, position = attention_mask.padding
-    if is_plain_prompt(query, key, attention_mask, options):
-        layer.store.update(k, v)
-        return F.scaled_dot_product_attention(
-            query, key.key, key.value, is_causal=True, scale=options.get("scaling"), enable_gqa=True
-        ).transpose(1, 2), None
     settings = options.get("scaling"), options.get("softcap"), first_pos, key_mask
     if position is None:
         return layer.store.attend(q, k, v, *settings), None
     return layer.store._attend_at(position, q, k, v, *settings), None
-
-
-def is_plain_prompt(query: Tensor, new: Unwritten, mask: Mask, options: Any) -> bool:
-    """Training's kernels can take it, and are far quicker on GPUs other than NVIDIA's."""
-    store = new.layer.store
-    return (
-        query.size(2) >= 32
-        and query.device.type == "vulkan"
-        and not torch.compiler.is_compiling()
-        and mask.padding.first_pos is None
-        and (mask.window is None or mask.window >= query.size(2))
-        and options.get("softcap") is None
-        and query.dtype == new.key.dtype == new.value.dtype == store.k_cache.dtype
-        and store.length == 0
-    )
 
 
 def attend_over_a_copy(

@@ -20,7 +20,6 @@ from gpuops.hf._quantization.swap_layers import (
     record_in_config,
     without_base_prefix,
 )
-from gpuops.nn import Int4Linear, Int8Linear
 from gpuops.nn._quantized.layer import QuantizedLinear
 
 
@@ -135,19 +134,14 @@ def swap_in(model: Any, name: str, weight: Tensor, from_float: FromFloat) -> Non
 
 
 def empty_layers(model: Any, config: QuantizationConfig) -> dict[str, QuantizedLinear]:
-    int8_layers, int4_layers = set(config.layers), getattr(config, "int4_layers", {})
     made: dict[str, QuantizedLinear] = {}
     for name, each in linear_layers(model).items():
         layer: Any = each
-        stored_name = without_base_prefix(model, name)
         rows, columns = (layer.weight.t() if isinstance(layer, Conv1D) else layer.weight).shape
         arguments = columns, rows, layer.bias is not None, "meta", layer.weight.dtype
-        if stored_name in int4_layers:
-            made[name] = Int4Linear(*arguments, group_size=int4_layers[stored_name])
-        elif stored_name in int8_layers:
-            made[name] = Int8Linear(*arguments)
-        else:
+        if (empty := config.empty_layer(without_base_prefix(model, name), *arguments)) is None:
             continue
+        made[name] = empty
         tied = [key for key in ("weight", "bias") if f"{name}.{key}" in model.all_tied_weights_keys]
         note_origin(made[name], layer, tied)
     return made

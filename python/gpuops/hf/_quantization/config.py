@@ -6,7 +6,9 @@ from typing import Any
 from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gpuops.nn._int4 import check_group_size
+from gpuops.nn import Int4Linear, Int8Linear
+from gpuops.nn._formats.int4 import check_group_size
+from gpuops.nn._quantized.layer import QuantizedLinear
 
 # A release that lacks 4-bit layers does not know the second, and so refuses the checkpoint.
 METHODS = {8: "gpuops_int8", 4: "gpuops_int4"}
@@ -54,6 +56,20 @@ class QuantizationConfig(QuantizationConfigMixin):
         config = cls(**settings)
         vars(config).update(stored)
         return (config, kwargs) if return_unused_kwargs else config
+
+    def empty_layer(self, name: str, *arguments: Any) -> QuantizedLinear | None:
+        """The layer that a checkpoint lists by `name`, if it does."""
+        if name in getattr(self, "int4_layers", {}):
+            return Int4Linear(*arguments, group_size=self.int4_layers[name])
+        return Int8Linear(*arguments) if name in self.layers else None
+
+
+def listing(layers: dict[str, QuantizedLinear]) -> dict[str, Any]:
+    """The `quantization_config` of a checkpoint that has these layers."""
+    int4 = {name: each.group_size for name, each in layers.items() if isinstance(each, Int4Linear)}
+    int8 = [name for name in layers if name not in int4]
+    settings = {"quant_method": METHODS[4 if int4 else 8], "layers": int8}
+    return settings | {"int4_layers": int4} if int4 else settings
 
 
 def method_of(model: Any) -> str | None:

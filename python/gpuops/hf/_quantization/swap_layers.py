@@ -11,9 +11,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from gpuops.hf._config import unshare_config
-from gpuops.hf._quantization.config import METHODS
+from gpuops.hf._quantization.config import listing
 from gpuops.hf._quantization.layer_choice import FromFloat
-from gpuops.nn import Int4Linear
 from gpuops.nn._quantized.layer import QuantizedLinear
 from gpuops.nn._residency import readable
 
@@ -86,18 +85,12 @@ def ties_outside(
 def record_in_config(model: Any) -> None:
     """Lists the quantized layers in a copy of the config, which other models may share."""
     unshare_config(model)
-    int8_layers, int4_layers = [], {}
-    for name, layer in quantized_layers(model).items():
-        stored_name = without_base_prefix(model, name).replace(".base_layer", "")  # PEFT's
-        if isinstance(layer, Int4Linear):
-            int4_layers[stored_name] = layer.group_size
-        else:
-            int8_layers.append(stored_name)
-    settings = {"quant_method": METHODS[4 if int4_layers else 8], "layers": int8_layers}
-    if int4_layers:
-        model.config.quantization_config = settings | {"int4_layers": int4_layers}
-    elif int8_layers:
-        model.config.quantization_config = settings
+    layers = {
+        without_base_prefix(model, name).replace(".base_layer", ""): layer  # PEFT's
+        for name, layer in quantized_layers(model).items()
+    }
+    if layers:
+        model.config.quantization_config = listing(layers)
     else:
         vars(model.config).pop("quantization_config", None)
 

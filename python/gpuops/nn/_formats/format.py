@@ -1,7 +1,7 @@
-"""The rules that a quantized layer's stored tensors follow, whatever its width."""
+"""The rules that a quantized layer's stored tensors follow, whatever its format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,19 +12,19 @@ from gpuops.nn._residency import readable
 Layout = dict[str, tuple[torch.dtype, list[int]]]
 
 
-class StoredForm(ABC):
+class Format(ABC):
     """A weight is stored as `format` and the packed fields.
 
-    `format` holds the version, the number of columns, and one `setting` of the width's own. The
+    `format` holds the version, the number of columns, and one `setting` of the format's own. The
     codes are stored as "weight", so that a float layer refuses the checkpoint for its shape instead
     of keeping random weights.
     """
 
-    layer: str
+    layer = "QuantizedLinear"  # the class that errors name
     width: str  # as in "an int8 weight"
     codes: str  # as in "weight holds int8 tiles"
-    version: int
-    packed_fields: tuple[str, ...]
+    version = 1
+    packed_fields: tuple[str, ...] = ("weight", "scale")
 
     def __init__(self) -> None:
         self.weight_fields = ("format", *self.packed_fields)  # these mean nothing apart
@@ -34,8 +34,17 @@ class StoredForm(ABC):
     def layout(self, rows: int, columns: int, setting: int) -> Layout: ...
 
     @abstractmethod
+    def decoded(self, packed: Sequence[Tensor], columns: int) -> Tensor:
+        """The float64 matrix, as tensor expressions: the reference for the format's decoder."""
+
+    def setting_of_codes(self, codes: Tensor) -> int:
+        """The setting, as far as the codes' shape tells it."""
+        return 0
+
     def check_setting(self, stored: int, columns: int, own: int) -> None:
         """Raises ValueError unless a layer whose setting is `own` can take this one."""
+        if stored != own:
+            raise ValueError(f"expected format to end in {own}, got {stored}")
 
     def damage(self, packed: list[Tensor], columns: int) -> str:
         """How packed fields of the right shapes contradict each other, or ""."""

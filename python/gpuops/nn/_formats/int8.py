@@ -1,20 +1,21 @@
 """The stored form of `Int8Linear`, which docs/int8.md describes."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from gpuops.nn._formats.format import Layout, StoredForm
+from gpuops.nn._formats.format import Format, Layout
 from gpuops.nn._int8.rotation import BLOCK_SIZES
 from gpuops.nn._residency import readable
 
 TILE_ROWS, TILE_COLUMNS = 64, 32
 
 
-class Int8Form(StoredForm):
+class Int8Format(Format):
     """The setting is the rotation."""
 
     layer, width, codes = "Int8Linear", "int8", "int8 tiles"
-    version = 1
     packed_fields = ("weight", "partial_sums", "scale", "offset")
 
     def layout(self, rows: int, columns: int, setting: int) -> Layout:
@@ -26,6 +27,11 @@ class Int8Form(StoredForm):
             "offset": (torch.float32, [rows]),
         }
 
+    def decoded(self, packed: Sequence[Tensor], columns: int) -> Tensor:
+        tiles, _, scale, offset = packed
+        codes = tiles.transpose(1, 2).flatten(2).flatten(0, 1)[: len(scale), :columns]
+        return codes.double() * scale[:, None] + offset[:, None]
+
     def check_setting(self, stored: int, columns: int, own: int) -> None:
         if stored != 0 and (stored not in BLOCK_SIZES or columns % stored != 0):
             raise ValueError(
@@ -35,9 +41,6 @@ class Int8Form(StoredForm):
 
     def damage(self, packed: list[Tensor], columns: int) -> str:
         return damage_in(packed, columns)
-
-
-FORM = Int8Form()
 
 
 def damage_in(packed: list[Tensor], columns: int) -> str:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpuops.nn._formats.format import setting_of
-from gpuops.nn._formats.int8 import FORM, damage_in
+from gpuops.nn._formats.int8 import damage_in
 from gpuops.nn._int8.rotation import (
     block_size_for,
     block_size_of,
@@ -16,12 +16,9 @@ from gpuops.nn._int8.rotation import (
     rotated_input,
 )
 from gpuops.nn._int8.watch import assert_rotation, rotation_when_compiled, script_stamp_of
-from gpuops.nn._quantized.layer import QuantizedLinear, bias_from_script, bias_to_script, is_traced
-from gpuops.nn._residency import is_resident, kept, readable, resident
-from gpuops.ops.int8 import PackedInt8, dequantize_int8, quantize_pack_int8
-
-# The packed fields, then bias, format, hadamard, rotation and training.
-ScriptState = tuple[list[Tensor], Tensor | None, Tensor, Tensor | None, int, bool]
+from gpuops.nn._quantized.layer import QuantizedLinear, is_traced
+from gpuops.nn._residency import is_resident, readable, resident
+from gpuops.ops.int8 import quantize_pack_int8
 
 
 class Int8Linear(QuantizedLinear):
@@ -35,15 +32,11 @@ class Int8Linear(QuantizedLinear):
         rotation: The number of input columns that are rotated together, or 0.
     """
 
-    __jit_unused_properties__ = ("weight", "rotation")
-    _form = FORM
+    __jit_unused_properties__ = ("weight", "_form", "rotation")
+    weight_format = "int8"
     _derived = (*QuantizedLinear._derived, "hadamard")
 
     # TorchScript reads the annotations of this class alone.
-    partial_sums: Tensor
-    scale: Tensor
-    offset: Tensor
-    format: Tensor
     hadamard: Tensor | None
     _stamp: list[int] | None
     _stamped_format: Tensor | None
@@ -113,10 +106,9 @@ class Int8Linear(QuantizedLinear):
         if not torch.jit.is_scripting():
             if is_traced(cast(Tensor, self._buffers["format"])):
                 return self._traced_hadamard()
-            if not self._is_checked():
-                self._trust(self._checked_setting())
+            self._check_tensors()
         else:
-            packed = [self.weight, self.partial_sums, self.scale, self.offset]
+            packed = self._packed()
             stamp, last_stamp = script_stamp_of(self.format, packed), self._stamp
             if last_stamp is None or stamp != last_stamp or self._stamped_format is not self.format:
                 damage = damage_in(packed, self.in_features)
@@ -134,7 +126,7 @@ class Int8Linear(QuantizedLinear):
     def _traced_hadamard(self) -> Tensor | None:
         hadamard = self.hadamard
         if torch.compiler.is_dynamo_compiling() and not self.format.is_meta:
-            fields = [self._buffers[name] for name in FORM.weight_fields]
+            fields = [self._buffers[name] for name in self._form.weight_fields]
             rotation = rotation_when_compiled(self.out_features, self.in_features, *fields)
             if rotation != block_size_of(hadamard):
                 hadamard = new_hadamard_matrix(rotation, self.format.device) if rotation else None
@@ -142,39 +134,19 @@ class Int8Linear(QuantizedLinear):
         return hadamard
 
     def _product(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            # The same call without Module.__getattr__, which is slow enough to show in decoding.
-            buffers = self._buffers
-            return torch.ops.gpuops.int8_linear.default(
-                x,
-                buffers["weight"],
-                buffers["partial_sums"],
-                buffers["scale"],
-                buffers["offset"],
-                self.in_features,
-                self._parameters["bias"],
-            )
+        data, sums, scale, offset = self._packed()
+        columns = self.in_features
+        if torch.jit.is_scripting():
+            return torch.ops.gpuops.int8_linear(x, data, sums, scale, offset, columns, self.bias)
         else:
-            return torch.ops.gpuops.int8_linear(
-                x,
-                self.weight,
-                self.partial_sums,
-                self.scale,
-                self.offset,
-                self.in_features,
-                self.bias,
-            )
+            bias = self._parameters["bias"]
+            return torch.ops.gpuops.int8_linear.default(x, data, sums, scale, offset, columns, bias)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The `[out_features, in_features]` weight that the layer stands for, in plain memory."""
-        hadamard = self._current_hadamard()
-        packed = PackedInt8(
-            self.weight, self.partial_sums, self.scale, self.offset, self.in_features
-        )
-        weight = readable(dequantize_int8(packed))
-        if hadamard is not None:
-            weight = rotated_exactly(weight, hadamard.size(0))
-        return weight.to(dtype, copy=weight.is_cuda)
+        if (hadamard := self._current_hadamard()) is None:
+            return super().dequantize(dtype)
+        return rotated_exactly(super().dequantize(), hadamard.size(0)).to(dtype)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rotation={self.rotation}"
@@ -199,31 +171,5 @@ class Int8Linear(QuantizedLinear):
         self.hadamard = hadamard_matrix(setting, self.scale.device) if setting else None
         super()._trust(setting)
 
-    # pickle and TorchScript both call these two, and the annotations are for TorchScript.
-    @torch.jit.export
-    def __getstate__(self) -> ScriptState:
-        if not torch.jit.is_scripting():
-            return cast(ScriptState, self._pickled_state())
-        else:
-            packed = [self.weight, self.partial_sums, self.scale, self.offset]
-            bias = bias_to_script(self.bias)
-            fields = [readable(field) for field in packed]
-            return fields, bias, self.format, self.hadamard, self.rotation, self.training
-
-    @torch.jit.export
-    def __setstate__(self, state: ScriptState) -> None:
-        if not torch.jit.is_scripting():
-            self._restore_pickled(cast(dict[str, Any], state))
-        else:
-            fields, bias, self.format, self.hadamard, self.rotation, self.training = state  # type: ignore[misc]
-            self._stamp, self._stamped_format = None, None
-            self.weight = kept(fields[0])  # type: ignore[misc]
-            self.partial_sums = kept(fields[1])
-            self.scale = kept(fields[2])
-            self.offset = kept(fields[3])
-            # TorchScript decides this from the attribute's type, which is Tensor or None.
-            if self.bias is None:
-                self.bias = None
-            else:
-                self.bias = bias_from_script(bias)  # type: ignore[assignment]
-            self._current_hadamard()  # refuses a damaged file
+    def _check_loaded_script(self) -> None:
+        self._current_hadamard()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuops.nn._formats.int8 import FORM
+from gpuops.nn._formats import FORMATS
 from gpuops.nn._int8.rotation import block_size_of
 
 
@@ -19,8 +19,9 @@ def script_stamp_of(format_: Tensor, packed: list[Tensor]) -> list[int]:
 
 def rotation_when_compiled(rows: int, columns: int, *fields: Any) -> int:
     """Dynamo runs this once, on the real tensors."""
-    return FORM.checked_setting(
-        dict(zip(FORM.weight_fields, fields, strict=True)), rows, columns, 0
+    form = FORMATS["int8"]
+    return form.checked_setting(
+        dict(zip(form.weight_fields, fields, strict=True)), rows, columns, 0
     )
 
 

@@ -1,15 +1,19 @@
 """Appends tokens to a `KVCache`'s tensors, in code that TorchScript can compile.
 
-`caches` is the keys and values, then their scales if they are int8. `cursor` is a CPU tensor of the
-batch in use, the oldest position still held, and the length. A `window` of 0 means none.
+The storage is `caches`: the keys and values, then their scales if they are int8. With `textures`,
+those hold the tokens, and `caches` only describes them. The sequences' state is `cursor`: a CPU
+tensor of the batch in use, the oldest position still held, and the length. A `window` of 0 is none.
 """
 
-from typing import Any
+from typing import Any, Optional, TypeAlias
 
 import torch
 from torch import Tensor
 
 from gpuops.nn._residency import is_resident, readable, resident_zeros
+
+Textures: TypeAlias = torch.classes.gpuops._Textures  # type: ignore[name-defined]
+MaybeTextures: TypeAlias = Optional[Textures]  # noqa: UP045  # a script class has no `|`
 
 
 def append(
@@ -23,6 +27,7 @@ def append(
     softcap: float | None,
     first_pos: Tensor | None,
     key_mask: Tensor | None = None,
+    textures: MaybeTextures = None,
 ) -> Tensor:
     """The attention of `query`, or an empty tensor without one."""
     counters: list[int] = cursor.tolist()
@@ -33,30 +38,31 @@ def append(
     if len(caches) == 2:
         key, value = converted(key, caches[0].dtype), converted(value, caches[0].dtype)
 
-    piece = slots - window + 1
     if query is None:
-        scales = caches[2:] if len(caches) == 4 else None
-        write(caches[:2], [key, value], length, window > 0, scales)
-        result = torch.empty(0, device=key.device)
-    elif tokens <= piece:
-        result = attend_at(
-            caches, length, window, query, key, value, scale, softcap, first_pos, key_mask
-        )
-    else:
-        results: list[Tensor] = []
-        for start in range(0, tokens, piece):
-            end = min(start + piece, tokens)
-            q, k, v = query[:, start:end], key[:, start:end], value[:, start:end]
-            position = length + start
-            results.append(
-                attend_at(caches, position, window, q, k, v, scale, softcap, first_pos, key_mask)
-            )
-            # If a later piece is interrupted, the cursor still says what the ring holds.
-            advance(cursor, slots, key.size(0), end - start)
-        return joined(results, tokens)
+        if textures is not None:
+            textures.write(key, value, length, window > 0)
+        else:
+            scales = caches[2:] if len(caches) == 4 else None
+            write(caches[:2], [key, value], length, window > 0, scales)
+        advance(cursor, slots, key.size(0), tokens)
+        return torch.empty(0, device=key.device)
 
-    advance(cursor, slots, key.size(0), tokens)
-    return result
+    # A ring must keep the window of a piece's first token.
+    piece = slots - window + 1
+    results: list[Tensor] = []
+    for start in range(0, max(tokens, 1), piece):
+        q, k, v, at, end = query, key, value, length + start, start + piece
+        if tokens > piece:
+            q, k, v = q[:, start:end], k[:, start:end], v[:, start:end]
+        if textures is not None:
+            size = window if window > 0 else None
+            result = textures.attend(q, k, v, at, scale, size, softcap, first_pos, key_mask)
+        else:
+            result = attend_at(caches, at, window, q, k, v, scale, softcap, first_pos, key_mask)
+        results.append(result)
+        # If a later piece is interrupted, the cursor still says what the ring holds.
+        advance(cursor, slots, k.size(0), k.size(1))
+    return results[0] if len(results) == 1 else joined(results, tokens)
 
 
 def advance(cursor: Tensor, slots: int, batch: int, tokens: int) -> None:
@@ -189,7 +195,12 @@ def joined(pieces: list[Tensor], tokens: int) -> Tensor:
 
 # Opaque to torch.compile, which would otherwise compile again for every length.
 traced_append = torch.library.custom_op(
-    "gpuops::_kv_cache_append", append, mutates_args=("caches", "cursor")
+    "gpuops::_kv_cache_append",
+    append,
+    mutates_args=("caches", "cursor"),
+    schema="(Tensor(a0!)[] caches, Tensor(a1!) cursor, SymInt window, Tensor? query, Tensor key, "
+    "Tensor value, float? scale, float? softcap, Tensor? first_pos, Tensor? key_mask=None) "
+    "-> Tensor",
 )
 
 

@@ -7,12 +7,19 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from gpuops.nn._kv_cache.append import append, attend_at, converted, move, traced_append
+from gpuops.nn._kv_cache.append import (
+    MaybeTextures,
+    append,
+    attend_at,
+    converted,
+    move,
+    traced_append,
+)
 from gpuops.nn._kv_cache.center import centered, refuse_softcap, traced_centered
 from gpuops.nn._kv_cache.checks import check_dtype, check_size
 from gpuops.nn._kv_cache.format import FIELDS, as_vectors, restore, stored_form
 from gpuops.nn._kv_cache.gather import checked_sources, gather
-from gpuops.nn._kv_cache.tracing import check_readable, makes_graph
+from gpuops.nn._kv_cache.tracing import call_eagerly, check_readable, makes_graph
 from gpuops.nn._residency import kept, readable, resident_copy, resident_zeros
 
 STORAGE = ("k_cache", "v_cache", "k_scales", "v_scales")
@@ -22,6 +29,8 @@ MAX_HEAD_SIZE = 256
 RING_SLACK = 256
 # The storage, the cursor, the key offsets, the window and training.
 ScriptState = tuple[list[Tensor], Tensor, Tensor | None, int | None, bool]
+# The subclasses that the constructor's `storage` chooses.
+BY_STORAGE: dict[str, type["KVCache"]] = {}
 
 
 class KVCache(torch.nn.Module):
@@ -65,10 +74,8 @@ class KVCache(torch.nn.Module):
         device: torch.device | str | int | None = None,
         storage: str = "buffer",
     ) -> None:
-        if type(self) is KVCache and storage == "texture":
-            from gpuops.nn._kv_cache.texture import TextureCache  # it derives from this class
-
-            self.__class__ = TextureCache
+        if type(self) is KVCache:
+            self.__class__ = BY_STORAGE.get(storage, KVCache)
         super().__init__()
         if storage != self._storage_kind:
             raise ValueError(
@@ -218,22 +225,27 @@ class KVCache(torch.nn.Module):
         key_mask: Tensor | None,
     ) -> Tensor:
         window = self.window
-        size = 0 if window is None else window
+        size, settings = 0 if window is None else window, (scale, softcap, first_pos, key_mask)
         if not torch.jit.is_scripting():
-            center, run = (traced_centered, traced_append) if makes_graph() else (centered, append)
+            is_texture = self._storage_kind == "texture"
+            if is_texture and torch.compiler.is_dynamo_compiling():
+                return call_eagerly(self._append, q, k, v, *settings)
+            is_traced = makes_graph(is_texture)
             cursor, offsets = cast(Tensor, self._buffers["cursor"]), self._buffers["key_offsets"]
             if offsets is not None:
                 refuse_softcap(softcap)
-                k = center(offsets, cursor, k, first_pos)
-            return run(self._storage(), cursor, size, q, k, v, scale, softcap, first_pos, key_mask)
+                k = (traced_centered if is_traced else centered)(offsets, cursor, k, first_pos)
+            if is_traced:
+                return traced_append(self._storage(), cursor, size, q, k, v, *settings)
         else:
-            offsets = self.key_offsets
+            cursor, offsets = self.cursor, self.key_offsets
             if offsets is not None:
                 refuse_softcap(softcap)
-                k = centered(offsets, self.cursor, k, first_pos)
-            return append(
-                self._storage(), self.cursor, size, q, k, v, scale, softcap, first_pos, key_mask
-            )
+                k = centered(offsets, cursor, k, first_pos)
+        return append(self._storage(), cursor, size, q, k, v, *settings, self._textures())
+
+    def _textures(self) -> MaybeTextures:
+        return None
 
     def _attend_at(self, position: Any, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
         """`attend` for a graph: the position may be a tensor, and the caller counts the tokens."""

@@ -6,16 +6,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from gpuops.nn._kv_cache.append import advance, check_room, check_tokens, converted, joined
-from gpuops.nn._kv_cache.cache import KVCache
-from gpuops.nn._kv_cache.center import centered, refuse_softcap
+from gpuops.nn._kv_cache.append import Textures
+from gpuops.nn._kv_cache.cache import BY_STORAGE, KVCache
 from gpuops.nn._kv_cache.format import restore, stored_form
 from gpuops.nn._kv_cache.gather import gather
-from gpuops.nn._kv_cache.tracing import check_readable, makes_graph
+from gpuops.nn._kv_cache.tracing import check_readable
 
-Textures = torch.classes.gpuops._Textures
 # The images, the cursor, the key offsets, the window and training.
-ScriptState = tuple[Textures, Tensor, Tensor | None, int | None, bool]  # type: ignore[valid-type]
+ScriptState = tuple[Textures, Tensor, Tensor | None, int | None, bool]
 
 
 class TextureCache(KVCache):
@@ -66,67 +64,8 @@ class TextureCache(KVCache):
         gather(copies, sources)
         self.textures.write(copies[0], copies[1], 0, False)
 
-    def _append(
-        self,
-        q: Tensor | None,
-        k: Tensor,
-        v: Tensor,
-        scale: float | None,
-        softcap: float | None,
-        first_pos: Tensor | None,
-        key_mask: Tensor | None,
-    ) -> Tensor:
-        if not torch.jit.is_scripting():
-            # Disabling imports Dynamo, which takes seconds.
-            run = outside_graphs if torch.compiler.is_dynamo_compiling() else unless_traced
-            return run(self, q, k, v, scale, softcap, first_pos, key_mask)
-        else:
-            return self._append_texels(q, k, v, scale, softcap, first_pos, key_mask)
-
-    def _append_texels(
-        self,
-        q: Tensor | None,
-        k: Tensor,
-        v: Tensor,
-        scale: float | None,
-        softcap: float | None,
-        first_pos: Tensor | None,
-        key_mask: Tensor | None,
-    ) -> Tensor:
-        window, offsets, keys = self.window, self.key_offsets, self._storage()[0]
-        batch, _, length = self._counters()
-        check_tokens(q, k, v)
-        slots, tokens = keys.size(1), k.size(1)
-        check_room(batch, length, slots if window is None else -1, k.size(0), tokens)
-        if offsets is not None:
-            refuse_softcap(softcap)
-            k = centered(offsets, self.cursor, k, first_pos)
-        k, v = converted(k, keys.dtype), converted(v, keys.dtype)
-        if q is None:
-            self.textures.write(k, v, length, window is not None)
-            advance(self.cursor, slots, k.size(0), tokens)
-            return torch.empty(0, device=k.device)
-
-        # A ring must keep the window of a piece's first token.
-        piece = slots if window is None else slots - window + 1
-        results: list[Tensor] = []
-        for start in range(0, max(tokens, 1), piece):
-            end = min(start + piece, tokens)
-            results.append(
-                self.textures.attend(
-                    q[:, start:end],
-                    k[:, start:end],
-                    v[:, start:end],
-                    length + start,
-                    scale,
-                    window,
-                    softcap,
-                    first_pos,
-                    key_mask,
-                )
-            )
-            advance(self.cursor, slots, k.size(0), end - start)
-        return results[0] if len(results) == 1 else joined(results, tokens)
+    def _textures(self) -> Textures:
+        return self.textures
 
     def _stored(self) -> dict[str, Tensor]:
         check_readable(self.cursor)
@@ -165,14 +104,4 @@ class TextureCache(KVCache):
             self.v_scales = None
 
 
-def unless_traced(cache: TextureCache, *arguments: Any) -> Tensor:
-    """A tracer would not see the images change."""
-    if makes_graph():
-        raise RuntimeError(
-            "KVCache: a graph cannot hold a texture; use storage='buffer', or torch.jit.script"
-        )
-    return cache._append_texels(*arguments)
-
-
-# torch.compile runs this one eagerly.
-outside_graphs = torch._disable_dynamo(unless_traced)  # type: ignore[attr-defined]
+BY_STORAGE["texture"] = TextureCache

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gpuops.nn._formats.format import StoredForm
+from gpuops.nn._formats.format import Format
 
 # These hand out the codes as codes, or use only their shape, type and device.
 HARMLESS = {
@@ -26,7 +26,7 @@ OVERWRITES = {"copy_", "__setitem__", "data.__set__"}
 WRITING_OPERATORS = {"__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"}
 
 
-def not_a_matrix(form: StoredForm, use: str) -> RuntimeError:
+def not_a_matrix(form: Format, use: str) -> RuntimeError:
     # Not a TypeError, whose message Python's operators would replace.
     return RuntimeError(
         f"{form.layer}: weight holds {form.codes}, not a float matrix, so {use} is refused. "
@@ -36,7 +36,7 @@ def not_a_matrix(form: StoredForm, use: str) -> RuntimeError:
     )
 
 
-def not_trainable(form: StoredForm, request: str) -> RuntimeError:
+def not_trainable(form: Format, request: str) -> RuntimeError:
     return RuntimeError(
         f"{form.layer}: an {form.width} weight cannot be trained, but {request} asks for that. "
         "Keep the layer in float (hf.quantize has skip for this), give it a LoRA adapter, or train "
@@ -55,7 +55,7 @@ class GuardedCodes(Tensor):
 
     __slots__ = ("_form", "_is_live", "_plain", "_source")
     _plain: Tensor
-    _form: StoredForm
+    _form: Format
     _source: Callable[[], Module | None]  # the layer, if these are all of its codes
     _is_live: bool  # whether writing to it would change a layer
 
@@ -137,7 +137,7 @@ def is_untiled(name: str, result: Tensor, source: Tensor) -> bool:
     return result.shape == untiled.shape and result.stride() == untiled.stride()
 
 
-def wrapped(plain: Tensor, form: StoredForm, is_live: bool) -> GuardedCodes:
+def wrapped(plain: Tensor, form: Format, is_live: bool) -> GuardedCodes:
     codes = Tensor._make_subclass(GuardedCodes, plain)
     codes._plain, codes._form, codes._is_live = plain, form, is_live
     codes._source = lambda: None
@@ -149,7 +149,7 @@ def wrapped(plain: Tensor, form: StoredForm, is_live: bool) -> GuardedCodes:
 _in_use: weakref.WeakValueDictionary[int, GuardedCodes] = weakref.WeakValueDictionary()
 
 
-def guarded(buffer: Tensor, layer: Module, form: StoredForm) -> Tensor:
+def guarded(buffer: Tensor, layer: Module, form: Format) -> Tensor:
     if torch.compiler.is_compiling() or type(buffer) is not Tensor:
         return buffer
     if (codes := _in_use.get(id(buffer))) is None:

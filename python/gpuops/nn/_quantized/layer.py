@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from typing_extensions import Self
 
-from gpuops.nn._formats.format import StoredForm, described, setting_of
+from gpuops.nn._formats import FORMATS
+from gpuops.nn._formats.format import Format, described, setting_of
 from gpuops.nn._quantized.guard import (
     GuardedCodes,
     guarded,
@@ -26,16 +27,20 @@ from gpuops.nn._quantized.replaceable import obstacle_to_replacing
 from gpuops.nn._residency import kept, readable, resident_copy, to_host
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+# The packed fields, bias, format and training.
+ScriptState = tuple[list[Tensor], Tensor | None, Tensor, bool]
 
 
 # A Linear, so that PEFT and other libraries that look for one adapt it.
 class QuantizedLinear(torch.nn.Linear):
-    """Subclasses have a `forward`, and export `__getstate__` and `__setstate__` to TorchScript."""
+    """It takes any of `FORMATS`. A subclass may set `weight_format` for all its instances."""
 
-    _form: ClassVar[StoredForm]
+    __constants__ = (*torch.nn.Linear.__constants__, "weight_format")  # type: ignore[assignment]
+    __jit_unused_properties__: ClassVar[tuple[str, ...]] = ("weight", "_form")
     # What a layer has worked out from its tensors, and a copy must work out again.
     _derived: ClassVar[tuple[str, ...]] = ("_stamp", "_stamped_format")
 
+    weight_format: str
     scale: Tensor
     format: Tensor
     _stamp: list[int] | None
@@ -49,15 +54,18 @@ class QuantizedLinear(torch.nn.Linear):
         bias: bool,
         device: torch.device | str | int | None,
         dtype: torch.dtype | None,
-        setting: int,
+        setting: int = 0,
+        weight_format: str | None = None,
     ) -> None:
+        torch.nn.Module.__init__(self)  # Linear's would allocate a float weight
+        if weight_format is not None:
+            self.weight_format = weight_format
         form = self._form
         if in_features < 0 or out_features < 0:
             raise ValueError(
                 f"{form.layer}: expected in_features and out_features of 0 or more, "
                 f"got {in_features} and {out_features}"
             )
-        torch.nn.Module.__init__(self)  # Linear's would allocate a float weight
         self.in_features = in_features
         self.out_features = out_features
         for name, (field_dtype, shape) in form.layout(out_features, in_features, setting).items():
@@ -69,7 +77,7 @@ class QuantizedLinear(torch.nn.Linear):
 
     @classmethod
     def _weight_to_quantize(cls, linear: torch.nn.Linear) -> Tensor:
-        caller = f"{cls._form.layer}.from_float"
+        caller = f"{FORMATS[cls.weight_format].layer}.from_float"
         if not isinstance(linear, torch.nn.Linear) or isinstance(linear, QuantizedLinear):
             raise TypeError(
                 f"{caller}: expected linear to be a float torch.nn.Linear, "
@@ -102,12 +110,40 @@ class QuantizedLinear(torch.nn.Linear):
             raise AttributeError("weight")
         return guarded(cast(Tensor, self._buffers["weight"]), self, self._form)
 
+    @property
+    def _form(self) -> Format:
+        return FORMATS[self.weight_format]
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            self._check_tensors()
+        return self._product(input)
+
+    def _product(self, x: Tensor) -> Tensor:
+        packed, name = self._packed(), self.weight_format
+        return torch.ops.gpuops._packed_linear(x, packed, name, self.in_features, self.bias)
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        raise NotImplementedError
+        """The `[out_features, in_features]` weight that the layer stands for, in plain memory."""
+        self._check_tensors()
+        packed = self._packed(), self.weight_format, self.in_features
+        weight = torch.ops.gpuops._dequantize(*packed, dtype if dtype.itemsize == 2 else None)
+        return readable(weight).to(dtype, copy=weight.is_cuda)
+
+    def _packed(self) -> list[Tensor]:
+        if not torch.jit.is_scripting():
+            # Without Module.__getattr__, which is slow enough to show in decoding.
+            buffers: Any = self._buffers
+            return [buffers[name] for name in self._form.packed_fields]
+        # TorchScript must see each name.
+        elif hasattr(self, "offset"):
+            return [self.weight, self.partial_sums, self.scale, self.offset]
+        else:
+            return [self.weight, self.scale]
 
     def _setting(self) -> int:
         """The last number of `format`."""
-        raise NotImplementedError
+        return self._form.setting_of_codes(cast(Tensor, self._buffers["weight"]))
 
     def reset_parameters(self) -> None:
         """Zeroes the layer, as the constructor does."""
@@ -148,6 +184,10 @@ class QuantizedLinear(torch.nn.Linear):
 
     def _is_checked(self) -> bool:
         return self._stamp is not None and self._new_stamp() == self._stamp
+
+    def _check_tensors(self) -> None:
+        if not is_traced(cast(Tensor, self._buffers["format"])) and not self._is_checked():
+            self._trust(self._checked_setting())
 
     def _checked_setting(self) -> int:
         shape = self.out_features, self.in_features
@@ -258,6 +298,40 @@ class QuantizedLinear(torch.nn.Linear):
         duplicate._settle(self._setting(), self._is_checked())
         return duplicate
 
+    # pickle and TorchScript both call these two, and the annotations are for TorchScript.
+    @torch.jit.export
+    def __getstate__(self) -> ScriptState:
+        if not torch.jit.is_scripting():
+            return cast(ScriptState, self._pickled_state())
+        else:
+            bias = self.bias
+            if bias is not None:
+                bias = readable(bias).detach().requires_grad_(bias.requires_grad)  # type: ignore[assignment]
+            return [readable(field) for field in self._packed()], bias, self.format, self.training
+
+    @torch.jit.export
+    def __setstate__(self, state: ScriptState) -> None:
+        if not torch.jit.is_scripting():
+            self._restore_pickled(cast(dict[str, Any], state))
+        else:
+            fields, bias, self.format, self.training = state
+            self._stamp, self._stamped_format = None, None
+            packed = [kept(field) for field in fields]
+            if hasattr(self, "offset"):
+                self.weight, self.partial_sums, self.scale, self.offset = packed  # type: ignore[misc]
+            else:
+                self.weight, self.scale = packed  # type: ignore[misc]
+            # TorchScript decides this from the attribute's type, which is Tensor or None.
+            if self.bias is None:
+                self.bias = None
+            else:
+                assert bias is not None
+                self.bias = kept(bias).requires_grad_(bias.requires_grad)  # type: ignore[assignment]
+            self._check_loaded_script()
+
+    def _check_loaded_script(self) -> None:
+        """Refuses a damaged file."""
+
     def _pickled_state(self) -> dict[str, Any]:
         state = super().__getstate__() | dict.fromkeys(self._derived)
         state["_buffers"] = self._buffers | {
@@ -281,15 +355,3 @@ def is_traced(format_: Tensor) -> bool:
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
     )
-
-
-def bias_to_script(bias: Tensor | None) -> Tensor | None:
-    """As a saved TorchScript module holds it."""
-    if bias is None:
-        return None
-    return readable(bias).detach().requires_grad_(bias.requires_grad)
-
-
-def bias_from_script(bias: Tensor | None) -> Tensor:
-    assert bias is not None
-    return kept(bias).requires_grad_(bias.requires_grad)

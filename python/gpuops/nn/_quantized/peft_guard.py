@@ -6,13 +6,11 @@ from typing import Any
 from torch.nn import Module
 
 from gpuops._patches import wrap
-from gpuops.nn._formats.format import StoredForm
+from gpuops.nn._formats.format import Format
 from gpuops.nn._quantized.guard import GuardedCodes, not_a_matrix, not_trainable
 
 
-def refuse_quantized_layers(
-    method: str, refusal: Callable[[StoredForm, Module], RuntimeError]
-) -> None:
+def refuse_quantized_layers(method: str, refusal: Callable[[Format, Module], RuntimeError]) -> None:
     """The method is given the layer before any other module."""
 
     @wrap(method)
