@@ -53,8 +53,4 @@ void register_device() {
   Kernels::register_all();
 }
 
-bool is_registered() {
-  return registered;
-}
-
 }  // namespace gpuops::device

@@ -15,7 +15,6 @@ constexpr c10::DeviceType kType = c10::DeviceType::PrivateUse1;
 // Gives torch the device's guard, hooks, allocator and kernels. Until then torch knows nothing of
 // it, so another extension can have torch's one private device.
 GPUOPS_API void register_device();
-bool is_registered();
 
 // How often each ATen op has run on the CPU.
 GPUOPS_API std::map<std::string, int64_t> fallbacks();

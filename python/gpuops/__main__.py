@@ -19,7 +19,9 @@ MOST_FAILURES_SHOWN = 5  # of each op
 
 def print_versions() -> None:
     print(f"gpuops {gpuops.__version__}, torch {torch.__version__}", end=", ")
-    print(f"Python {platform.python_version()}, CUDA bridge {'' if _C.cuda_built else 'not '}built")
+    print(
+        f"Python {platform.python_version()}, CUDA interop {'' if _C.cuda_built else 'not '}built"
+    )
     print(platform.platform())
     for name, value in sorted(os.environ.items()):
         if name in ("GPUOPS_DEVICE", "GPUOPS_DISABLE", "GPUOPS_TUNE", "PYTORCH_CUDA_ALLOC_CONF"):

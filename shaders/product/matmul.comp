@@ -1,8 +1,7 @@
 // The portable matrix product, for every floating type. See matmul.glsl.
 //
 // Each thread sums ROW_QUADS x COLUMN_QUADS blocks of 4 x 4, spread evenly over the tile. The next
-// step's operands are fetched into registers while this step's are multiplied out of shared memory,
-// of which there are STAGES copies.
+// step's operands are fetched into registers while this step's are multiplied out of shared memory.
 #include "matmul.glsl"
 
 const uint K_QUADS = TILE_K / 4;
@@ -19,9 +18,8 @@ const uint FETCHES = (BLOCKS + THREADS - 1) / THREADS;
 // of neighbouring threads over the banks.
 const uint LINE = A_QUADS + B_QUADS;
 const uint PADDING = K_QUADS < 8 ? 8 / K_QUADS : 1;
-const uint STAGE = TILE_K * LINE + K_QUADS * PADDING;
 
-shared vec4 staged[STAGES * STAGE];
+shared vec4 staged[TILE_K * LINE + K_QUADS * PADDING];
 
 Tile tile;
 Run fetched[4 * FETCHES];
@@ -73,7 +71,7 @@ void fetch_block(uint fetch, uint k) {
   }
 }
 
-void stage_block(uint fetch, uint stage, uint k) {
+void stage_block(uint fetch, uint k) {
   Block block = own_block(fetch);
   if (!block.exists) return;
   mat4 lines;
@@ -82,7 +80,7 @@ void stage_block(uint fetch, uint stage, uint k) {
     lines[i] = PACKED && block.in_b ? decode(run, 0) : get_quad(run.codes, 0);
   }
   if (block.along_k) lines = transpose(lines);
-  uint first = stage + line_start(4 * block.k_quad) + (block.in_b ? A_QUADS : 0) + block.side_quad;
+  uint first = line_start(4 * block.k_quad) + (block.in_b ? A_QUADS : 0) + block.side_quad;
   [[unroll]] for (uint i = 0; i < 4; ++i)
     staged[first + i * LINE] = k + 4 * block.k_quad + i < tile.depth ? lines[i] : vec4(0);
 }
@@ -95,8 +93,8 @@ uvec2 own_quads() {
   return 2 * uvec2(square / (ACROSS / 2), square % (ACROSS / 2)) + uvec2(thread / 2, thread) % 2;
 }
 
-void multiply_staged(uint stage) {
-  uvec2 own = own_quads() + uvec2(stage, stage + A_QUADS);
+void multiply_staged() {
+  uvec2 own = own_quads() + uvec2(0, A_QUADS);
   [[unroll]] for (uint k = 0; k < TILE_K; ++k) {
     vec4 a[ROW_QUADS];
     vec4 b[COLUMN_QUADS];
@@ -144,14 +142,13 @@ void main() {
   [[unroll]] for (uint f = 0; f < FETCHES; ++f)
     fetch_block(f, 0);
   for (uint k = 0; k < tile.depth; k += TILE_K) {
-    uint stage = k / TILE_K % STAGES * STAGE;
     [[unroll]] for (uint f = 0; f < FETCHES; ++f)
-      stage_block(f, stage, k);
+      stage_block(f, k);
     barrier();
     [[unroll]] for (uint f = 0; f < FETCHES; ++f)
       fetch_block(f, k + TILE_K);
-    multiply_staged(stage);
-    if (STAGES == 1) barrier();
+    multiply_staged();
+    barrier();
   }
   store_sums();
 }

@@ -24,11 +24,10 @@ CONSTANT(23, uint, RUN, 4);
 CONSTANT(24, uint, GROUP, 32);
 CONSTANT(25, uint, BAND, 1);
 // matmul_rows.comp
-CONSTANT(26, uint, SHUFFLED, 1);  // those of a sum's threads that are in one subgroup
+CONSTANT(19, uint, SHUFFLED, 1);  // those of a sum's threads that are in one subgroup
 // matmul.comp
 CONSTANT(17, uint, ROW_QUADS, 2);
 CONSTANT(18, uint, COLUMN_QUADS, 2);
-CONSTANT(19, uint, STAGES, 1);
 END_CONSTANTS;
 
 // Bits of `options`. They change with the number of splits, and so with a sequence's length, which

@@ -62,6 +62,36 @@ def test_what_only_resembles_a_chain_stays_apart(work):
     assert replayed_dispatches(work, *random(torch.bfloat16, 4, 64)) == 2
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("work", "dispatches"),
+    [
+        # The middle results die in the capture.
+        (lambda a, b, w: [rotate(gpuops.rms_norm(a + b, w), 64)], 1),
+        (lambda a, b, w: [rotate(gpuops.gated_activation(a, b), 64)], 1),
+        # They die only after another op has read them.
+        (lambda a, b, w: [rotate(y := gpuops.rms_norm(a + b, w), 64), y.sin()], 2),
+        (lambda a, b, w: [rotate(y := gpuops.gated_activation(a, b), 64), y[1:].sin()], 2),
+        # Unrelated work lies between the links.
+        (
+            lambda a, b, w: [
+                t := a + b,
+                a.sin(),
+                y := gpuops.rms_norm(t, w),
+                b.cos(),
+                rotate(y, 64),
+            ],
+            3,
+        ),
+        # Work between them changes what the second reads.
+        (lambda a, b, w: [t := a + b, v := w.sin(), gpuops.rms_norm(t, v)], 3),
+        (lambda a, b, w: [t := (a + b).sin_(), gpuops.rms_norm(t, w)], 3),
+    ],
+)
+def test_joins_follow_the_data(work, dispatches, dtype):
+    assert replayed_dispatches(work, *random(dtype, 3, 128)) == dispatches
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_results_may_take_the_memory_of_earlier_inputs(seed, tune):
     rows = torch.randint(1, 40, (12,), generator=torch.manual_seed(seed)).tolist()

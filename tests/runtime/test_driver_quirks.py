@@ -51,7 +51,7 @@ def cure_in(report):
 def test_the_self_check_names_the_feature_of_a_wrong_kernel(driver):
     assert "integer_dot" in gpuops.current_device().features
     settings = {"DRIVER_QUIRK": "miscompile", "CUDA_VISIBLE_DEVICES": ""}
-    pattern = r"int8_linear weight=\(300,1000\) dtype=float32 rows=1$|dequantize_int8 dtype=float32"
+    pattern = r"int8_linear dtype=float32 shape=\(1,1000\)|dequantize_int8 dtype=float32"
     report = self_check(driver, pattern, **settings)
     assert cure_in(report) == "integer_dot"
     assert "int8_linear: FAILED" in report.stdout and "dequantize_int8: ok" in report.stdout

@@ -42,7 +42,7 @@ def test_every_public_op_has_a_case():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("op", ["fused_cross_entropy", "fused_cross_entropy_"])
 def test_a_truncated_gradient_is_caught(op, dtype):
-    _, gradient = CASES[f"{op} dtype={dtype} shape=(40,50)"].run("cpu")()
+    _, gradient = CASES[f"{op} upstream=1.0 dtype={dtype} shape=(40,50)"].run("cpu")()
     rounded = gradient.exact.to(gradient.result.dtype)
     toward_zero = torch.nextafter(rounded, torch.zeros_like(rounded))
     truncated = torch.where(rounded.abs() > gradient.exact.abs(), toward_zero, rounded)

@@ -3,6 +3,8 @@
 import torch
 from placement import host
 
+from gpuops._selfcheck.attention import attention_weights, grouped
+
 
 def per_sequence(positions, batch):
     return torch.as_tensor(positions).cpu().expand(batch).tolist()
@@ -12,7 +14,7 @@ def attention_reference(
     query, k, v, starts, *, scale=None, window=None, softcap=None, first_pos=0, key_mask=None
 ):
     """Returns the result, and the same weighted sum of the values' magnitudes."""
-    batch, length, q_heads, dim = query.shape
+    batch, length, q_heads, _ = query.shape
     both = torch.zeros(2, batch, length, q_heads, v.shape[-1], dtype=torch.double)
     firsts = per_sequence(first_pos, batch)
     for b, start in enumerate(per_sequence(starts, batch)):
@@ -21,12 +23,13 @@ def attention_reference(
             seen = range(max(firsts[b], end - (window or end)), end)
             hidden = set() if key_mask is None else set((~key_mask[b]).nonzero()[:, 0].tolist())
             seen = [j for j in seen if j not in hidden] if hidden else slice(seen.start, end)
-            heads = query[b, i].double().view(k.shape[2], -1, dim)
-            scores = heads @ k[b, seen].double().permute(1, 2, 0) * (scale or dim**-0.5)
-            if softcap:
-                scores = softcap * torch.tanh(scores / softcap)
-            values = v[b, seen].double().transpose(0, 1)
-            both[:, b, i] = (scores.softmax(-1) @ torch.stack([values, values.abs()])).flatten(1, 2)
+            keys, values = (t[None, b, seen].double().transpose(1, 2) for t in (k, v))
+            weights = attention_weights(
+                query[None, b, i, :, None].double(), keys, 0, scale, softcap
+            )
+            both[:, b, i] = torch.cat([grouped(weights, t) for t in (values, values.abs())])[
+                :, :, 0
+            ]
     return both.unbind()
 
 

@@ -6,6 +6,8 @@ from linear_reference import chained
 from placement import host
 from torch.testing import assert_close
 
+from gpuops._selfcheck.heads import divergences
+
 
 def scores_reference(problem, upstreams=(1, 1), softcap=None, logit_scale=1.0):
     """The scores by name, the three gradients, and the size of their terms."""
@@ -42,17 +44,9 @@ def distillation_reference(
     """The loss, the two gradients, and the size of their terms."""
     x, w = x.detach().double(), w.detach().double()
     logits = F.linear(x, w).requires_grad_()
-    log_q = (logits / temperature).log_softmax(-1)
-    log_p = (F.linear(teacher_x.double(), teacher_w.double()) / temperature).log_softmax(-1)
-
-    def divergence(log_a, log_b):
-        return F.kl_div(log_b, log_a, log_target=True, reduction="none").sum(-1)
-
-    if beta in (0, 1):
-        rows = divergence(log_q, log_p) if beta else divergence(log_p, log_q)
-    else:
-        log_m = torch.lerp(log_q.exp(), log_p.exp(), beta).log()
-        rows = beta * divergence(log_p, log_m) + (1 - beta) * divergence(log_q, log_m)
+    teacher = F.linear(teacher_x.double(), teacher_w.double())
+    log_q, log_p = ((each / temperature).log_softmax(-1) for each in (logits, teacher))
+    rows = divergences(log_q, log_p, beta)
     mask = torch.ones_like(rows) if mask is None else mask.double()
     share = mask / (mask.sum() if reduction == "mean" else 1)
     loss = rows * share if reduction == "none" else (rows * share).sum()

@@ -3,20 +3,18 @@
 import torch
 import torch.nn.functional as F
 
+from gpuops._selfcheck.attention import attention_weights, grouped
+
 TAKES_A_MASK_WITH_IS_CAUSAL = torch.__version__ < "2.14"
 
 
 def exact_attention(query, key, value, attn_mask=None, is_causal=False, scale=None, kept=1):
-    group = query.shape[1] // key.shape[1]
-    key, value = (t.repeat_interleave(group, 1) for t in (key, value))
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    bias = 0
     if attn_mask is not None:
-        boolean = attn_mask.dtype == torch.bool
-        scores = scores + (attn_mask.double().log() if boolean else attn_mask)
+        bias = attn_mask.double().log() if attn_mask.dtype == torch.bool else attn_mask
     if is_causal:
-        scores = scores + torch.ones(scores.shape[-2:]).tril().log()
-    blind = scores.isneginf().all(-1, keepdim=True)
-    return (scores.masked_fill(blind, 0).softmax(-1) * ~blind * kept) @ value
+        bias = bias + torch.ones(query.size(2), key.size(2)).tril().log()
+    return grouped(attention_weights(query, key, bias, scale) * kept, value)
 
 
 def grouped_attention(query, key, value, attn_mask=None, is_causal=False, **options):

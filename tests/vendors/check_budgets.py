@@ -13,7 +13,7 @@ from gpuops import _C
 
 MAX_SECONDS = 3
 # The others are bound by memory, and may not spill at all.
-COMPUTE_BOUND = re.compile(r"(matmul|int8_linear|attention)(?!_(sum_splits|gather|merge))")
+COMPUTE_BOUND = re.compile(r"(matmul|int8_linear|attention)(?!_(sum_splits|gather|mask_ranges))")
 NVIDIA_ONLY = re.compile(r"_nv2_")
 
 

@@ -35,7 +35,6 @@ inline Plan plan_rows(const DeviceInfo& device, uint32_t type, int64_t rows, int
     threads = device.tuning.widest_group;
     held = 4;
   }
-  held = held;
   threads =
       tuned("cross_entropy.threads", workgroup_size(device, ceil_div(vectors, held), threads));
   const int64_t parts =

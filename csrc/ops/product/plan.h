@@ -176,8 +176,7 @@ inline Kernel plan_portable(const DeviceInfo& device, const Shape& shape) {
                          .TILE_N = tile.n,
                          .TILE_K = tile.k,
                          .ROW_QUADS = tile.row_quads,
-                         .COLUMN_QUADS = tile.column_quads,
-                         .STAGES = tuned("matmul.stages", 1)});
+                         .COLUMN_QUADS = tile.column_quads});
 }
 
 inline Kernel plan_kernel(const DeviceInfo& device, const Shape& shape) {

@@ -1,6 +1,5 @@
 #include "vulkan/device/cooperative_matrix.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "vulkan/queue/kernel.h"
@@ -11,17 +10,17 @@ namespace gpuops::vulkan {
 
 namespace {
 
-template <class Properties, class Function>
-std::vector<Properties> list(VkInstance instance, VkPhysicalDevice handle, const char* function,
-                             VkStructureType type) {
-  const auto query = reinterpret_cast<Function>(open_loader()(instance, function));
+std::vector<VkCooperativeMatrixPropertiesKHR> list_shapes(VkInstance instance,
+                                                          VkPhysicalDevice handle) {
+  const auto query = reinterpret_cast<PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR>(
+      open_loader()(instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"));
   if (query == nullptr) return {};
-  return enumerate<Properties>([&](auto* count, auto* items) { query(handle, count, items); },
-                               {.sType = type});
+  return enumerate<VkCooperativeMatrixPropertiesKHR>(
+      [&](auto* count, auto* items) { query(handle, count, items); },
+      {.sType = VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR});
 }
 
-template <class Properties>
-bool sums_in_32_bits(const Properties& entry, VkComponentTypeKHR element) {
+bool sums_in_32_bits(const VkCooperativeMatrixPropertiesKHR& entry, VkComponentTypeKHR element) {
   const VkComponentTypeKHR sum = element == VK_COMPONENT_TYPE_SINT8_KHR
                                      ? VK_COMPONENT_TYPE_SINT32_KHR
                                      : VK_COMPONENT_TYPE_FLOAT32_KHR;
@@ -45,16 +44,6 @@ MatrixShape subgroup_shape(const std::vector<VkCooperativeMatrixPropertiesKHR>& 
     }
   }
   return best;
-}
-
-// Whether the tiles of attention's NV2 kernel are allowed.
-bool has_workgroup_shape(const std::vector<VkCooperativeMatrixFlexibleDimensionsPropertiesNV>& all,
-                         VkComponentTypeKHR element) {
-  return std::ranges::any_of(all, [&](const auto& entry) {
-    return entry.scope == VK_SCOPE_WORKGROUP_KHR && entry.workgroupInvocations == 128 &&
-           sums_in_32_bits(entry, element) && 64 % entry.MGranularity == 0 &&
-           32 % entry.NGranularity == 0 && 32 % entry.KGranularity == 0;
-  });
 }
 
 }  // namespace
@@ -82,10 +71,7 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
     return;
   }
 
-  const auto shapes =
-      list<VkCooperativeMatrixPropertiesKHR, PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR>(
-          instance, handle, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR",
-          VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR);
+  const auto shapes = list_shapes(instance, handle);
   info.float16_shape = subgroup_shape(shapes, VK_COMPONENT_TYPE_FLOAT16_KHR);
   if (supported.bfloat16.shaderBFloat16CooperativeMatrix != VK_FALSE && is_built("bfloat16")) {
     info.bfloat16_shape = subgroup_shape(shapes, VK_COMPONENT_TYPE_BFLOAT16_KHR);
@@ -93,22 +79,9 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
   if (v12.shaderInt8 != VK_FALSE)
     info.int8_shape = subgroup_shape(shapes, VK_COMPONENT_TYPE_SINT8_KHR);
   info.features.cooperative_matrix = info.float16_shape.m != 0;
-
-  const auto& nv2 = supported.nv2;
-  if ((nv2.cooperativeMatrixWorkgroupScope & nv2.cooperativeMatrixFlexibleDimensions &
-       nv2.cooperativeMatrixTensorAddressing & nv2.cooperativeMatrixConversions &
-       nv2.cooperativeMatrixPerElementOperations & nv2.cooperativeMatrixReductions) == 0) {
-    return;
-  }
-  const auto flexible =
-      list<VkCooperativeMatrixFlexibleDimensionsPropertiesNV,
-           PFN_vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV>(
-          instance, handle, "vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV",
-          VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_FLEXIBLE_DIMENSIONS_PROPERTIES_NV);
-  info.features.cooperative_matrix2 =
-      info.features.cooperative_matrix && is_built("cooperative_matrix2") &&
-      has_workgroup_shape(flexible, VK_COMPONENT_TYPE_FLOAT16_KHR) &&
-      (info.bfloat16_shape.m == 0 || has_workgroup_shape(flexible, VK_COMPONENT_TYPE_BFLOAT16_KHR));
+  info.features.cooperative_matrix2 = info.features.cooperative_matrix &&
+                                      is_built("cooperative_matrix2") &&
+                                      supported.nv2.cooperativeMatrixConversions != VK_FALSE;
 }
 
 void CooperativeMatrixFeatures::enable(const DeviceInfo& info, VkPhysicalDeviceFeatures2& core,
@@ -128,9 +101,7 @@ void CooperativeMatrixFeatures::enable(const DeviceInfo& info, VkPhysicalDeviceF
   }
   if (!info.features.cooperative_matrix2) return;
   extensions.push_back(VK_NV_COOPERATIVE_MATRIX_2_EXTENSION_NAME);
-  nv2.cooperativeMatrixWorkgroupScope = nv2.cooperativeMatrixFlexibleDimensions = VK_TRUE;
-  nv2.cooperativeMatrixTensorAddressing = nv2.cooperativeMatrixConversions = VK_TRUE;
-  nv2.cooperativeMatrixPerElementOperations = nv2.cooperativeMatrixReductions = VK_TRUE;
+  nv2.cooperativeMatrixConversions = VK_TRUE;
   maintenance4.maintenance4 = VK_TRUE;  // SPIR-V 1.6 specializes the workgroup size through it
   chain(core, nv2);
   chain(core, maintenance4);

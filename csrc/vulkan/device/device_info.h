@@ -29,7 +29,7 @@ struct Features {
   bool concurrent_groups = false;    // workgroups launched together run at the same time
   bool integer_dot = false;          // one instruction multiplies and sums four pairs of bytes
   bool cooperative_matrix = false;   // KHR: a subgroup multiplies small matrices
-  bool cooperative_matrix2 = false;  // NV: a workgroup multiplies whole tiles
+  bool cooperative_matrix2 = false;  // NV: a sum becomes an operand in registers
   bool timestamps = false;
 
   GPUOPS_API std::vector<std::pair<std::string, bool*>> by_name();

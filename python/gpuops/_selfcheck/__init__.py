@@ -1,32 +1,18 @@
-"""Cases that together reach every kernel variant, for `python -m gpuops` and the vendors' test."""
+"""The table of ops, for `python -m gpuops` and for the tests that must hold for every op."""
 
-from gpuops._selfcheck import (
+from gpuops._selfcheck import (  # noqa: F401  # each adds its rows
     aten,
     attention,
+    heads,
     indexing,
-    int4,
-    int8,
     kv_cache,
     layers,
     loss,
     matmul,
     optim,
-    scores,
-    sdpa,
+    packed,
 )
+from gpuops._selfcheck.case import OPS
 
-FAMILIES = (
-    loss,
-    kv_cache,
-    attention,
-    int8,
-    matmul,
-    aten,
-    sdpa,
-    optim,
-    indexing,
-    layers,
-    int4,
-    scores,
-)
-CASES = {case.name: case for family in FAMILIES for case in family.CASES}
+# Together they reach every kernel variant.
+CASES = {case.name: case for op in OPS.values() for case in op.cases}

@@ -1,4 +1,4 @@
-"""Cases of torch's elementwise ops, reductions, norms and random draws on the device."""
+"""torch's elementwise ops, reductions, norms and random draws on the device."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpuops._selfcheck.case import FLOATS, Reference, cases
-from gpuops._selfcheck.comparison import Comparison
+from gpuops._selfcheck.case import BF16, F32, FLOATS, Example, Op, against_float64
 
 Function = Callable[[Tensor, Tensor], Tensor]
 
@@ -47,43 +46,35 @@ INTEGER: dict[str, Function] = {
 }
 
 
-def of_reals(
-    functions: dict[str, Function], device: str, name: str, dtype: torch.dtype, width: int
-) -> Reference:
-    x, row = torch.randn(301, width).to(dtype), torch.randn(width).to(dtype)
-    result = functions[name](x.to(device), row.to(device))
-
-    def reference() -> list[Comparison]:
-        exact = functions[name](x.double(), row.double())
-        floor = 1e-6 if functions is ELEMENTWISE else 2e-5
-        # float16 overflows where a quotient or a power is large.
-        finite = exact.to(dtype).isfinite()
-        noise = 2e-6 * exact[finite].abs() + floor
-        return [Comparison("the result", result.cpu()[finite], exact[finite], noise)]
-
-    return reference
+def of_reals(functions: dict[str, Function], name: str, dtype: torch.dtype, width: int) -> Example:
+    function, floor = functions[name], 1e-6 if functions is ELEMENTWISE else 2e-5
+    inputs = {"x": torch.randn(301, width).to(dtype), "row": torch.randn(width).to(dtype)}
+    # A quotient or a power may overflow.
+    finite = function(*(each.double() for each in inputs.values())).to(dtype).isfinite()
+    return against_float64(
+        inputs, lambda x, row: [function(x, row).cpu()[finite]], lambda e: 2e-6 * e.abs() + floor
+    )
 
 
-def gradients(device: str, name: str, dtype: torch.dtype, width: int) -> Reference:
-    def of(tensors: list[Tensor]) -> tuple[Tensor, ...]:
-        x, row, upstream = (tensor.requires_grad_() for tensor in tensors)
-        return torch.autograd.grad(NORMS[name](x, row), [x, row][: 1 + ("norm" in name)], upstream)
+def gradients(name: str, dtype: torch.dtype, width: int) -> Example:
+    def call(x: Tensor, row: Tensor, upstream: Tensor) -> tuple[Tensor, ...]:
+        leaves = [x.requires_grad_(), row.requires_grad_()][: 1 + ("norm" in name)]
+        return torch.autograd.grad(NORMS[name](x, row), leaves, upstream)
 
-    given = [torch.randn(shape).to(dtype) for shape in [(37, width), (width,), (37, width)]]
-    results = of([tensor.to(device) for tensor in given])
-    return lambda: [
-        Comparison("a gradient", result, exact, 5e-5)
-        for result, exact in zip(results, of([t.double() for t in given]), strict=True)
-    ]
+    sizes = {"x": (37, width), "row": (width,), "upstream": (37, width)}
+    inputs = {key: torch.randn(size).to(dtype) for key, size in sizes.items()}
+    return against_float64(inputs, call, lambda _: 5e-5)
 
 
-def of_integers(device: str, name: str) -> Reference:
+def of_integers(name: str) -> Example:
     x, row = torch.randint(-(2**50), 2**50, (67, 130)), torch.randint(1, 2**12, (130,))
-    result = INTEGER[name](x.to(device), row.to(device))
-    return lambda: [Comparison("the error", result.cpu() - INTEGER[name](x, row), 0 * result.cpu())]
+    expected = INTEGER[name](x, row)  # float64 could not hold it
+    return against_float64(
+        {"x": x, "row": row}, lambda x, row: [INTEGER[name](x, row).cpu() - expected]
+    )
 
 
-def draws(device: str, name: str, dtype: torch.dtype) -> Reference:
+def draws(name: str) -> Example:
     """The mean and the mean square of many draws."""
     arguments, moments = {
         "uniform": ((-1, 1), [0, 1 / 3]),
@@ -91,29 +82,26 @@ def draws(device: str, name: str, dtype: torch.dtype) -> Reference:
         "bernoulli": ((0.25,), [0.25, 0.25]),
         "random": ((-1, 2), [0, 2 / 3]),
     }[name]
-    drawn = getattr(torch.empty(100_003, dtype=dtype, device=device), f"{name}_")(*arguments)
 
-    def reference() -> list[Comparison]:
-        x = drawn.cpu().double()
-        found = torch.stack([x.mean(), x.square().mean()])
-        return [Comparison("the moments", found, torch.tensor(moments), 0.03)]
+    def call(empty: Tensor) -> list[Tensor]:
+        x = getattr(empty, f"{name}_")(*arguments).cpu().double()
+        return [torch.stack([x.mean(), x.square().mean()])]
 
-    return reference
+    exact, inputs = [torch.tensor(moments)], {"empty": torch.zeros(100_003)}
+    return against_float64(inputs, call, lambda _: 0.03, lambda empty: exact)
 
 
-elementwise = partial(cases, "aten.elementwise", partial(of_reals, ELEMENTWISE))
-reductions = partial(cases, "aten.reduce", partial(of_reals, REDUCTIONS))
-norms = partial(cases, "aten.normalize", partial(of_reals, NORMS))
-CASES = [
-    *elementwise(name="add", dtype=FLOATS, width=[64, 67]),
-    *elementwise(name=list(ELEMENTWISE)[1:], dtype=FLOATS[:1] + FLOATS[2:], width=64),
-    *cases("aten.integers", of_integers, name=list(INTEGER)),
-    *reductions(name=list(REDUCTIONS), dtype=FLOATS[:1] + FLOATS[2:], width=204),
-    *norms(name=list(NORMS), dtype=FLOATS, width=576),
-    *norms(name="layer_norm", dtype=torch.bfloat16, width=203),
-    *cases("aten.normalize_backward", gradients, name=list(NORMS), dtype=FLOATS[0], width=203),
-    *cases("aten.normalize_backward", gradients, name=list(NORMS)[2:], dtype=FLOATS[2], width=576),
-    *cases(
-        "aten.random", draws, name=["uniform", "normal", "bernoulli", "random"], dtype=FLOATS[0]
-    ),
-]
+add = Op("aten.elementwise", partial(of_reals, ELEMENTWISE)).add
+add(name="add", dtype=FLOATS, width=[64, 67])
+add(name=list(ELEMENTWISE)[1:], dtype=[F32, BF16], width=64)
+Op("aten.integers", of_integers).add(name=list(INTEGER))
+add = Op("aten.reduce", partial(of_reals, REDUCTIONS)).add
+add(name=list(REDUCTIONS), dtype=[F32, BF16], width=204)
+add = Op("aten.normalize", partial(of_reals, NORMS)).add
+add(name=list(NORMS), dtype=FLOATS, width=576)
+add(name="layer_norm", dtype=BF16, width=203)
+add = Op("aten.normalize_backward", gradients).add
+add(name=list(NORMS), dtype=F32, width=203)
+add(name=list(NORMS)[2:], dtype=BF16, width=576)
+add(name="layer_norm", dtype=[F32, BF16], width=[4096, 20000], model_size=True)
+Op("aten.random", draws).add(name=["uniform", "normal", "bernoulli", "random"])

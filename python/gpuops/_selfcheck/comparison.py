@@ -9,6 +9,7 @@ import gpuops
 
 # In units in the last place (ULP). Truncating gives -0.5.
 MAX_BIAS = 0.15
+EXP_NOISE = 2e-5  # Vulkan's exp2 may be off by 3 + 2|x| ULP
 
 
 def spacing(magnitude: Tensor, dtype: torch.dtype) -> Tensor:
@@ -26,6 +27,7 @@ class Comparison:
     exact: Tensor
     noise: Tensor | float = 0.0  # bounds the error before the last rounding
 
+    @torch.no_grad()
     def faults(self) -> list[str]:
         dtype = self.result.dtype
         result, exact = gpuops.to_host(self.result.detach()).double(), self.exact.detach().double()

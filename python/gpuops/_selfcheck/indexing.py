@@ -1,4 +1,4 @@
-"""Cases of the device's gathers, scatters, sorts and scans. Small integers keep them exact."""
+"""The device's gathers, scatters, sorts and scans. Small integers keep them exact."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,8 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gpuops._selfcheck.case import Case, Reference, cases
-from gpuops._selfcheck.comparison import Comparison
+from gpuops._selfcheck.case import BF16, F32, Example, Op, against_float64
 
 ROWS, COLUMNS = 2500, 12
 
@@ -35,20 +34,14 @@ CALLS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def compare(op: str, device: str, dtype: torch.dtype) -> Reference:
-    x = torch.randint(-4, 5, (ROWS, COLUMNS))
+def indexed(op: str, dtype: torch.dtype) -> Example:
+    x = torch.randint(-4, 5, (ROWS, COLUMNS)).to(dtype)
     index = (torch.rand(ROWS) ** 8 * ROWS).long()  # a few repeat very often
-    result = CALLS[op](x.to(dtype).to(device), index.to(device)).cpu()
-    return lambda: [Comparison("the result", result, CALLS[op](x.double(), index))]
+    return against_float64({"x": x, "index": index}, lambda x, index: [CALLS[op](x, index)])
 
 
-def op_cases(ops: list[str], *dtypes: torch.dtype) -> list[Case]:
-    return [
-        case for op in ops for case in cases(f"aten.{op}", partial(compare, op), dtype=list(dtypes))
-    ]
-
-
-CASES = [
-    *op_cases(list(CALLS), torch.bfloat16),
-    *op_cases(["index_add", "sort", "searchsorted", "cumsum"], torch.float32, torch.int64),
-]
+for op in CALLS:
+    has_variants = op in ("index_add", "sort", "searchsorted", "cumsum")
+    Op(f"aten.{op}", partial(indexed, op)).add(
+        dtype=[BF16, F32, torch.int64] if has_variants else BF16
+    )

@@ -1,80 +1,66 @@
-"""Cases of writing a cache, and of copying to and from resident memory."""
-
-from functools import partial
+"""Writing a cache, and copying to and from resident memory."""
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import gpuops
-from gpuops._selfcheck.case import FLOATS, Reference, cases
+from gpuops._selfcheck.case import BF16, F16, F32, FLOATS, Example, Op, Shape
 from gpuops._selfcheck.comparison import Comparison
-
-BATCH, CAPACITY, HEADS, START = 2, 16, 2, 9
 
 
 def update(
-    device: str, dtype: torch.dtype, dim: int, tokens: int, positions: str = "int"
-) -> Reference:
-    """More than seven tokens wrap round the cache, which is then a ring."""
-    before, value = (torch.randn(BATCH, n, HEADS, dim).to(dtype) for n in (CAPACITY, tokens))
-    cache = gpuops.resident(before.to(device))
-    each = torch.arange(START, START + tokens).repeat(BATCH, 1)
-    indices = {"sequence": each[:, 0].to(device), "token": each.int().to(device)}
-    ring = START + tokens > CAPACITY
-    gpuops.kv_cache_update(cache, value.to(device), indices.get(positions, START), ring=ring)
-    return lambda: [Comparison("the cache", cache, before.index_copy(1, each[0] % CAPACITY, value))]
+    shape: Shape, dtype: torch.dtype = F32, positions: str = "sequence", ring: bool = False
+) -> Example:
+    """`shape` is the tokens and the head's size. In a ring they wrap round."""
+    (tokens, dim), starts = shape, torch.tensor([3, 3 if positions == "int" else 2])
+    slots, each = tokens + (1 if ring else 3), starts[:, None] + torch.arange(tokens)
+    before, new = (torch.randn(2, n, 1, dim).to(dtype) for n in (slots, tokens))
+    given = {"int": {}, "sequence": {"input_pos": starts}, "token": {"input_pos": each.int()}}
+
+    def call(cache: Tensor, value: Tensor, input_pos: Tensor | int = 3) -> list[Tensor]:
+        gpuops.kv_cache_update(cache, value, input_pos, ring=ring)
+        return [cache]
+
+    def compare(cache: Tensor) -> list[Comparison]:
+        expected = before.index_put((torch.arange(2)[:, None], each % slots), new)
+        return [Comparison("the cache", cache, expected)]
+
+    return Example({"cache": before, "value": new} | given[positions], call, compare, ("cache",))
 
 
-def int8_update(device: str, dtype: torch.dtype, dim: int, tokens: int) -> Reference:
-    value = torch.randn(BATCH, tokens, HEADS, dim).to(dtype)
-    cache = gpuops.resident(torch.zeros(value.shape, dtype=torch.int8, device=device))
-    scales = gpuops.resident(torch.zeros(value.shape[:3], device=device))
-    gpuops.kv_cache_update(cache, value.to(device), 0, scales=scales)
-    exact = value.double().abs().amax(-1) / 127
-    return lambda: [
-        Comparison("the scales", scales, exact, 2e-7 * exact),
-        Comparison("the codes", cache, value / exact[..., None], 1e-4),
-    ]
+def int8_update(shape: Shape, dtype: torch.dtype = F32) -> Example:
+    new = torch.randn(1, shape[0], 2, shape[1]).to(dtype)
+    stored = F.pad(new.double(), (0, 0, 0, 0, 1, 0))  # at position 1
 
+    def call(cache: Tensor, value: Tensor, scales: Tensor) -> list[Tensor]:
+        gpuops.kv_cache_update(cache, value, 1, scales=scales)
+        return [cache, scales]
 
-def texture(device: str, dtype: torch.dtype, dim: int, tokens: int) -> Reference:
-    cache = gpuops.nn.KVCache(BATCH, 300, HEADS, dim, dtype=dtype, device=device, storage="texture")
-    q, k, v = (
-        torch.randn(BATCH, n, h, dim).to(dtype) for n, h in [(tokens, 8), *[(290, HEADS)] * 2]
-    )
-    cache.update(k[:, :-tokens].to(device), v[:, :-tokens].to(device))
-    result = cache.attend(q.to(device), k[:, -tokens:].to(device), v[:, -tokens:].to(device))
-    stored = cache.state_dict()
-
-    def reference() -> list[Comparison]:
-        query, keys, values = (each.transpose(1, 2).double() for each in (q, k, v))
-        seen = torch.ones(tokens, 290, dtype=torch.bool).tril(290 - tokens)
-        exact = F.scaled_dot_product_attention(query, keys, values, seen, enable_gqa=True)
+    def compare(cache: Tensor, scales: Tensor) -> list[Comparison]:
+        exact = stored.abs().amax(-1) / 127
         return [
-            Comparison("the attention", result, exact.transpose(1, 2), 1e-5),
-            Comparison("the keys", stored["keys"], k),
-            Comparison("the values", stored["values"], v),
+            Comparison("the scales", scales, exact, 2e-7 * exact),
+            Comparison("the codes", cache, (stored / exact[..., None]).nan_to_num(), 1e-4),
         ]
 
-    return reference
+    empty = {"cache": torch.zeros(stored.shape).char(), "scales": torch.zeros(stored.shape[:3])}
+    return Example(empty | {"value": new}, call, compare, ("cache", "scales"))
 
 
-def round_trip(device: str, dtype: torch.dtype, step: int) -> Reference:
-    values = torch.randn(70, 300).to(dtype)
-    copy = gpuops.to_host(gpuops.resident(values.to(device))[:, ::step])
-    return lambda: [Comparison("the copy", copy, values[:, ::step])]
+def round_trip(shape: Shape, dtype: torch.dtype = F32, step: int = 1) -> Example:
+    values = torch.randn(shape).to(dtype)
+    return Example(
+        {"tensor": values},
+        lambda tensor: [gpuops.to_host(gpuops.resident(tensor)[:, ::step])],
+        lambda copy: [Comparison("the copy", copy, values[:, ::step])],
+    )
 
 
-updates = partial(cases, "kv_cache_update", update)
-int8_updates = partial(cases, "kv_cache_update", int8_update)
-CASES = [
-    *updates(
-        dtype=torch.float16, dim=64, tokens=[1, 5, 11], positions=["int", "sequence", "token"]
-    ),
-    *updates(dtype=[torch.float32, torch.bfloat16], dim=3, tokens=5),
-    *int8_updates(dtype=FLOATS, dim=128, tokens=3),
-    *int8_updates(dtype=FLOATS, dim=[64, 128, 256], tokens=[1, 100], model_size=True),
-    *cases("KVCache texture", texture, dtype=FLOATS[:2], dim=[22, 128], tokens=1),
-    *cases("KVCache texture", texture, dtype=torch.float16, dim=64, tokens=40),
-    *cases("resident", round_trip, dtype=[torch.float32, torch.bfloat16], step=[1, 3]),
-]
+add = Op("kv_cache_update", update).add
+add(dtype=F16, shape=[(1, 64), (5, 64)], positions=["int", "sequence", "token"], ring=[False, True])
+add(dtype=[F32, BF16], shape=(5, 3), positions="int")
+add = Op("kv_cache_update with scales", int8_update).add
+add(dtype=FLOATS, shape=(3, 128))
+add(dtype=FLOATS, shape=[(n, dim) for n in (1, 100) for dim in (64, 128, 256)], model_size=True)
+Op("resident", round_trip).add(dtype=[F32, BF16], shape=(70, 300), step=[1, 3])

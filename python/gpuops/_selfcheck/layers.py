@@ -1,4 +1,4 @@
-"""Cases of the fused layers, with their gradients."""
+"""The fused layers, with their gradients."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gpuops
-from gpuops._selfcheck.case import FLOATS, Reference, cases
+from gpuops._selfcheck.case import BF16, F32, FLOATS, Example, Op, Shape, against_float64
 from gpuops._selfcheck.comparison import Comparison
 from gpuops.nn._int8.rotation import hadamard_matrix
 
@@ -46,24 +46,18 @@ def results_and_gradients(function: Callable[..., Any], tensors: list[Tensor], t
     return results + list(torch.autograd.grad(results, leaves, weights) if leaves else ())
 
 
-def comparisons(found: list[Tensor], expected: list[Tensor]) -> list[Comparison]:
-    return [
-        Comparison(f"result {i}", result, exact, 2e-6 * (exact.abs() + exact.abs().max()))
-        for i, (result, exact) in enumerate(zip(found, expected, strict=True))
-    ]
+def noise_of(exact: Tensor) -> Tensor:
+    return 2e-6 * (exact.abs() + exact.abs().max())
 
 
-def compared(
-    name: str, device: str, tensors: list[Tensor], trained: int, **options: Any
-) -> Reference:
-    ours, plain = (partial(f, **options) for f in (getattr(gpuops, name), PLAIN[name]))
-    found = results_and_gradients(ours, [tensor.to(device) for tensor in tensors], trained)
+def layer(name: str, inputs: dict[str, Tensor], trained: int = 2, **options: Any) -> Example:
+    def run(function: Callable[..., Any], **given: Tensor) -> Any:
+        return results_and_gradients(
+            partial(function, **options), [given[n] for n in inputs], trained
+        )
 
-    def reference() -> list[Comparison]:
-        expected = results_and_gradients(plain, [tensor.double() for tensor in tensors], trained)
-        return comparisons(found, expected)
-
-    return reference
+    ours, plain = partial(run, getattr(gpuops, name)), partial(run, PLAIN[name])
+    return against_float64(inputs, ours, noise_of, plain)
 
 
 PLAIN: dict[str, Callable[..., Any]] = {
@@ -73,57 +67,56 @@ PLAIN: dict[str, Callable[..., Any]] = {
 }
 
 
-def norm(
-    device: str, dtype: torch.dtype, width: int, rows: int = 37, trained: int = 2
-) -> Reference:
-    tensors = [torch.randn(rows, width).to(dtype), torch.randn(width).to(dtype)]
-    return compared("rms_norm", device, tensors, trained, weight_offset=1.0)
+def norm(shape: Shape, dtype: torch.dtype = F32, trained: int = 2) -> Example:
+    inputs = {"x": torch.randn(shape).to(dtype), "weight": torch.randn(shape[1]).to(dtype)}
+    return layer("rms_norm", inputs, trained, weight_offset=1.0)
 
 
-def gated(device: str, dtype: torch.dtype, width: int, activation: str) -> Reference:
-    tensors = [3 * torch.randn(37, width).to(dtype) for _ in range(2)]
-    return compared("gated_activation", device, tensors, 2, activation=activation)
+def gated(shape: Shape, dtype: torch.dtype = F32, activation: str = "silu") -> Example:
+    inputs = {name: 3 * torch.randn(shape).to(dtype) for name in ("gate", "up")}
+    return layer("gated_activation", inputs, activation=activation)
 
 
-def rope(device: str, dtype: torch.dtype, dim: int, rotated: int) -> Reference:
-    heads = [torch.randn(2, 9, count, dim).to(dtype).transpose(1, 2) for count in (4, 2)]
-    return compared("rope", device, [*heads, *torch.randn(2, 1, 9, rotated).to(dtype)], 2)
+def rope(shape: Shape, dtype: torch.dtype = F32, rotated: int = 0) -> Example:
+    rows, dim = shape
+    q, k = (torch.randn(1, rows, count, dim).to(dtype).transpose(1, 2) for count in (4, 2))
+    cos, sin = (torch.randn(1, rows, rotated or dim).to(dtype) for _ in range(2))
+    return layer("rope", {"q": q, "k": k, "cos": cos, "sin": sin})
 
 
-def chains(device: str, dtype: torch.dtype, width: int) -> Reference:
+def chains(dtype: torch.dtype, width: int) -> Example:
     """The ops that a graph joins. Each result is compared with float64 from the one before it."""
-    a, b, weight = (
-        torch.randn(shape).to(device, dtype) for shape in [(3, width), (3, width), (width,)]
-    )
-    vulkan, rotate = torch.get_device_module(device), torch.ops.gpuops._rotate_rows
-    with vulkan.graph(graph := vulkan.Graph()):
-        found = [
-            total := a + b,
-            normalized := gpuops.rms_norm(total, weight),
-            rotate(normalized, 256),
-        ]
-        found += [product := gpuops.gated_activation(a, b), rotate(product, 256)]
-    graph.replay()
+    sizes = {"a": (3, width), "b": (3, width), "weight": (width,)}
+    inputs = {name: torch.randn(size).to(dtype) for name, size in sizes.items()}
 
-    def reference() -> list[Comparison]:
-        x, y, w, *own = (tensor.cpu().double() for tensor in (a, b, weight, *found))
+    def call(a: Tensor, b: Tensor, weight: Tensor) -> list[Tensor]:
+        vulkan, rotate = torch.get_device_module(a.device), torch.ops.gpuops._rotate_rows
+        with vulkan.graph(graph := vulkan.Graph()):
+            found = [total := a + b, normed := gpuops.rms_norm(total, weight), rotate(normed, 256)]
+            found += [product := gpuops.gated_activation(a, b), rotate(product, 256)]
+        graph.replay()
+        return [each.cpu() for each in found]
+
+    def compare(*found: Tensor) -> list[Comparison]:
+        x, y, w, *own = (tensor.double() for tensor in (*inputs.values(), *found))
         blocks = torch.block_diag(*[hadamard_matrix(256, x.device).double()] * (width // 256))
-        expected = [x + y, plain_rms_norm(own[0], w), own[1] @ blocks]
-        expected += [plain_gated_activation(x, y), own[3] @ blocks]
-        return comparisons(found, expected)
+        exact = [x + y, plain_rms_norm(own[0], w), own[1] @ blocks]
+        exact += [plain_gated_activation(x, y), own[3] @ blocks]
+        return [Comparison(f"result {i}", found[i], e, noise_of(e)) for i, e in enumerate(exact)]
 
-    return reference
+    return Example(inputs, call, compare)
 
 
-WIDE = [FLOATS[0], FLOATS[2]]
-CASES = [
-    *cases("rms_norm", norm, dtype=FLOATS, width=576),
-    *cases("rms_norm", norm, dtype=FLOATS[2], width=[67, 2048], rows=3),
-    *cases("rms_norm", norm, dtype=WIDE, width=[128, 4096, 20000], trained=[1, 2], model_size=True),
-    *cases("gated_activation", gated, dtype=FLOATS, width=64, activation="silu"),
-    *cases("gated_activation", gated, dtype=FLOATS[2], width=[64, 67], activation="gelu_tanh"),
-    *cases("rope", rope, dtype=FLOATS, dim=64, rotated=64),
-    *cases("rope", rope, dtype=FLOATS[2], dim=80, rotated=20),
-    *cases("Graph", chains, dtype=FLOATS, width=2048),
-    *cases("Graph", chains, dtype=WIDE, width=4096, model_size=True),
-]
+add = Op("rms_norm", norm).add
+add(dtype=FLOATS, shape=(37, 576))
+add(dtype=BF16, shape=[(3, 67), (3, 2048)])
+add(dtype=[F32, BF16], shape=[(37, 128), (37, 4096), (37, 20000)], trained=[1, 2], model_size=True)
+add = Op("gated_activation", gated).add
+add(dtype=FLOATS, shape=(37, 64))
+add(dtype=BF16, shape=[(37, 64), (37, 67)], activation="gelu_tanh")
+add = Op("rope", rope).add
+add(dtype=FLOATS, shape=(18, 64))
+add(dtype=BF16, shape=(18, 80), rotated=20)
+add = Op("Graph", chains).add
+add(dtype=FLOATS, width=2048)
+add(dtype=[F32, BF16], width=4096, model_size=True)

@@ -1,4 +1,4 @@
-"""Cases of the two fused losses."""
+"""The fused loss on logits, in its two forms."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -7,24 +7,20 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import gpuops
-from gpuops._selfcheck.case import FLOATS, Case, Reference, cases
-from gpuops._selfcheck.comparison import Comparison
+from gpuops._selfcheck.case import BF16, F16, F32, FLOATS, Example, Op
+from gpuops._selfcheck.comparison import EXP_NOISE, Comparison
 
-NOISE = 2e-5  # Vulkan's exp2 may be off by 3 + 2|x| ULP
+RESHAPED = {"label_smoothing": 0.1, "softcap": 5.0, "logit_scale": 1.5, "return_stats": True}
 OPTIONS: dict[str, dict[str, Any]] = {
     "none": {},
     "smoothing": {"label_smoothing": 0.1},
     "softcap": {"softcap": 5.0},
     "stats": {"return_stats": True},
-    "all": {
-        "label_smoothing": 0.1,
-        "softcap": 5.0,
-        "logit_scale": 1.5,
-        "z_loss": 1e-3,
-        "return_stats": True,
-    },
+    "reshaped": RESHAPED,
+    "all": RESHAPED | {"z_loss": 1e-3},
 }
 
 
@@ -42,147 +38,100 @@ def lone_rank(device: str) -> Iterator[Any]:
         torch.distributed.destroy_process_group()
 
 
+def reshaped(logits: Tensor, softcap: float | None, logit_scale: float) -> Tensor:
+    scaled = logits * logit_scale
+    return scaled if softcap is None else softcap * torch.tanh(scaled / softcap)
+
+
+def some_ignored(classes: int, rows: tuple[int, ...]) -> Tensor:
+    target = torch.randint(classes, rows)
+    target.view(-1)[:-1][1::5] = -100
+    return target
+
+
 def loss(
-    op: str,
-    device: str,
-    dtype: torch.dtype,
-    shape: tuple[int, int],
+    single_pass: bool,
+    shape: tuple[int, ...],
+    dtype: torch.dtype = F32,
     options: str = "none",
-    upstream: float = 1.0,
+    soft: bool = False,
+    weighted: bool = False,
+    upstream: float | None = None,
     sliced: bool = False,
     sharded: bool = False,
-) -> Reference:
-    rows, classes = shape
-    given = OPTIONS[options]
-    values = (2 * torch.randn(rows, sliced + classes)).to(dtype)
-    target = torch.randint(classes, (rows,))
-    weight = torch.rand(classes) + 0.5 if options == "all" else None
-    logits = gpuops.resident(values.to(device).requires_grad_())[:, int(sliced) :]
-    gradients: list[torch.Tensor] = []
-    logits.register_hook(gradients.append)
-    with lone_rank(device) if sharded else nullcontext() as group:
-        results = getattr(gpuops, op)(
-            logits,
-            target.to(device),
-            None if weight is None else weight.to(device),
-            process_group=group,
-            **given,
-        )
-        result, stats = results if "return_stats" in given else (results, None)
-        (upstream * result).backward()
+) -> Example:
+    """Classes in dimension 1. With an `upstream` gradient, the logits come from another op."""
+    given, classes, first = OPTIONS[options], shape[1], int(sliced)
+    inputs = {"logits": (2 * torch.randn(shape[0], first + classes, *shape[2:])).to(dtype)}
+    hard = some_ignored(classes, (shape[0], *shape[2:]))
+    inputs["target"] = torch.randn(shape).softmax(1).to(dtype) if soft else hard
+    inputs |= {"weight": torch.rand(classes) + 0.5} if weighted else {}
+    op: Any = gpuops.fused_cross_entropy_ if single_pass else gpuops.fused_cross_entropy
+    in_place = single_pass and upstream is None
 
-    def reference() -> list[Comparison]:
-        leaf = values.detach()[:, int(sliced) :].double().requires_grad_()
-        x = leaf * given.get("logit_scale", 1)
-        if softcap := given.get("softcap"):
-            x = softcap * torch.tanh(x / softcap)
-        weights = (torch.ones(classes) if weight is None else weight).double()
-        smoothing, lse = given.get("label_smoothing", 0.0), x.logsumexp(1)
-        total = F.cross_entropy(x, target, weights, reduction="sum", label_smoothing=smoothing)
-        total = total + given.get("z_loss", 0) * (weights[target] * lse**2).sum()
-        exact = total / weights[target].sum()
-        (gradient,) = torch.autograd.grad(upstream * exact, leaf)
+    def call(logits: Tensor, target: Tensor, weight: Tensor | None = None) -> list[Tensor]:
+        leaves = (
+            [] if in_place else [t.detach().requires_grad_() for t in (logits, target)[: 1 + soft]]
+        )
+        x, labels = *leaves, *(logits, target)[len(leaves) :]
+        x = x if upstream is None else gpuops.resident(x)[:, first:]
+        with lone_rank(logits.device.type) if sharded else nullcontext() as group:
+            found = op(x, labels, weight, class_dim=1, process_group=group, **given)
+            total, stats = found if "return_stats" in given else (found, None)
+            scaled = total if upstream is None else upstream * total
+            gradients = [logits] if in_place else torch.autograd.grad(scaled, leaves)
+        return [total, *gradients, *(() if stats is None else (stats.lse, stats.prediction))]
+
+    def compare(total: Tensor, gradient: Tensor, *others: Tensor) -> list[Comparison]:
+        leaf, valid = inputs["logits"][:, first:].double().requires_grad_(), soft | (hard >= 0)
+        one_hot = F.one_hot(hard.clamp(min=0), classes).movedim(-1, 1) * valid[:, None]
+        q = (inputs["target"] if soft else one_hot).double().requires_grad_()
+        w = inputs.get("weight", torch.ones(classes)).double().view(-1, *[1] * (len(shape) - 2))
+        scale, smoothing = given.get("logit_scale", 1), given.get("label_smoothing", 0)
+        x = reshaped(leaf, given.get("softcap"), scale)
+        shares = w * (q * (1 - smoothing) + smoothing / classes) * valid[:, None]
+        lse, row_weights = x.logsumexp(1), (w * q).sum(1).detach()
+        rows = given.get("z_loss", 0) * row_weights * lse**2 - (shares * x.log_softmax(1)).sum(1)
+        divisor = rows.numel() if soft else row_weights.sum()
+        exact = rows.sum() / divisor
+        d_logits, d_target = torch.autograd.grad((upstream or 1) * exact, [leaf, q])
         # The gradient's terms may cancel, so their size bounds its error.
-        terms = x.softmax(1) + F.one_hot(target, classes) + smoothing / classes
-        noise = NOISE * terms.detach() * weights.max() / weights[target].sum()
-        if op.endswith("_") and (upstream != 1 or dtype == torch.float16):
+        noise = EXP_NOISE * scale * (x.softmax(1) * shares.sum(1, True) + shares) / divisor
+        if single_pass and not in_place and (upstream != 1 or dtype == F16):
             # Backward rescales a gradient that was already rounded.
-            noise += torch.finfo(dtype).eps / 2 * (gradient.abs() + torch.finfo(dtype).tiny)
-        comparisons = [
-            Comparison("the loss", result, exact, NOISE * exact.detach()),
-            Comparison("the gradient", gradients[0], gradient, noise),
+            noise += torch.finfo(dtype).eps / 2 * (d_logits.abs() + torch.finfo(dtype).tiny)
+        found = [
+            Comparison("the loss", total, exact, EXP_NOISE * exact),
+            Comparison("the gradient", gradient[:, first:], d_logits, noise),
         ]
-        if stats is not None:
-            comparisons += [
-                Comparison("lse", stats.lse, lse, NOISE * lse.detach().abs()),
-                Comparison("the prediction", stats.prediction, leaf.argmax(1)),
-            ]
-        return comparisons
+        if soft and not in_place:
+            noise = EXP_NOISE * (d_target.abs() + x.softmax(1).max() / divisor)
+            found.append(Comparison("the target's gradient", others[0], d_target, noise))
+        if "return_stats" in given:
+            found.append(Comparison("lse", others[-2], lse * valid, EXP_NOISE * lse.abs()))
+            found.append(Comparison("the prediction", others[-1], leaf.argmax(1).where(valid, -1)))
+        return found
 
-    return reference
-
-
-def general(
-    device: str,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    soft: bool,
-    single_pass: bool = False,
-    options: str = "none",
-    weighted: bool = False,
-) -> Reference:
-    """Classes in dimension 1, with class numbers or `soft` probabilities for a target."""
-    given = {name: value for name, value in OPTIONS[options].items() if name != "z_loss"}
-    values, rows = (2 * torch.randn(shape)).to(dtype), (shape[0], *shape[2:])
-    target = torch.randn(shape).softmax(1).to(dtype) if soft else torch.randint(shape[1], rows)
-    logits, placed = values.to(device, copy=True), target.to(device, copy=True)
-    op = gpuops.fused_cross_entropy_ if single_pass else gpuops.fused_cross_entropy
-    leaves = [] if single_pass else [t.requires_grad_() for t in (logits, placed)[: 1 + soft]]
-    weight = torch.rand(shape[1]) + 0.5 if weighted else None
-    given |= {"weight": weight.to(device), "label_smoothing": 0.1} if weight is not None else {}
-    results = op(logits, placed, class_dim=1, **given)
-    result = results[0] if "return_stats" in given else results
-    gradients = [logits] if single_pass else torch.autograd.grad(result, leaves)
-
-    def reference() -> list[Comparison]:
-        exact_leaves = [t.double().requires_grad_() for t in (values, target)[: 1 + soft]]
-        x = exact_leaves[0] * given.get("logit_scale", 1)
-        if softcap := given.get("softcap"):
-            x = softcap * torch.tanh(x / softcap)
-        smoothing = given.get("label_smoothing", 0.0)
-        labels, weights = (
-            exact_leaves[1] if soft else target,
-            weight if weight is None else weight.double(),
-        )
-        exact = F.cross_entropy(x, labels, weights, label_smoothing=smoothing)
-        expected = torch.autograd.grad(exact, exact_leaves)
-        share = x.detach().softmax(1) * shape[1] / values.numel()
-        return [
-            Comparison("the loss", result, exact, NOISE * exact.detach()),
-            *(
-                Comparison(
-                    f"gradient {i}",
-                    found,
-                    wanted,
-                    NOISE * (2 * share + wanted.abs() + i * share.max()),
-                )
-                for i, (found, wanted) in enumerate(zip(gradients, expected, strict=False))
-            ),
-        ]
-
-    return reference
+    return Example(inputs, call, compare, ("logits",) if in_place else ())
 
 
-def cases_of(op: str) -> list[Case]:
-    of = partial(cases, op, partial(loss, op))
-    short, long = (40, 50), (6, 33001)
-    sharded = [True] if torch.distributed.is_available() else []
-    return [
-        *of(dtype=FLOATS, shape=[short, long]),
-        *of(dtype=torch.bfloat16, shape=[(512, 4099), (9000, 7)]),
-        *of(dtype=torch.bfloat16, shape=long, options="all"),
-        *of(dtype=torch.bfloat16, shape=long, upstream=0.7, sliced=True),
-        *of(dtype=torch.bfloat16, shape=long, sharded=sharded),
-        *of(dtype=FLOATS, shape=[(4, 32000), (4, 128256)], options=list(OPTIONS), model_size=True),
-    ]
-
-
-generals = partial(cases, "fused_cross_entropy", general)
-IMAGES, SOFT_ROWS = (2, 21, 8, 12), (5, 9000)
-CASES = [
-    *cases_of("fused_cross_entropy"),
-    *cases_of("fused_cross_entropy_"),
-    *generals(dtype=FLOATS, shape=IMAGES, soft=False, single_pass=True),
-    *generals(dtype=torch.bfloat16, shape=[IMAGES, SOFT_ROWS], soft=True),
-    *generals(dtype=torch.bfloat16, shape=(2, 300, 7), soft=[False, True], options="all"),
-    *generals(dtype=torch.float32, shape=SOFT_ROWS, soft=True, single_pass=True, options="all"),
-    *generals(
-        dtype=torch.float32,
-        shape=[(2, 12, 8), (2, 24, 7), (2, 9000)],
-        soft=[False, True],
-        single_pass=[False, True],
-        options=["none", "all"],
-        weighted=[False, True],
-        model_size=True,
-    ),
-]
+SHORT, LONG, IMAGES, SOFT_ROWS = (40, 50), (6, 33001), (2, 21, 8, 12), (5, 9000)
+soft = Op("fused_cross_entropy with probabilities", partial(loss, False, soft=True))
+soft.add(dtype=BF16, shape=[IMAGES, SOFT_ROWS])
+safe = Op("fused_cross_entropy", partial(loss, False))
+safe.add(dtype=BF16, shape=(2, 300, 7), soft=[False, True], options="reshaped")
+single = Op("fused_cross_entropy_", partial(loss, True))
+single.add(dtype=FLOATS, shape=IMAGES)
+single.add(shape=SOFT_ROWS, soft=True, options="reshaped")
+for form in safe, single:
+    add = partial(form.add, upstream=1.0)
+    add(dtype=FLOATS, shape=[SHORT, LONG])
+    add(dtype=BF16, shape=[(512, 4099), (9000, 7)])
+    add(dtype=BF16, shape=LONG, options="all", weighted=True)
+    add(dtype=BF16, shape=LONG, upstream=0.7, sliced=True)
+    add(dtype=BF16, shape=LONG, sharded=[True] if torch.distributed.is_available() else [])
+    add = partial(add, dtype=FLOATS, shape=[(4, 32000), (4, 128256)], model_size=True)
+    add(options=["none", "smoothing", "softcap", "stats"])
+    add(options="all", weighted=True)
+    add = partial(form.add, shape=[(2, 12, 8), (2, 24, 7), (2, 9000)], model_size=True)
+    add(soft=[False, True], options=["none", "smoothing", "reshaped"], weighted=[False, True])

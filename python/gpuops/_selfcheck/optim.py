@@ -1,73 +1,64 @@
-"""Cases of the device's ops on lists of tensors: optimizers, `_foreach_` ops and loss scaling."""
+"""The device's ops on lists of tensors: optimizers, `_foreach_` ops and loss scaling."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpuops._selfcheck.case import FLOATS, Reference, cases
-from gpuops._selfcheck.comparison import Comparison
+from gpuops._selfcheck.case import BF16, FLOATS, Example, Op, against_float64
 
 SIZES = [5, 20_003]
 LEAST, MOST = 0.5, 2.0
 
 
-def draw(dtype: torch.dtype) -> list[Tensor]:
-    return [torch.empty(size).uniform_(LEAST, MOST).to(dtype) for size in SIZES]
+def lists_of(count: int, dtype: torch.dtype) -> dict[str, Tensor]:
+    sizes = enumerate(SIZES * count)
+    return {f"t{i}": torch.empty(size).uniform_(LEAST, MOST).to(dtype) for i, size in sizes}
 
 
-def copies(tensors: list[Tensor], where: Any) -> list[Tensor]:
-    return [tensor.to(where, copy=True) for tensor in tensors]
+def noise_of(exact: Tensor) -> Tensor:
+    return 2e-6 * (exact.abs() + MOST)
 
 
-def compared(results: list[Tensor], exact: list[Tensor]) -> list[Comparison]:
-    return [
-        Comparison(f"result {i}", result.cpu(), value, 2e-6 * (value.abs() + MOST))
-        for i, (result, value) in enumerate(zip(results, exact, strict=True))
-    ]
+def foreach(dtype: torch.dtype, name: str, lists: int) -> Example:
+    def call(**given: Tensor) -> list[Tensor]:
+        tensors = list(given.values())
+        return getattr(torch, f"_foreach_{name}")(
+            *(tensors[i : i + 2] for i in range(0, 2 * lists, 2))
+        )
+
+    return against_float64(lists_of(lists, dtype), call, noise_of)
 
 
-def foreach(device: str, dtype: torch.dtype, name: str, lists: int) -> Reference:
-    op = getattr(torch, f"_foreach_{name}")
-    inputs = [draw(dtype) for _ in range(lists)]
-    results = op(*(copies(tensors, device) for tensors in inputs))
-    return lambda: compared(results, op(*(copies(tensors, torch.float64) for tensors in inputs)))
-
-
-def fused_step(device: str, dtype: torch.dtype, name: str) -> Reference:
+def fused_step(dtype: torch.dtype, name: str) -> Example:
     """The first step, whose states have not been rounded yet."""
-    start, gradients = draw(dtype), draw(dtype)
     kind: Any = torch.optim.AdamW if name == "adamw" else torch.optim.SGD
     options = {"amsgrad": True} if name == "adamw" else {"momentum": 0.9}
 
-    def stepped(where: Any, fused: bool) -> list[Tensor]:
-        parameters = copies(start, where)
-        for parameter, gradient in zip(parameters, copies(gradients, where), strict=True):
-            parameter.grad = gradient
-        kind(parameters, lr=0.1, weight_decay=0.3, fused=fused, **options).step()
-        return parameters
+    def call(t0: Tensor, t1: Tensor, t2: Tensor, t3: Tensor) -> list[Tensor]:
+        t0.grad, t1.grad = t2, t3
+        kind([t0, t1], lr=0.1, weight_decay=0.3, fused=not t0.is_cpu, **options).step()
+        return [t0, t1]
 
-    results = stepped(device, fused=True)
-    return lambda: compared(results, stepped(torch.float64, fused=False))
+    return against_float64(lists_of(2, dtype), call, noise_of)
 
 
-def loss_scale(device: str) -> Reference:
+def loss_scale() -> Example:
     """An infinite gradient halves the scale."""
-    gradient, found, scale, good_steps = copies(
-        [torch.tensor([1, torch.inf]), torch.zeros(1), torch.full((1,), 8.0), torch.ones(1).int()],
-        device,
-    )
-    torch._amp_foreach_non_finite_check_and_unscale_([gradient], found, scale)
-    torch._amp_update_scale_(scale, good_steps, found, 2.0, 0.5, 10)
-    return lambda: compared([gradient[:1], scale], [torch.tensor([8.0]), torch.tensor([4.0])])
+
+    def call(gradient: Tensor, scale: Tensor) -> list[Tensor]:
+        found, good_steps = scale.new_zeros(1), scale.new_ones(1).int()
+        torch._amp_foreach_non_finite_check_and_unscale_([gradient], found, scale)
+        torch._amp_update_scale_(scale, good_steps, found, 2.0, 0.5, 10)
+        return [gradient[:1], scale]
+
+    inputs = {"gradient": torch.tensor([1, torch.inf]), "scale": torch.tensor([8.0])}
+    return against_float64(inputs, call, formula=lambda gradient, scale: [scale, scale / 2])
 
 
-foreaches = partial(cases, "aten._foreach", foreach, dtype=FLOATS)
-CASES = [
-    *foreaches(name=["sqrt", "norm"], lists=1),
-    *foreaches(name=["addcdiv", "lerp"], lists=3),
-    *foreaches(dtype=torch.bfloat16, name=["add", "maximum"], lists=2),
-    *cases("aten._fused", fused_step, dtype=FLOATS, name=["adamw", "sgd"]),
-    *cases("aten._amp_update_scale_", loss_scale),
-]
+add = Op("aten._foreach", foreach).add
+add(dtype=FLOATS, name=["sqrt", "norm"], lists=1)
+add(dtype=FLOATS, name=["addcdiv", "lerp"], lists=3)
+add(dtype=BF16, name=["add", "maximum"], lists=2)
+Op("aten._fused", fused_step).add(dtype=FLOATS, name=["adamw", "sgd"])
+Op("aten._amp_update_scale_", loss_scale).add()

@@ -20,7 +20,7 @@ class Int4Linear(QuantizedLinear):
     """
 
     __jit_unused_properties__ = ("weight", "_form", "group_size")
-    weight_format = "int4"
+    _format_name = "int4"
 
     # TorchScript reads the annotations of this class alone.
     _stamp: list[int] | None

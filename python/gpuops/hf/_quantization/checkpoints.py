@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from gpuops.hf._quantization.config import METHODS, QuantizationConfig
+from gpuops.hf._quantization.config import METHODS, QuantizationConfig, listed_layer
 from gpuops.hf._quantization.layer_choice import FromFloat, choose_layers, linear_layers
 from gpuops.hf._quantization.swap_layers import (
     as_linear,
@@ -139,7 +139,7 @@ def empty_layers(model: Any, config: QuantizationConfig) -> dict[str, QuantizedL
         layer: Any = each
         rows, columns = (layer.weight.t() if isinstance(layer, Conv1D) else layer.weight).shape
         arguments = columns, rows, layer.bias is not None, "meta", layer.weight.dtype
-        if (empty := config.empty_layer(without_base_prefix(model, name), *arguments)) is None:
+        if (empty := listed_layer(config, without_base_prefix(model, name), *arguments)) is None:
             continue
         made[name] = empty
         tied = [key for key in ("weight", "bias") if f"{name}.{key}" in model.all_tied_weights_keys]

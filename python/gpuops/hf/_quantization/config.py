@@ -57,11 +57,12 @@ class QuantizationConfig(QuantizationConfigMixin):
         vars(config).update(stored)
         return (config, kwargs) if return_unused_kwargs else config
 
-    def empty_layer(self, name: str, *arguments: Any) -> QuantizedLinear | None:
-        """The layer that a checkpoint lists by `name`, if it does."""
-        if name in getattr(self, "int4_layers", {}):
-            return Int4Linear(*arguments, group_size=self.int4_layers[name])
-        return Int8Linear(*arguments) if name in self.layers else None
+
+def listed_layer(config: QuantizationConfig, name: str, *arguments: Any) -> QuantizedLinear | None:
+    """An empty layer of the kind that a checkpoint lists `name` as, if it does."""
+    if name in getattr(config, "int4_layers", {}):
+        return Int4Linear(*arguments, group_size=config.int4_layers[name])
+    return Int8Linear(*arguments) if name in config.layers else None
 
 
 def listing(layers: dict[str, QuantizedLinear]) -> dict[str, Any]:

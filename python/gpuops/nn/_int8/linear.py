@@ -33,7 +33,7 @@ class Int8Linear(QuantizedLinear):
     """
 
     __jit_unused_properties__ = ("weight", "_form", "rotation")
-    weight_format = "int8"
+    _format_name = "int8"
     _derived = (*QuantizedLinear._derived, "hadamard")
 
     # TorchScript reads the annotations of this class alone.

@@ -33,14 +33,14 @@ ScriptState = tuple[list[Tensor], Tensor | None, Tensor, bool]
 
 # A Linear, so that PEFT and other libraries that look for one adapt it.
 class QuantizedLinear(torch.nn.Linear):
-    """It takes any of `FORMATS`. A subclass may set `weight_format` for all its instances."""
+    """It takes any of `FORMATS`. A subclass may set `_format_name` for all its instances."""
 
-    __constants__ = (*torch.nn.Linear.__constants__, "weight_format")  # type: ignore[assignment]
+    __constants__ = (*torch.nn.Linear.__constants__, "_format_name")  # type: ignore[assignment]
     __jit_unused_properties__: ClassVar[tuple[str, ...]] = ("weight", "_form")
     # What a layer has worked out from its tensors, and a copy must work out again.
     _derived: ClassVar[tuple[str, ...]] = ("_stamp", "_stamped_format")
 
-    weight_format: str
+    _format_name: str
     scale: Tensor
     format: Tensor
     _stamp: list[int] | None
@@ -55,11 +55,11 @@ class QuantizedLinear(torch.nn.Linear):
         device: torch.device | str | int | None,
         dtype: torch.dtype | None,
         setting: int = 0,
-        weight_format: str | None = None,
+        format_name: str | None = None,
     ) -> None:
         torch.nn.Module.__init__(self)  # Linear's would allocate a float weight
-        if weight_format is not None:
-            self.weight_format = weight_format
+        if format_name is not None:
+            vars(self)["_format_name"] = format_name  # __setattr__ needs it
         form = self._form
         if in_features < 0 or out_features < 0:
             raise ValueError(
@@ -77,7 +77,7 @@ class QuantizedLinear(torch.nn.Linear):
 
     @classmethod
     def _weight_to_quantize(cls, linear: torch.nn.Linear) -> Tensor:
-        caller = f"{FORMATS[cls.weight_format].layer}.from_float"
+        caller = f"{FORMATS[cls._format_name].layer}.from_float"
         if not isinstance(linear, torch.nn.Linear) or isinstance(linear, QuantizedLinear):
             raise TypeError(
                 f"{caller}: expected linear to be a float torch.nn.Linear, "
@@ -112,7 +112,7 @@ class QuantizedLinear(torch.nn.Linear):
 
     @property
     def _form(self) -> Format:
-        return FORMATS[self.weight_format]
+        return FORMATS[self._format_name]
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
@@ -120,13 +120,13 @@ class QuantizedLinear(torch.nn.Linear):
         return self._product(input)
 
     def _product(self, x: Tensor) -> Tensor:
-        packed, name = self._packed(), self.weight_format
+        packed, name = self._packed(), self._format_name
         return torch.ops.gpuops._packed_linear(x, packed, name, self.in_features, self.bias)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The `[out_features, in_features]` weight that the layer stands for, in plain memory."""
         self._check_tensors()
-        packed = self._packed(), self.weight_format, self.in_features
+        packed = self._packed(), self._format_name, self.in_features
         weight = torch.ops.gpuops._dequantize(*packed, dtype if dtype.itemsize == 2 else None)
         return readable(weight).to(dtype, copy=weight.is_cuda)
 
