@@ -248,7 +248,9 @@ inline std::optional<DecodePlan> plan_matrix_decoding(const DeviceInfo& device,
   kernel.THREADS = device.subgroup_size;
   kernel.STEP = device.subgroup_size;
   kernel.ROWS = ceil_div(shape.group, token_units);
-  kernel.PREFETCH = shape.key_type == INT8 || shape.k_dim + shape.v_dim <= 128;
+  // AMD's operands take twice the registers of NVIDIA's.
+  const bool crowded = device.subgroup_size > 32 && kernel.ROWS > 4;
+  kernel.PREFETCH = (shape.key_type == INT8 && !crowded) || shape.k_dim + shape.v_dim <= 128;
   return split_keys(device, shape, with_matrices(kernel, *matrices),
                     shape.sequences * shape.queries * shape.heads * token_units, 2, 1024);
 }

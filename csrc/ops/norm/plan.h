@@ -28,10 +28,9 @@ inline Plan plan(const DeviceInfo& device, const Shape& shape) {
   const int64_t vectors = ceil_div(shape.width, items);
   // The rows of a decoding step wait for the kernel's code, which grows with what a thread holds.
   const bool brief = shape.rows <= 8 && !shape.backward;
-  const int64_t most_held = (device.tuning.few_registers ? 8
-                             : shape.gradients > 1       ? 16
-                                                         : 32) /
-                            items;
+  // Ragged rows are loaded an element at a time, each into a register.
+  const bool crowded = shape.gradients > 1 || shape.width % items != 0;
+  const int64_t most_held = (device.tuning.few_registers ? 8 : crowded ? 16 : 32) / items;
   const int64_t wanted_held = brief ? 8 / items : most_held;
   const int64_t subgroup = device.features.full_subgroups ? device.subgroup_size : 1;
   const int64_t most_lanes =
