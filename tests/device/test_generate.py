@@ -12,7 +12,9 @@ from hf_models import CACHE, FAMILIES, FLOAT32, decoder, number_tokenizer, promp
 from placement import Counted
 from torch.testing import assert_close
 
-from gpuops.hf import _generate, _loan, make_cache, optimize, quantize
+from gpuops.hf import make_cache, optimize, quantize
+from gpuops.hf._generation import generate as generate_module
+from gpuops.hf._generation import loan
 
 pytestmark = pytest.mark.filterwarnings("error:optimize:UserWarning")
 
@@ -115,8 +117,8 @@ def test_a_batched_conversation_goes_on_in_the_cache_that_was_returned(family, c
     ("family", "settings"), [("llama", {}), ("mistral", {"sliding_window": 258})]
 )
 def test_the_cache_grows_in_the_middle_of_a_text(family, settings, monkeypatch, captures):
-    monkeypatch.setattr(_loan, "FIRST_ROOM", 1)
-    monkeypatch.setattr(_generate, "TOKENS_AHEAD", 3)
+    monkeypatch.setattr(loan, "FIRST_ROOM", 1)
+    monkeypatch.setattr(generate_module, "TOKENS_AHEAD", 3)
     assert_generates_alike(*pair(family, **settings), prompt(length=253), max_new_tokens=10)
     assert len(captures) == 2
 

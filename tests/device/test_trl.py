@@ -15,7 +15,7 @@ from hf_models import VOCABULARY, tiny_model
 
 import gpuops
 from gpuops import hf
-from gpuops.hf import _trl
+from gpuops.hf._fused_loss import trl as adapter
 
 trl = pytest.importorskip("trl", reason="scripts/test-transformers installs it")
 datasets = pytest.importorskip("datasets")
@@ -153,7 +153,7 @@ def test_a_model_that_has_trained_and_generated_is_freed(tmp_path):
 def test_a_padded_head_is_scored_up_to_its_vocabulary():
     hidden, weight, targets = torch.randn(3, 8), torch.randn(9, 8), torch.arange(3)
     rest = None, targets.to("vulkan"), 1.0, 4, None, 1.0, ("log_probs",), None, None, 7
-    found = _trl.fused_scores(hidden.to("vulkan"), weight.to("vulkan"), *rest)[0]
+    found = adapter.fused_scores(hidden.to("vulkan"), weight.to("vulkan"), *rest)[0]
     torch.testing.assert_close(found.cpu(), (hidden @ weight[:7].t()).log_softmax(1).diagonal())
 
 
@@ -177,7 +177,7 @@ def own_function():
 @pytest.mark.parametrize("name", ["support_ids", "score_ids"])
 def test_lists_of_tokens_keep_trls_code(name):
     ids = {name: torch.tensor([[0, 1, 2, -1]] * 3, device="vulkan")}
-    found = scores_from(_trl.FusedScores(own_function()), **ids)
+    found = scores_from(adapter.FusedScores(own_function()), **ids)
     torch.testing.assert_close(found, scores_from(own_function(), **ids), rtol=0, atol=0)
 
 
@@ -191,17 +191,17 @@ def test_a_trl_that_has_changed_gets_a_warning_and_its_own_code(change):
     if change == "gives other results":
         Changed.forward.__wrapped__ = own_function().forward
     with pytest.warns(UserWarning, match=f"{change}.*TRL's own code"):
-        found = scores_from(_trl.FusedScores(Changed))
+        found = scores_from(adapter.FusedScores(Changed))
     torch.testing.assert_close(found, scores_from(Changed), rtol=0, atol=0)
 
 
 def test_a_trl_without_the_function_gets_a_warning():
     with pytest.warns(UserWarning, match="does not exist"):
-        _trl.warn_unless_adapted(types.SimpleNamespace())
+        adapter.warn_unless_adapted(types.SimpleNamespace())
 
 
 def test_torch_compile_changes_no_loss(tmp_path):
-    _trl.is_as_known.cache_clear()
+    adapter.is_as_known.cache_clear()
     model = tiny_model()
     expected = history("SFT", copy.deepcopy(model), tmp_path, use_cpu=True)
     assert_same_history(history("SFT", hf.optimize(model), tmp_path, torch_compile=True), expected)

@@ -24,7 +24,7 @@ from placement import run_python
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpuops.hf import patch_loss
+from gpuops.hf import optimize, patch_loss
 
 pytestmark = pytest.mark.filterwarnings("error:patch_loss")
 
@@ -36,6 +36,16 @@ def test_loss_and_gradients(device, family, tied):
     model = tiny_model(family, tie_word_embeddings=tied, final_logit_softcapping=1.5).to(device)
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == tied
     assert_patch_changes_nothing(model, make_batch(device))
+
+
+def test_another_librarys_class_on_top_of_the_patch_is_kept(device):
+    model = tiny_model().to(device)
+    reference = exact_copy(model)
+    patch_loss(model, z_loss=1.0)
+    model.__class__ = wrapper = type("Sharded", (type(model),), {})  # as FSDP2 does
+    optimize(optimize(model))
+    assert type(model).__mro__[1] is wrapper
+    assert_same_training_step(model, reference, make_batch(device))
 
 
 def test_head_with_bias_and_no_cap(device):

@@ -7,7 +7,7 @@ import torch
 from gpuops.hf._fused_layers.layers import fuse_layers
 from gpuops.hf._fused_loss.patch import fused_loss, patch_loss, without_peft
 from gpuops.hf._generation.generate import sample, with_quick_config
-from gpuops.hf._subclass import blank_module, stock_class, subclass
+from gpuops.hf._subclass import blank_module, change
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -24,7 +24,7 @@ def optimize(model: Model, **loss_options: Any) -> Model:
     """
     language_model = without_peft(patch_loss(model, **loss_options))
     fuse_layers(language_model)
-    language_model.__class__ = subclass(stock_class(language_model), fused_loss, generating)
+    change(language_model, generating)
     return model
 
 

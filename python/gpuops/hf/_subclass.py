@@ -20,8 +20,16 @@ def subclass(stock: type, *changes: Members) -> type:
 
     base = subclass(stock, *changes[:-1]) if len(changes) > 1 else stock
     # transformers and PEFT know a class by its name and its module.
-    common = {"__module__": stock.__module__, "__reduce_ex__": reduce, "_gpuops_stock": stock}
+    common = {"__module__": stock.__module__, "__reduce_ex__": reduce}
+    common |= {"_gpuops_stock": stock, "_gpuops_changes": changes}
     return type(stock.__name__, (base,), common | changes[-1](base))
+
+
+def change(module: Module, members: Members) -> None:
+    """Once, even if another library, as FSDP2 does, has put a class of its own on top."""
+    made = [vars(kind).get("_gpuops_changes", ()) for kind in type(module).__mro__]
+    if not any(members in changes for changes in made):
+        module.__class__ = subclass(stock_class(module), *made[0], members)
 
 
 def blank_module(stock: type, *changes: Members) -> Any:

@@ -17,7 +17,7 @@ from transformers import activations
 import gpuops
 from gpuops.hf._fused_layers.recompute import recomputed, unless_changed
 from gpuops.hf._stock_code import is_as_shipped
-from gpuops.hf._subclass import Members, has_hooks, home_of, rebound, stock_class, subclass
+from gpuops.hf._subclass import Members, change, has_hooks, home_of, rebound, stock_class
 from gpuops.nn import Int8Linear
 from gpuops.nn._int8.rotation import rotated_input
 
@@ -41,7 +41,7 @@ def fuse_layers(model: nn.Module) -> None:
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
             members = next(filter(None, (recognize(module) for recognize in RECOGNIZERS)), None)
         if members is not None and is_as_shipped(stock):
-            module.__class__ = subclass(stock, members)
+            change(module, members)
 
 
 def on_device(x: Tensor) -> bool:

@@ -14,7 +14,7 @@ import gpuops
 from gpuops._patches import wrap
 from gpuops.hf._architectures import Architecture, decoder_of
 from gpuops.hf._stock_code import is_as_shipped
-from gpuops.hf._subclass import has_hooks, stock_class
+from gpuops.hf._subclass import has_hooks
 
 
 class Evaluation(threading.local):
@@ -84,9 +84,10 @@ class WithFusedLoss:
 
 
 def forward_with_loss(
-    model: Any, architecture: Architecture, inputs: dict[str, Any], return_logits: bool | None
+    model: Any, stock_forward: Any, inputs: dict[str, Any], return_logits: bool | None
 ) -> Any:
     check_stock_loss(model)
+    architecture = model._gpuops_architecture
     options = options_for_call(model._gpuops_loss_options, inputs)
     softcap = own_softcap(model, architecture, options)
     return_dict = inputs.get("return_dict")
@@ -102,7 +103,7 @@ def forward_with_loss(
         if softcap is not None:
             options["softcap"] = softcap
     stand_in = WithFusedLoss(model, options, inputs.get("shift_labels"), runs_head)
-    output = stock_class(model).forward(stand_in, **inputs)
+    output = stock_forward(stand_in, **inputs)
 
     fields = {
         name: value if return_logits or name != "logits" else None for name, value in output.items()

@@ -20,7 +20,7 @@ from gpuops.hf._fused_loss.forward import (
     own_softcap,
     without_chunking,
 )
-from gpuops.hf._subclass import blank_module, stock_class, subclass
+from gpuops.hf._subclass import blank_module, change
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -49,10 +49,11 @@ def patch_loss(model: Model, **loss_options: Any) -> Model:
             `softcap`, `logit_scale`, `normalizer` and `chunk_rows`.
     """
     language_model = without_peft(model)
-    architecture = architecture_of(stock_class(language_model))
+    known = getattr(language_model, "_gpuops_architecture", None)
+    architecture = known or architecture_of(type(language_model))
     check_stock_loss(language_model)
     check_options(language_model, architecture, loss_options)
-    if stock_class(language_model) is type(language_model):
+    if known is None:
         install_forward(language_model)
     language_model._gpuops_loss_options = loss_options
     note_options(language_model)
@@ -114,7 +115,7 @@ def install_forward(model: Any) -> None:
             f"patch_loss: something has replaced the forward of this {type(model).__name__}; "
             "patch before training starts or Accelerator.prepare, and use no other loss patch"
         )
-    model.__class__ = subclass(unpatched, fused_loss)
+    change(model, fused_loss)
     if dispatched:
         model._old_forward = type(model).forward.__get__(model)
     elif stored is not None:
@@ -122,7 +123,6 @@ def install_forward(model: Any) -> None:
 
 
 def fused_loss(unpatched: Any) -> dict[str, Any]:
-    architecture = architecture_of(unpatched)
     signature = inspect.signature(unpatched.forward)
     parameters = list(signature.parameters.values())[1:]
     positional = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
@@ -133,7 +133,7 @@ def fused_loss(unpatched: Any) -> dict[str, Any]:
         if self._gpuops_loss_options is None:
             return unpatched.forward(self, *args, **kwargs)
         if inputs.get("labels") is not None:
-            return forward_with_loss(self, architecture, marked(self, inputs), return_logits)
+            return forward_with_loss(self, unpatched.forward, marked(self, inputs), return_logits)
         output = unpatched.forward(self, *args, **marked(self, kwargs))
         warn_if_labels_withheld(self, inputs, output)
         return output
@@ -150,6 +150,7 @@ def fused_loss(unpatched: Any) -> dict[str, Any]:
     return {
         "__setattr__": set_attribute,
         "forward": forward,
+        "_gpuops_architecture": architecture_of(unpatched),
         # So that type(model)(config) and model.from_pretrained(...) behave as unpatched models.
         "_gpuops_loss_options": None,
         "_gpuops_is_watched": False,
