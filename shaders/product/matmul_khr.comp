@@ -19,6 +19,12 @@ Run runs[RUNS];
 
 // The line of a thread's `r`th run of a packed `b`, and its first vector there.
 uvec2 place_of_run(uint r) {
+  const uint LINES = B_ALONG_K ? TILE_N : TILE_K;
+  // Where rows are interleaved, a thread keeps to one, and so loads its terms once.
+  if (BAND > 1 && LINES <= THREADS) {
+    return uvec2(gl_LocalInvocationIndex % LINES,
+                 (gl_LocalInvocationIndex / LINES * RUNS + r) * RUN_VECTORS);
+  }
   uint vector = (r * THREADS + gl_LocalInvocationIndex) * RUN_VECTORS;
   return uvec2(vector / (B_LINE - 1), vector % (B_LINE - 1));
 }

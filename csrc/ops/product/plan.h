@@ -75,8 +75,9 @@ inline int64_t count_tiles(const Kernel& kernel, const Shape& shape) {
 inline int64_t row_lanes(const Shape& shape, int64_t threads, int64_t step_items) {
   const int64_t steps = ceil_div(shape.k, step_items);
   if (shape.is_packed()) {
-    // A lane takes two steps of a long row, or of one of very many.
-    const int64_t busy = steps > threads / 2 || shape.n >= 32768 ? steps / 2 : steps;
+    // A lane takes two steps, unless that would leave a GPU too few threads.
+    const bool ample = steps > threads / 2 || shape.n >= (shape.m > 1 ? 4096 : 32768);
+    const int64_t busy = ample ? steps / 2 : steps;
     return std::clamp<int64_t>(std::bit_floor(u32(busy)), 4, threads);
   }
   // Along k, each lane should have two steps. Across it, a line's eight quads fill a cache line.
@@ -96,7 +97,7 @@ inline Kernel plan_rows(const DeviceInfo& device, const Shape& shape) {
   const bool short_steps = rows > 1 && (tuning.few_registers || tuning.slow_compiler);
   const int64_t run = shape.packing.run(short_steps ? 8 : tuning.few_registers ? 16 : 32);
   const int64_t step_items = shape.is_packed() ? run : 16 / item_bytes(shape.type);
-  const int64_t lanes = tuned("matmul.lanes", row_lanes(shape, threads, step_items));
+  const int64_t lanes = row_lanes(shape, threads, step_items);
   const int64_t abreast = shape.b_along_k ? 1 : threads / lanes;
   const bool shuffles = device.features.full_subgroups && threads % device.subgroup_size == 0;
   Kernel kernel = shader::matmul_rows(
