@@ -158,7 +158,7 @@ class Recorder {
                          (addend_.item_size == 4 ? shader::FLOAT_ADDEND : 0),
               .alpha = empty ? 1 : product.alpha,
               .beta = product.beta};
-    if (shape_.is_packed()) {
+    if (product.packed && shape_.is_packed()) {
       const Weight weight = product.packed->weight.bind(launch);
       b_.address = weight.codes;
       std::ranges::copy(weight.terms, whole_.b_terms);
