@@ -15,14 +15,14 @@ from hf_models import (
 from torch.testing import assert_close
 
 from gpuops.hf import make_cache, patch_loss
-from gpuops.hf._architectures import BY_MODEL
+from gpuops.hf._architectures import BY_DECODER, decoder_of
 
 pytestmark = pytest.mark.filterwarnings("error:patch_loss")
 
 
 def test_every_row_is_tested():
     models = [*map(tiny_model, FAMILIES), *(model_and_reference(name)[0] for name in NAMES)]
-    assert {type(model).__name__ for model in models} == BY_MODEL.keys()
+    assert {type(decoder_of(model)).__name__ for model in models} == BY_DECODER.keys()
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -338,9 +338,9 @@ def test_subclasses_are_judged_by_their_forward():
         patch_loss(Overrides(config))
 
 
-def test_other_architectures_are_refused_by_name():
+def test_models_with_other_losses_are_refused_by_name():
     classifier = transformers.LlamaForSequenceClassification(tiny_model().config)
-    for model in (tiny_model("olmo"), tiny_model().model, classifier, torch.nn.Linear(1, 1)):
+    for model in (tiny_model().model, classifier, torch.nn.Linear(1, 1)):
         with pytest.raises(TypeError, match=f"{type(model).__name__} does"):
             patch_loss(model)
 

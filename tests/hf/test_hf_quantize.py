@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+import re
 from importlib.util import find_spec
 
 import pytest
@@ -14,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import auto
 
 import gpuops
-from gpuops.hf import patch_loss, quantize
+from gpuops.hf import explain, patch_loss, quantize
 from gpuops.nn import Int8Linear
 
 pytestmark = pytest.mark.filterwarnings("ignore:patch_loss. lm_head is a gpuops.nn.Int8Linear")
@@ -160,11 +161,7 @@ def with_mlp(module):
         (None, {"skip": [0]}, "skip to hold names, got a int"),
         (None, {"rotate": ["nothing"]}, "rotate to name linear layers"),
         (with_mlp(lambda: torch.nn.Linear(7, 16)), {"rotate": ["mlp"]}, "mlp with 7"),
-        (with_mlp(ReadsItsWeight), {}, r"inner.weight itself.*skip=\('inner', 'lm_head'\)"),
-        (with_mlp(lambda: torch.nn.MultiheadAttention(16, 2)), {}, "reads out_proj.weight"),
-        (with_mlp(lambda: DoublingLinear(16, 16)), {}, "DoublingLinear, which has a forward"),
-        (lambda model: model.lm_head.register_forward_hook(print), {"skip": ()}, "lm_head.*hooks"),
-        (lambda model: model.lm_head.double(), {"skip": ()}, "lm_head.*float64"),
+        (lambda model: model.double(), {}, "q_proj and 6 more: .*float64.* leaves no layer"),
         (
             lambda model: setattr(model.config, "quantization_config", {"quant_method": "gptq"}),
             {},
@@ -182,11 +179,34 @@ def test_a_refusal_changes_nothing(prepare, options, message):
     assert list(model.modules()) == modules and model.config.to_dict() == config
 
 
-def test_skipping_a_refused_layer_is_the_cure():
+@pytest.mark.parametrize(
+    ("prepare", "name", "reason"),
+    [
+        (with_mlp(ReadsItsWeight), "model.layers.0.mlp.inner", "reads inner.weight itself"),
+        (
+            with_mlp(lambda: torch.nn.MultiheadAttention(16, 2)),
+            "model.layers.0.mlp.out_proj",
+            "reads out_proj.weight",
+        ),
+        (with_mlp(lambda: DoublingLinear(16, 16)), "model.layers.0.mlp", "which has a forward"),
+        (lambda model: model.lm_head.register_forward_hook(print), "lm_head", "hooks"),
+        (lambda model: model.lm_head.double(), "lm_head", "float64"),
+    ],
+)
+def test_a_layer_that_cannot_be_quantized_stays_float_and_explain_says_so(prepare, name, reason):
+    model = tiny_model()
+    prepare(model)
+    layer = model.get_submodule(name)
+    assert quantize(model, skip=()).get_submodule(name) is layer
+    assert type(model.model.layers[0].self_attn.q_proj) is Int8Linear
+    assert re.search(f"Not quantized +{name}: .*{reason}", explain(model))
+
+
+def test_a_model_with_such_a_layer_works():
     model, inputs = tiny_model(), tokens()
     with_mlp(ReadsItsWeight)(model)
     reference = exact_copy(model)
-    quantize(model, skip=["inner"])
+    quantize(model)
     assert_near(model(**inputs).logits, reference(**inputs).logits)
     with pytest.raises(TypeError, match="PreTrainedModel, got Sequential"):
         quantize(torch.nn.Sequential(model))

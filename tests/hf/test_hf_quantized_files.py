@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from benchmarks.device.llama_cpp import write_gguf
-from gpuops.hf import QuantizationConfig, dequantize, quantize
+from gpuops.hf import QuantizationConfig, dequantize, explain, quantize
 from gpuops.nn import Int4Linear, Int8Linear
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -231,12 +231,13 @@ def test_these_families_need_no_skip(tmp_path, bits, family):
     assert_same_function(model(**batch).logits, expected, bits)
 
 
-def test_bloom_is_refused_where_it_slices_its_weights():
+def test_bloom_stays_float_where_it_slices_its_weights():
     config = transformers.BloomConfig(
         n_layer=1, vocab_size=9, pretraining_tp=2, slow_but_exact=True
     )
-    with pytest.raises(TypeError, match=r"BloomAttention reads dense\.weight"):
-        quantize(transformers.BloomForCausalLM(config))
+    model = quantize(transformers.BloomForCausalLM(config))
+    assert type(model.transformer.h[0].self_attention.dense) is torch.nn.Linear
+    assert "BloomAttention reads dense.weight" in explain(model)
 
 
 def test_a_float16_t5_keeps_the_layer_that_would_overflow(tmp_path):

@@ -1,8 +1,6 @@
 """Which layers hf.quantize chooses, what it says of the rest, and the model's own methods after."""
 
-import ast
 import copy
-import re
 import warnings
 
 import pytest
@@ -72,16 +70,14 @@ def test_a_given_skip_is_all_that_is_skipped():
     ("family", "task"),
     [("bloom", "ForCausalLM"), ("falcon", "ForCausalLM"), ("bert", "ForQuestionAnswering")],
 )
-def test_following_the_advice_on_skip_once_is_enough(family, task, skip):
+def test_a_layer_that_cannot_be_quantized_needs_no_skip(family, task, skip):
     model = built(family, task)
     model.pooler = torch.nn.Linear(4, 4)
     model.base_model.plain = torch.nn.Linear(4, 4)
     model.base_model.hooked = torch.nn.Linear(4, 4)
     model.base_model.hooked.register_forward_hook(print)
-    with pytest.raises(TypeError, match="quantize: cannot quantize") as refusal:
-        quantize(model, skip=skip and iter(skip))
-    advice = ast.literal_eval(re.search(r"skip=(\(.*?\))", str(refusal.value))[1])
-    left = float_layers(quantize(model, skip=advice))
+    left = float_layers(quantize(model, skip=skip and iter(skip)))
+    assert any(name.endswith("hooked") for name in left)
     assert bool(left & {"lm_head", "qa_outputs"}) == (skip is None)
     assert ("pooler" in left) == (skip != ())
     assert any(isinstance(each, Int8Linear) for each in model.modules())

@@ -12,6 +12,7 @@ import gpuops
 from gpuops._selfcheck.case import BF16, F32, FLOATS, Example, Op, Shape, against_float64
 from gpuops._selfcheck.comparison import Comparison
 from gpuops.nn._int8.rotation import hadamard_matrix
+from gpuops.ops.layers import plain_rope
 
 
 def plain_rms_norm(
@@ -22,19 +23,6 @@ def plain_rms_norm(
 
 def plain_gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
     return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
-
-
-def plain_rope(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
-) -> tuple[Tensor, Tensor]:
-    half = cos.size(-1) // 2
-
-    def rotated(x: Tensor) -> Tensor:
-        a, b, rest = x.split([half, half, x.size(-1) - 2 * half], -1)
-        turned = torch.cat([a, b], -1) * cos.unsqueeze(unsqueeze_dim)
-        return torch.cat([turned + torch.cat([-b, a], -1) * sin.unsqueeze(unsqueeze_dim), rest], -1)
-
-    return rotated(q), rotated(k)
 
 
 def results_and_gradients(function: Callable[..., Any], tensors: list[Tensor], trained: int) -> Any:

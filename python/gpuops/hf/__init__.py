@@ -9,6 +9,7 @@ if find_spec("transformers") is None:
     )
 
 from gpuops import _C, _stored_names
+from gpuops.hf._explain import explain
 from gpuops.hf._fused_loss.patch import patch_loss
 from gpuops.hf._generation.make_cache import make_cache
 from gpuops.hf._optimize import optimize
@@ -23,6 +24,7 @@ _C.explain_missing_device()
 __all__ = [
     "QuantizationConfig",
     "dequantize",
+    "explain",
     "make_cache",
     "optimize",
     "patch_loss",

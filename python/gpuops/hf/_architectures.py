@@ -1,7 +1,6 @@
-"""The models that `patch_loss`, `make_cache` and `optimize` take. docs/development.md says how to
-add one."""
+"""The decoders whose attention `make_cache` and replay take. docs/development.md says how to add
+one."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
@@ -9,46 +8,33 @@ class Architecture(NamedTuple):
     """Names are those of transformers' classes.
 
     Attributes:
-        model: Its forward gives the result of `lm_head`, perhaps scaled and then capped, to
-            `loss_function`. It may add to the loss, as a mixture of experts does.
-        decoder: The stack of layers inside it.
+        decoder: The stack of layers.
         attention: It hands what the cache returns straight to the attention function, with no bias.
         base: The base model, if that is not the decoder but holds it.
-        logit_scale: Takes the model, and gives what its forward multiplies the logits by.
-        caps_logits: Whether the forward applies `config.final_logit_softcapping`.
         all_layers_slide: Whether the window is the config's, and not each attention module's own.
     """
 
-    model: str
     decoder: str
     attention: str
     base: str = ""
-    logit_scale: Callable[[Any], float] = lambda model: 1.0
-    caps_logits: bool = False
     all_layers_slide: bool = False
 
 
 def usual(prefix: str, **differences: Any) -> Architecture:
-    row = Architecture(f"{prefix}ForCausalLM", f"{prefix}Model", f"{prefix}Attention")
+    row = Architecture(f"{prefix}Model", f"{prefix}Attention")
     return row._replace(**differences)
 
 
 ARCHITECTURES = (
-    usual("Cohere", logit_scale=lambda model: model.logit_scale),
+    usual("Cohere"),
     usual("Gemma"),
-    usual("Gemma2", caps_logits=True),
-    usual("Gemma3", decoder="Gemma3TextModel", caps_logits=True),
-    usual(
-        "Gemma3",
-        model="Gemma3ForConditionalGeneration",
-        decoder="Gemma3TextModel",
-        base="Gemma3Model",
-    ),
+    usual("Gemma2"),
+    usual("Gemma3", decoder="Gemma3TextModel", base="Gemma3Model"),
     usual("Glm"),
     usual("Glm4"),
-    usual("GPT2", model="GPT2LMHeadModel"),
+    usual("GPT2"),
     usual("GPTNeoX"),
-    usual("Granite", logit_scale=lambda model: 1 / model.config.logits_scaling),
+    usual("Granite"),
     usual("Llama"),
     usual("Ministral"),
     usual("Mistral", all_layers_slide=True),
@@ -57,17 +43,11 @@ ARCHITECTURES = (
     usual("OPT", decoder="OPTDecoder", base="OPTModel"),
     usual("Phi3", all_layers_slide=True),
     usual("Qwen2"),
-    usual(
-        "Qwen2VL",
-        model="Qwen2VLForConditionalGeneration",
-        decoder="Qwen2VLTextModel",
-        base="Qwen2VLModel",
-    ),
+    usual("Qwen2VL", decoder="Qwen2VLTextModel", base="Qwen2VLModel"),
     usual("Qwen3"),
     usual("Qwen3Moe"),
     usual("SmolLM3"),
 )
-BY_MODEL = {row.model: row for row in ARCHITECTURES}
 BY_DECODER = {row.decoder: row for row in ARCHITECTURES}
 # The base models that hold their decoder beside other parts.
 BY_BASE = {row.base: row for row in ARCHITECTURES if row.base}

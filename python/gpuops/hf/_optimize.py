@@ -3,9 +3,12 @@
 from typing import Any, TypeVar
 
 import torch
+from transformers import GenerationMixin, PreTrainedModel
 
-from gpuops.hf._fused_layers.layers import fuse_layers
-from gpuops.hf._fused_loss.patch import fused_loss, patch_loss, without_peft
+from gpuops.hf._architectures import BY_DECODER, decoder_of, stock_class_name
+from gpuops.hf._fused_layers.recognition import fuse_layers
+from gpuops.hf._fused_loss.obstacles import obstacle_to_patching, without_peft
+from gpuops.hf._fused_loss.patch import fused_loss, patch_loss
 from gpuops.hf._generation.generate import sample, with_quick_config
 from gpuops.hf._subclass import blank_module, change
 
@@ -13,19 +16,42 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def optimize(model: Model, **loss_options: Any) -> Model:
-    """Applies `patch_loss` and the fused layers, speeds up `generate`, and returns the same model.
+    """Applies the fused loss, the fused layers and replay where they fit. Returns the model.
 
     The fused layers and the quicker `generate` take effect while the model is on the `vulkan`
-    device. It may come before or after `quantize`, PEFT and `.to("vulkan")`.
+    device. It may come before or after `quantize`, PEFT and `.to("vulkan")`. `explain` says what
+    was left as it is, and why.
 
     Args:
-        model: Any model that `patch_loss` takes.
-        loss_options: Those of `patch_loss`.
+        model: Any transformers model, or a PEFT model of one.
+        loss_options: Those of `patch_loss`. It raises if they cannot take effect.
     """
-    language_model = without_peft(patch_loss(model, **loss_options))
-    fuse_layers(language_model)
-    change(language_model, generating)
+    inner = transformers_model("optimize", model)
+    if loss_options or obstacle_to_patching(model) is None:
+        patch_loss(model, **loss_options)
+    fuse_layers(inner)
+    if obstacle_to_generating(inner) is None:
+        change(inner, generating)
     return model
+
+
+def transformers_model(caller: str, model: Any) -> Any:
+    if not isinstance(inner := without_peft(model), PreTrainedModel):
+        raise TypeError(
+            f"{caller}: expected a transformers PreTrainedModel or a PEFT model of one, got "
+            f"{type(model).__name__}; call it before wrapping or compiling a model"
+        )
+    return inner
+
+
+def obstacle_to_generating(model: Any) -> str | None:
+    """Of those that no setting changes. Each `generate` call looks for the others."""
+    if not isinstance(model, GenerationMixin):
+        return "the model does not generate"
+    decoder = decoder_of(model)
+    if stock_class_name(decoder) not in BY_DECODER:
+        return f"gpuops has no cache for a {type(decoder).__name__}"
+    return None
 
 
 def generating(patched: Any) -> dict[str, Any]:

@@ -27,9 +27,13 @@ def subclass(stock: type, *changes: Members) -> type:
 
 def change(module: Module, members: Members) -> None:
     """Once, even if another library, as FSDP2 does, has put a class of its own on top."""
-    made = [vars(kind).get("_gpuops_changes", ()) for kind in type(module).__mro__]
-    if not any(members in changes for changes in made):
-        module.__class__ = subclass(stock_class(module), *made[0], members)
+    if members not in changes_of(module):
+        own = vars(type(module)).get("_gpuops_changes", ())
+        module.__class__ = subclass(stock_class(module), *own, members)
+
+
+def changes_of(module: Module) -> set[Members]:
+    return {each for kind in type(module).__mro__ for each in vars(kind).get("_gpuops_changes", ())}
 
 
 def blank_module(stock: type, *changes: Members) -> Any:

@@ -1,5 +1,6 @@
 """The small layers of a transformer, each as one kernel."""
 
+import torch
 from torch import Tensor
 
 from gpuops._native import ops
@@ -30,3 +31,17 @@ def rope(
 def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
     """`activation(gate) * up`, for "silu" or "gelu_tanh". The two have one shape and dtype."""
     return ops.gated_activation.default(gate, up, activation)
+
+
+def plain_rope(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+) -> tuple[Tensor, Tensor]:
+    """`rope` as tensor expressions."""
+    half = cos.size(-1) // 2
+
+    def rotated(x: Tensor) -> Tensor:
+        a, b, rest = x.split([half, half, x.size(-1) - 2 * half], -1)
+        turned = torch.cat([a, b], -1) * cos.unsqueeze(unsqueeze_dim)
+        return torch.cat([turned + torch.cat([-b, a], -1) * sin.unsqueeze(unsqueeze_dim), rest], -1)
+
+    return rotated(q), rotated(k)

@@ -1,11 +1,9 @@
-"""Gives a model's norms, rotations and activations forwards that call the fused ops.
+"""Forwards for a model's norms, rotations and activations that call the fused ops.
 
-A module is changed only if its forward is transformers' own, and gives what the fused op would on
-a small sample. The new forwards leave all but `vulkan` tensors to the old ones, and every tensor
-while the old ones, or the functions that they call, are patched.
+They leave all but `vulkan` tensors to the old ones, and every tensor while the old ones, or the
+functions that they call, are patched.
 """
 
-import copy
 import inspect
 from typing import Any
 
@@ -17,7 +15,7 @@ from transformers import activations
 import gpuops
 from gpuops.hf._fused_layers.recompute import recomputed, unless_changed
 from gpuops.hf._stock_code import is_as_shipped
-from gpuops.hf._subclass import Members, change, has_hooks, home_of, rebound, stock_class
+from gpuops.hf._subclass import has_hooks, rebound, stock_class
 from gpuops.nn import Int8Linear
 from gpuops.nn._int8.rotation import rotated_input
 
@@ -27,64 +25,16 @@ ACTIVATIONS = {
     activations.GELUTanh: "gelu_tanh",
     activations.NewGELUActivation: "gelu_tanh",
 }
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 ROTATE = "apply_rotary_pos_emb"
-ROTATE_PARAMETERS = ["q", "k", "cos", "sin", "unsqueeze_dim"]
-
-
-def fuse_layers(model: nn.Module) -> None:
-    for module in model.modules():
-        stock: Any = type(module)
-        is_plain = stock_class(module) is stock and "forward" not in vars(module)
-        if not is_plain or not home_of(inspect.unwrap(stock.forward)).startswith("transformers."):
-            continue
-        with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-            members = next(filter(None, (recognize(module) for recognize in RECOGNIZERS)), None)
-        if members is not None and is_as_shipped(stock):
-            change(module, members)
 
 
 def on_device(x: Tensor) -> bool:
     return x.device.type == "vulkan" and x.dtype != torch.float64
 
 
-def sample(*shape: int) -> Tensor:
-    """Varied values, which leave the random generator alone."""
-    return (torch.arange(torch.Size(shape).numel(), dtype=torch.float32) * 2.4).sin().view(
-        shape
-    ) * 3
-
-
-def agrees(result: Any, expected: Tensor) -> bool:
-    is_alike = isinstance(result, Tensor) and result.shape == expected.shape
-    return is_alike and torch.allclose(result, expected, rtol=1e-5, atol=1e-6)
-
-
-def takes_one_argument(module: nn.Module) -> bool:
-    return len(inspect.signature(module.forward).parameters) == 1
-
-
 def epsilon_of(norm: Any) -> Any:
     attributes = vars(norm)
     return attributes.get("variance_epsilon", attributes.get("eps"))
-
-
-def recognize_norm(module: Any) -> Members | None:
-    eps = epsilon_of(module)
-    is_candidate = list(module._parameters) == ["weight"] and not module._modules
-    if not (is_candidate and isinstance(eps, float) and takes_one_argument(module)):
-        return None
-    if module._buffers or module.weight is None or module.weight.dim() != 1:
-        return None
-    twin, weight = copy.copy(module), sample(len(module.weight)).flip(0)
-    twin._parameters = {"weight": weight}
-    # The middle row is small enough for eps to count.
-    x = (sample(3, len(weight)) + 1) * torch.tensor([[1.0], [eps**0.5 or 1e-3], [1e4]]).float()
-    result, normalized = twin.forward(x), F.rms_norm(x, weight.shape, eps=eps)
-    offsets = (0.0, plain_norm), (1.0, offset_norm)
-    return next(
-        (m for offset, m in offsets if agrees(result, normalized * (weight + offset))), None
-    )
 
 
 def norm_members(weight_offset: float, stock: Any) -> dict[str, Any]:
@@ -96,6 +46,7 @@ def norm_members(weight_offset: float, stock: Any) -> dict[str, Any]:
             and is_as_shipped(stock)
             and "_norm" not in vars(self)
             and weight.dtype != torch.float64
+            and x.shape[-1:] == weight.shape
             and x.dtype in (weight.dtype, torch.float32)
         ):
             return gpuops.rms_norm(x, weight, epsilon_of(self), weight_offset=weight_offset)
@@ -112,15 +63,6 @@ def offset_norm(stock: Any) -> dict[str, Any]:
     return norm_members(1.0, stock)
 
 
-def recognize_gated_mlp(module: Any) -> Members | None:
-    if module._modules.keys() != {*PROJECTIONS, "act_fn"} or not takes_one_argument(module):
-        return None
-    twin, x = copy.copy(module), sample(3, 8)
-    parts = {"gate_proj": torch.exp, "up_proj": torch.cos, "down_proj": torch.atan}
-    twin._modules = parts | {"act_fn": torch.sin}
-    return gated_mlp if agrees(twin.forward(x), (x.exp().sin() * x.cos()).atan()) else None
-
-
 def gated_mlp(stock: Any) -> dict[str, Any]:
     def forward(self: Any, x: Tensor) -> Tensor:
         if not (on_device(x) and is_as_shipped(stock) and is_fusable(self.act_fn)):
@@ -129,17 +71,6 @@ def gated_mlp(stock: Any) -> dict[str, Any]:
         return gate_and_project(gate, up, self.act_fn, self.down_proj)
 
     return {"forward": forward}
-
-
-def recognize_joint_mlp(module: Any) -> Members | None:
-    """Phi-3's and GLM's, whose gate and up projections are one layer."""
-    parts = {"gate_up_proj": torch.exp, "activation_fn": torch.sin, "down_proj": torch.atan}
-    if module._modules.keys() != parts.keys() or not takes_one_argument(module):
-        return None
-    twin, x = copy.copy(module), sample(3, 8)
-    twin._modules = parts
-    gate, up = x.exp().chunk(2, -1)
-    return joint_mlp if agrees(twin.forward(x), (gate.sin() * up).atan()) else None
 
 
 def joint_mlp(stock: Any) -> dict[str, Any]:
@@ -183,14 +114,6 @@ def project_twice(first: Any, second: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     return first(x), second(x)
 
 
-def recognize_gelu(module: Any) -> Members | None:
-    """GPT-2's is written as eight ops."""
-    if type(module) is not activations.NewGELUActivation:
-        return None
-    x = sample(16)
-    return whole_gelu if agrees(module.forward(x), F.gelu(x, approximate="tanh")) else None
-
-
 def whole_gelu(stock: Any) -> dict[str, Any]:
     def forward(self: Any, input: Tensor) -> Tensor:
         if on_device(input) and is_as_shipped(stock):
@@ -205,31 +128,23 @@ def rotation_in(attention: Any) -> Any:
     return forward.__globals__.get(ROTATE) if ROTATE in forward.__code__.co_names else None
 
 
-def recognize_attention(module: Any) -> Members | None:
-    rotate = rotation_in(type(module))
-    if rotate is None:
-        return None
-    # Where the `kernels` package is installed, it has made the function into a module.
-    is_module = isinstance(rotate, nn.Module)
-    home = type(rotate).__module__ if is_module else home_of(inspect.unwrap(rotate))
-    parameters = list(inspect.signature(rotate.forward if is_module else rotate).parameters)
-    if not home.startswith("transformers.") or parameters != ROTATE_PARAMETERS:
-        return None
-    q, k = sample(2, 2, 3, 5, 8)
-    cos, sin = sample(2, 2, 5, 8).flip(-1)
-    expected = [
-        x * cos[:, None] + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin[:, None] for x in (q, k)
-    ]
-    return rotating_attention if all(map(agrees, rotate(q, k, cos, sin), expected)) else None
+def can_rotate(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> bool:
+    return (
+        k is not None
+        and on_device(q)
+        and cos.dim() < q.dim() == k.dim() <= 4
+        and cos.dtype == sin.dtype != torch.float64
+        and not (cos.requires_grad or sin.requires_grad)
+    )
 
 
 def rotating_attention(stock: Any) -> dict[str, Any]:
     as_before = rotation_in(stock)
 
-    def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
-        if on_device(q) and not (cos.requires_grad or sin.requires_grad):
-            return gpuops.rope(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
-        return as_before(q, k, cos, sin, unsqueeze_dim)
+    def rotate(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 4 and kwargs.keys() <= {"unsqueeze_dim"} and can_rotate(*args):
+            return gpuops.rope(*args, **kwargs)
+        return as_before(*args, **kwargs)
 
     rotating = rebound(stock.forward, **{ROTATE: rotate})
 
@@ -240,13 +155,6 @@ def rotating_attention(stock: Any) -> dict[str, Any]:
     return {"forward": forward}
 
 
-RECOGNIZERS = (
-    recognize_norm,
-    recognize_gated_mlp,
-    recognize_joint_mlp,
-    recognize_gelu,
-    recognize_attention,
-)
 # Now, since no sample shows what these compute before they are bypassed.
 for bypassed in *ACTIVATIONS, Int8Linear, nn.Linear:
     is_as_shipped(bypassed)

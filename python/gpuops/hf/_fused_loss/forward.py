@@ -8,13 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 import gpuops
 from gpuops._patches import wrap
-from gpuops.hf._architectures import Architecture, decoder_of
-from gpuops.hf._stock_code import is_as_shipped
-from gpuops.hf._subclass import has_hooks
+from gpuops.hf._architectures import decoder_of
+from gpuops.hf._fused_loss.deferred import DeferredLogits, DeferringHead, real
+from gpuops.hf._fused_loss.obstacles import head_name, obstacle_in_head, obstacle_in_loss_function
 
 
 class Evaluation(threading.local):
@@ -43,53 +42,66 @@ def pass_on_loss_only(
 
 
 class WithFusedLoss:
-    """The model, as its stock forward sees it.
+    """The model, as its stock forward sees it. The head that it names gives deferred logits."""
 
-    Unless the logits are needed, the head only keeps its input, and gives logits for no class.
-    """
-
-    def __init__(
-        self, model: Any, options: dict[str, Any], shift_labels: Tensor | None, runs_head: bool
-    ) -> None:
+    def __init__(self, model: Any, deferred_head: str | None) -> None:
         self._model = model
-        self._options = options
-        self._shift_labels = shift_labels
-        self._runs_head = runs_head
+        self._deferred_head = deferred_head
+        self._has_computed_loss = False
 
     def __getattr__(self, name: str) -> Any:
         model = self._model
         value = getattr(model, name)
+        if name == self._deferred_head:
+            return DeferringHead(value)
         # The stock forward reads its decoder's result by name, even if the config asks for tuples.
         if name == model.base_model_prefix and not model.config.return_dict:
             return partial(value, return_dict=True) if value is decoder_of(model) else value
         return value
 
-    def lm_head(self, hidden: Tensor) -> Tensor:
-        if self._runs_head:
-            return self._model.lm_head(hidden)
-        self._hidden = hidden
-        return hidden.new_empty((*hidden.shape[:-1], 0))
-
-    def loss_function(self, logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options = moved(self._options, logits.device)
-        target = aligned(next_tokens(labels, self._shift_labels, options["ignore_index"]), logits)
-        if self._runs_head:
-            return gpuops.fused_cross_entropy(
-                logits, target, class_dim=-1, **without_chunking(options)
+    def loss_function(
+        self,
+        logits: Any,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Any = None,
+        ignore_index: int | None = None,
+        shift_labels: Tensor | None = None,
+        **_: Any,
+    ) -> Tensor:
+        """Has the parameters of transformers' `ForCausalLMLoss`."""
+        self._has_computed_loss = True
+        options = options_for_call(self._model, num_items_in_batch, ignore_index)
+        target = next_tokens(labels, shift_labels, options["ignore_index"])
+        if isinstance(logits, DeferredLogits) and (fused := with_steps_of(logits, options)):
+            hidden, head = logits.hidden, logits.head
+            fused = moved(fused, hidden.device)
+            return gpuops.linear_cross_entropy(
+                hidden, head.weight, aligned(target, hidden), linear_bias=head.bias, **fused
             )
-        head = self._model.lm_head
-        return gpuops.linear_cross_entropy(
-            self._hidden, head.weight, target, linear_bias=head.bias, **options
-        )
+        logits = real(logits)
+        options = without_chunking(moved(options, logits.device))
+        return gpuops.fused_cross_entropy(logits, aligned(target, logits), class_dim=-1, **options)
+
+
+def with_steps_of(logits: DeferredLogits, options: dict[str, Any]) -> dict[str, Any] | None:
+    """The options that also do what the model has done to its logits, if any can."""
+    if logits.computed is not None or (logits.cap is not None and reshapes_logits(options)):
+        return None
+    if logits.cap is None:
+        return options | {"logit_scale": options.get("logit_scale", 1.0) * logits.scale}
+    return options | {"logit_scale": logits.scale * logits.cap, "softcap": logits.cap}
+
+
+def reshapes_logits(options: dict[str, Any]) -> bool:
+    return options.get("softcap") is not None or options.get("logit_scale", 1) != 1
 
 
 def forward_with_loss(
     model: Any, stock_forward: Any, inputs: dict[str, Any], return_logits: bool | None
 ) -> Any:
-    check_stock_loss(model)
-    architecture = model._gpuops_architecture
-    options = options_for_call(model._gpuops_loss_options, inputs)
-    softcap = own_softcap(model, architecture, options)
+    if obstacle := obstacle_in_loss_function(model):
+        raise TypeError(f"patch_loss: {obstacle}")
     return_dict = inputs.get("return_dict")
     inputs["return_dict"] = True
     if return_logits is None:
@@ -97,16 +109,17 @@ def forward_with_loss(
         is_evaluation = not model.training and inputs.get("num_items_in_batch") is not None
         return_logits = is_evaluation and EVALUATION.wants_logits
 
-    runs_head = return_logits or head_must_run(model.lm_head)
-    if not runs_head:
-        options["logit_scale"] = options.get("logit_scale", 1.0) * architecture.logit_scale(model)
-        if softcap is not None:
-            options["softcap"] = softcap
-    stand_in = WithFusedLoss(model, options, inputs.get("shift_labels"), runs_head)
+    stand_in = WithFusedLoss(model, None if return_logits else head_to_defer(model))
     output = stock_forward(stand_in, **inputs)
-
+    if model._gpuops_loss_options and not stand_in._has_computed_loss:
+        raise TypeError(
+            f"patch_loss: this {type(model).__name__} computed its loss in its own way, so the "
+            "options would have no effect; patch without them"
+        )
+    drops_logits = stand_in._has_computed_loss and not return_logits
     fields = {
-        name: value if return_logits or name != "logits" else None for name, value in output.items()
+        name: None if drops_logits and name == "logits" else real(value)
+        for name, value in output.items()
     }
     if model.config.return_dict if return_dict is None else return_dict:
         return type(output)(**fields)
@@ -114,25 +127,16 @@ def forward_with_loss(
     return tuple(fields.values())
 
 
-def check_stock_loss(model: Any) -> None:
-    # Not through the loss_function property, which logs a warning for GPT-2.
-    by_type = LOSS_MAPPING.get(model.loss_type, ForCausalLMLoss)
-    if getattr(model, "_loss_function", by_type) is not ForCausalLMLoss:
-        raise TypeError(
-            f"patch_loss: this {type(model).__name__} has a custom loss_function, "
-            "which the patch would bypass; remove it, or leave this model unpatched"
-        )
-
-
-def own_softcap(model: Any, architecture: Architecture, options: dict[str, Any]) -> float | None:
-    softcap = model.config.final_logit_softcapping if architecture.caps_logits else None
-    reshapes_logits = options.get("softcap") is not None or options.get("logit_scale", 1) != 1
-    if softcap is not None and reshapes_logits:
-        raise ValueError(
-            f"patch_loss: this {type(model).__name__} already caps its logits at {softcap}, so it "
-            "takes neither softcap nor logit_scale; change config.final_logit_softcapping instead"
-        )
-    return softcap
+def head_to_defer(model: Any) -> str | None:
+    name = head_name(model)
+    if name is None or (reason := obstacle_in_head(getattr(model, name))) is None:
+        return name
+    warnings.warn(
+        f"patch_loss: {name} {reason}, so it is run and its logits are held in full; "
+        "only a plain torch.nn.Linear can be fused with the loss",
+        stacklevel=2,
+    )
+    return None
 
 
 def moved(options: dict[str, Any], device: torch.device) -> dict[str, Any]:
@@ -146,17 +150,17 @@ def without_chunking(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name != "chunk_rows"}
 
 
-def options_for_call(patch_options: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
-    options = {"ignore_index": -100, **patch_options}
-    if "ignore_index" in inputs:
-        options["ignore_index"] = inputs["ignore_index"]
-    if inputs.get("num_items_in_batch") is not None:
+def options_for_call(model: Any, items: Any, ignore_index: int | None) -> dict[str, Any]:
+    options = {"ignore_index": -100, **model._gpuops_loss_options}
+    if ignore_index is not None:
+        options["ignore_index"] = ignore_index
+    if items is not None:
         if options.get("reduction", "mean") != "mean" or options.get("normalizer") is not None:
             raise ValueError(
                 "patch_loss: num_items_in_batch, which the Trainer passes, sets the mean's "
                 "divisor; patch without the reduction and normalizer options"
             )
-        options["normalizer"] = inputs["num_items_in_batch"]
+        options["normalizer"] = items
     return options
 
 
@@ -175,23 +179,3 @@ def aligned(target: Tensor, rows: Tensor) -> Tensor:
             f"got labels of shape {list(target.shape)}"
         )
     return target.to(rows.device).reshape(positions)
-
-
-def head_must_run(head: Any) -> bool:
-    """Whether the head does more than F.linear. Asked on each call: adapters can come later."""
-    if type(head).forward is not torch.nn.Linear.forward:
-        reason = f"is a {type(head).__module__}.{type(head).__name__}"
-    elif "forward" in vars(head) or not is_as_shipped(torch.nn.Linear):
-        reason = "has a wrapped forward"
-    elif type(head.weight) not in (torch.nn.Parameter, Tensor):
-        reason = f"has a {type(head.weight).__name__} for a weight"
-    elif has_hooks(head):
-        reason = "has hooks"
-    else:
-        return False
-    warnings.warn(
-        f"patch_loss: lm_head {reason}, so it is run and its logits are held in full; "
-        "only a plain torch.nn.Linear can be fused with the loss",
-        stacklevel=2,
-    )
-    return True

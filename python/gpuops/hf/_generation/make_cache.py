@@ -28,7 +28,7 @@ def make_cache(
     raises, the model is unchanged.
 
     Args:
-        model: A model that docs/fine-tuning.md lists, under any head, or a PEFT model of one.
+        model: A model that docs/generation.md lists, under any head, or a PEFT model of one.
         max_batch: The most sequences, counting each beam.
         max_seq: The most tokens in a sequence: padding, prompt and output.
         dtype: The model's by default; `torch.int8` quantizes the cache.

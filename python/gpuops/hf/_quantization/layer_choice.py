@@ -27,7 +27,7 @@ NOTABLE_SHARE = 0.05
 
 
 def choose_layers(model: Any, config: QuantizationConfig) -> dict[str, FromFloat]:
-    """By each of their names. It raises if one cannot be quantized, and reads no weight."""
+    """By each of their names. One that cannot be quantized stays float. It reads no weight."""
     skip, rotate = config.skip, config.rotate
     layers = linear_layers(model)
     if skip is None:
@@ -47,12 +47,12 @@ def choose_layers(model: Any, config: QuantizationConfig) -> dict[str, FromFloat
     else:
         rotated = matching(model, layers, "rotate", rotate)
     obstacles = {name: why for name in chosen if (why := obstacle_to_quantizing(model, name))}
-    if obstacles:
-        staying = skipped | {layers[name] for name in obstacles}
-        cure = names_covering(model, layers, staying, start=tuple(skip or ()))
+    staying = {layers[name] for name in obstacles}
+    chosen = {name: layer for name, layer in chosen.items() if layer not in staying}
+    if obstacles and not chosen:
         raise TypeError(
             f"quantize: cannot quantize {listed(obstacles)}. "
-            f"Pass skip={cure!r} to leave such layers of this {type(model).__name__} as they are"
+            f"That leaves no layer of this {type(model).__name__} to quantize"
         )
     for name, layer in chosen.items():
         if layer in rotated and not block_size_for(in_features(layer)):
@@ -108,20 +108,6 @@ def matching(
             )
         found |= matches
     return found
-
-
-def names_covering(
-    model: Any, layers: dict[str, Module], wanted: set[Module], start: tuple[str, ...]
-) -> tuple[str, ...]:
-    """`start`, and for each other wanted layer the shortest ending that names only wanted ones."""
-    names, covered = list(start), matching(model, layers, "skip", start)
-    for name, layer in layers.items():
-        if layer in wanted and layer not in covered:
-            parts = name.split(".")
-            endings = (".".join(parts[first:]) for first in reversed(range(len(parts))))
-            names.append(next((e for e in endings if named_by(model, layers, e) <= wanted), name))
-            covered |= named_by(model, layers, names[-1])
-    return tuple(names)
 
 
 def listed(obstacles: dict[str, str]) -> str:

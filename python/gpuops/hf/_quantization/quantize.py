@@ -23,7 +23,8 @@ def quantize(
 ) -> Model:
     """Quantizes the model's `Linear` and `Conv1D` layers, and returns the same model.
 
-    If it raises, the model is unchanged. A name in `skip` or `rotate`, such as "down_proj" or
+    A layer that cannot be quantized stays float, and `explain` says why. If it raises, the model is
+    unchanged. A name in `skip` or `rotate`, such as "down_proj" or
     "layers.0", matches every layer that has it between the dots of its full name. "lm_head" is the
     output embeddings, whatever the model calls them.
 
