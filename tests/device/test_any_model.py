@@ -2,6 +2,7 @@
 
 import copy
 import re
+from unittest import mock
 
 import every_model
 import pytest
@@ -11,6 +12,8 @@ from hf_models import FLOAT32, VOCABULARY, gradients, make_batch, tiny_model
 from torch.testing import assert_close
 
 from gpuops.hf import explain, optimize, quantize
+from gpuops.hf._generation import loan
+from gpuops.hf._generation.replay import Step
 
 CURRENT = [
     *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "gpt_oss", "gemma3n_text", "gemma4_text"),
@@ -30,6 +33,51 @@ UNBUILT = {
 def test_each_causal_model_matches_the_cpu(model_type, fallback):
     parts = every_model.check(model_type)
     assert model_type not in CURRENT or parts >= {"Fused loss", "Fused norms"}
+
+
+def converse(model, device, tokens):
+    """The logits of two padded turns."""
+    ids = torch.arange(2, 16, device=device).view(2, 7)
+    mask, cache, logits = (ids != 2).long(), None, []
+    options = {"max_new_tokens": tokens, "return_dict_in_generate": True, "output_logits": True}
+    options |= {"sequence_bias": [[[9], 1e4]], "do_sample": False, "pad_token_id": 1}
+    for _ in range(2):
+        output = model.generate(ids, attention_mask=mask, past_key_values=cache, **options)
+        logits += output.logits
+        ids, cache = torch.cat([output.sequences, ids[:, 1:4]], 1), output.past_key_values
+        mask = torch.nn.functional.pad(mask, (0, ids.size(1) - mask.size(1)), value=1)
+    return torch.stack(logits).cpu()
+
+
+def replays_in_a_right_conversation(model, tokens=6):
+    expected = converse(model, "cpu", tokens)
+    with mock.patch.object(Step, "replay", autospec=True, side_effect=Step.replay) as replay:
+        found = converse(optimize(model).to("vulkan"), "vulkan", tokens)
+    assert_close(found, expected, **FLOAT32)
+    return replay.call_count
+
+
+@pytest.mark.filterwarnings("error:optimize")
+@pytest.mark.parametrize("model_type", ["olmo3", "ministral3", "gemma4_text", "stablelm"])
+def test_a_decoder_in_no_table_replays(model_type, monkeypatch):
+    monkeypatch.setattr(loan, "FIRST_ROOM", 1)  # so that the cache grows, at 256 tokens
+    assert replays_in_a_right_conversation(every_model.tiny_model(model_type), 130) >= 2 * 129
+
+
+@pytest.mark.parametrize(
+    ("model_type", "cause"),
+    [("diffllama", "works on the cache's keys"), ("llama4_text", "its mask is neither causal")],
+)
+def test_a_step_that_suits_no_graph_runs_in_python(model_type, cause, fallback):
+    with pytest.warns(UserWarning, match=f"decoding is not replayed.*{cause}"):
+        assert replays_in_a_right_conversation(every_model.tiny_model(model_type)) == 0
+
+
+def test_heads_too_large_for_the_cache_run_in_python():
+    config = every_model.tiny_model("olmo3").config
+    config.head_dim = 264
+    with pytest.warns(UserWarning, match="decoding is not replayed.*heads of up to 256"):
+        assert replays_in_a_right_conversation(transformers.Olmo3ForCausalLM(config).eval()) == 0
 
 
 def classifier():

@@ -8,6 +8,7 @@ import re
 import sys
 import warnings
 from collections import Counter
+from unittest import mock
 
 import torch
 import transformers
@@ -16,6 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import gpuops.device
 from gpuops import hf
+from gpuops.hf._generation.replay import Step
 
 TYPES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 VOCABULARY, MOST_PARAMETERS = 96, 3_000_000
@@ -110,7 +112,7 @@ def results_of(model, device):
     model.zero_grad()
     # The tokens are forced, so that a near tie changes nothing.
     options = {"sequence_bias": [[[9], 1e4]], "do_sample": False, "pad_token_id": 1}
-    options |= {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    options |= {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
     logits = model.generate(input_ids=ids, attention_mask=mask, **options).logits
     return {"loss": loss.detach().cpu(), "logits": torch.stack(logits).cpu()} | gradients
 
@@ -133,9 +135,11 @@ def check(model_type):
         raise TooUnusualError(str(error).strip().partition("\n")[0]) from error
     before = torch.vulkan.fallbacks()
     assert_alike(results_of(model.to("vulkan"), "vulkan"), expected)
-    assert_alike(results_of(hf.optimize(model), "vulkan"), expected)
+    with mock.patch.object(Step, "replay", autospec=True, side_effect=Step.replay) as replay:
+        assert_alike(results_of(hf.optimize(model), "vulkan"), expected)
     rows = (re.split(r"\s\s+", line, maxsplit=1) for line in hf.explain(model).splitlines())
-    parts = {title for title, state in rows if state.startswith("yes")}
+    parts = {title for title, state in rows if state.startswith("yes")} - {"Replayed decoding"}
+    parts |= {"Replay"} if replay.called else set()
     parts |= {"No fallback"} if torch.vulkan.fallbacks() == before else set()
     loss = results_of(hf.quantize(model), "vulkan")["loss"]
     assert_close(loss, expected["loss"], rtol=0.05, atol=0, msg=lambda m: f"in int8: {m}")

@@ -1,5 +1,7 @@
-"""The decoders whose attention `make_cache` and replay take. docs/development.md says how to add
-one."""
+"""The decoders whose attention is known to suit a resident cache in every call.
+
+docs/development.md says how to add one.
+"""
 
 from typing import Any, NamedTuple
 
@@ -69,3 +71,7 @@ def decoder_of(model: Any) -> Any:
     if (row := BY_BASE.get(stock_class_name(base) or "")) is None:
         return base
     return next((each for each in base.children() if stock_class_name(each) == row.decoder), base)
+
+
+def architecture_of(model: Any) -> Architecture | None:
+    return BY_DECODER.get(stock_class_name(decoder_of(model)) or "")

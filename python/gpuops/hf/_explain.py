@@ -73,12 +73,14 @@ def replay_state(model: Any) -> str:
     if generating not in changes_of(model):
         return NOT_CALLED
     try:
-        CachedModel(model)
+        is_listed = CachedModel(model).is_listed
     except TypeError as error:
         return f"no: {str(error).removeprefix('make_cache: ')}"
     if obstacle := obstacle_in_model(model):
         return f"no: {obstacle}"
-    return "yes" if model.device.type == "vulkan" else NOT_ON_DEVICE
+    if model.device.type != "vulkan":
+        return NOT_ON_DEVICE
+    return "yes" if is_listed else "if its step suits a graph: generate warns if not"
 
 
 def weight_bytes(model: Any) -> str:

@@ -5,11 +5,12 @@ from typing import Any, TypeVar
 import torch
 from transformers import GenerationMixin, PreTrainedModel
 
-from gpuops.hf._architectures import BY_DECODER, decoder_of, stock_class_name
+from gpuops.hf._architectures import architecture_of
 from gpuops.hf._fused_layers.recognition import fuse_layers
 from gpuops.hf._fused_loss.obstacles import obstacle_to_patching, without_peft
 from gpuops.hf._fused_loss.patch import fused_loss, patch_loss
 from gpuops.hf._generation.generate import sample, with_quick_config
+from gpuops.hf._generation.make_cache import CachedModel
 from gpuops.hf._subclass import blank_module, change
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -45,12 +46,16 @@ def transformers_model(caller: str, model: Any) -> Any:
 
 
 def obstacle_to_generating(model: Any) -> str | None:
-    """Of those that no setting changes. Each `generate` call looks for the others."""
-    if not isinstance(model, GenerationMixin):
+    """A listed model may yet be given other settings, so each `generate` call looks again."""
+    if not issubclass(type(model), GenerationMixin):
         return "the model does not generate"
-    decoder = decoder_of(model)
-    if stock_class_name(decoder) not in BY_DECODER:
-        return f"gpuops has no cache for a {type(decoder).__name__}"
+    if architecture_of(model) is None:
+        if model.config.is_encoder_decoder:
+            return "the model has an encoder"
+        try:
+            CachedModel(model)
+        except TypeError as error:
+            return str(error).removeprefix("make_cache: ").partition(";")[0]
     return None
 
 

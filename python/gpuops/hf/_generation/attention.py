@@ -5,6 +5,7 @@ to the implementation that the model had before, which is part of the name they 
 """
 
 import functools
+import inspect
 import sys
 import threading
 from collections import Counter
@@ -69,6 +70,7 @@ class Mask(NamedTuple):
     # The earlier implementation's mask, if it is more than causal, as with an image.
     overlaid: Tensor | None
     in_full: Callable[[], Tensor]
+    is_on_trial: bool
 
 
 def make_mask(earlier: str, **arguments: Any) -> Any:
@@ -77,9 +79,9 @@ def make_mask(earlier: str, **arguments: Any) -> Any:
         return ALL_MASK_ATTENTION_FUNCTIONS[earlier](**arguments)
 
     config, window = arguments["config"], arguments.get("local_size")
-    is_overlaid = arguments.get("use_vmap") or (
-        window is None and arguments["mask_function"] is not causal_mask_function
-    )
+    is_overlaid = arguments.get("use_vmap") or not is_plain(arguments["mask_function"], window)
+    if is_overlaid and key_count.cache.is_on_trial:
+        raise RuntimeError("its mask is neither causal nor a sliding window")
     if not getattr(config, "is_causal", True):
         raise ValueError(
             "make_cache: expected a causal mask, got a bidirectional one; "
@@ -99,7 +101,17 @@ def make_mask(earlier: str, **arguments: Any) -> Any:
     if "allow_is_bidirectional_skip" in arguments:
         arguments["allow_is_bidirectional_skip"] = False
     in_full = functools.partial(ALL_MASK_ATTENTION_FUNCTIONS[earlier], **arguments)
-    return Mask(padding, window, in_full() if is_overlaid else None, in_full)
+    return Mask(padding, window, in_full() if is_overlaid else None, in_full, cache.is_on_trial)
+
+
+def is_plain(mask_function: Any, window: int | None) -> bool:
+    """A mask of chunks has a size too."""
+    if window is None:
+        return mask_function is causal_mask_function
+    is_intersection = mask_function.__qualname__.startswith("and_masks.")
+    parts = mask_function.__closure__[0].cell_contents if is_intersection else ()
+    names = [each.__qualname__.partition(".")[0] for each in parts]
+    return names == ["sliding_window_overlay", "causal_mask_function"]
 
 
 def padding_of(mask: Tensor | None, batch: int, key_count: int) -> Padding:
@@ -143,6 +155,8 @@ def attend(
             "use transformers' own cache to get them"
         )
     layer = key.layer
+    if attention_mask.is_on_trial:
+        refuse_more_than_attention(query, options)
     if attention_mask.overlaid is not None:
         return attend_over_a_copy(earlier, module, query, key, attention_mask.overlaid, **options)
     if not is_stock_attention(earlier, module):
@@ -158,6 +172,15 @@ def attend(
     if position is None:
         return layer.store.attend(q, k, v, *settings), None
     return layer.store._attend_at(position, q, k, v, *settings), None
+
+
+def refuse_more_than_attention(query: Tensor, options: dict[str, Any]) -> None:
+    taken = inspect.signature(sdpa_attention.sdpa_attention_forward).parameters.keys() | {"softcap"}
+    for name in taken - {"dropout", "scaling", "is_causal"}:
+        if options.get(name) is not None:
+            raise RuntimeError(f"its attention takes {name}")
+    if query.size(2) != 1:
+        raise RuntimeError("its attention has several queries for a token")
 
 
 def attend_over_a_copy(

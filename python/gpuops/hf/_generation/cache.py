@@ -120,7 +120,7 @@ class ResidentLayer(CacheLayerMixin):
                 return
             max_seq = keys.size(1)
         heads, dim = keys.shape[2:]
-        options = {"dtype": keys.dtype, "device": keys.device}
+        options = {"dtype": keys.dtype, "device": keys.device, "v_dim": self.store.v_cache.size(3)}
         store = store_for(max_batch, max_seq, heads, dim, self.sliding_window, **options)
         store.load_state_dict(self.store.state_dict())
         self.store = store
@@ -135,6 +135,7 @@ class ResidentCache(Cache):
     layers: list[ResidentLayer]  # type: ignore[assignment]
     grows = False  # as the one that `generate` makes for itself does
     captured_padding: Padding | None = None
+    is_on_trial = False  # see trial.py
 
     def __init__(self, layers: list[ResidentLayer]) -> None:
         super().__init__(layers=list(layers))
@@ -180,7 +181,7 @@ class ResidentCache(Cache):
         self._next_layer = 0
 
     def _undo_unfinished_step(self) -> None:
-        length = self.get_seq_length()
+        length = self.layers[-1].store.length
         if self.layers[0].store.length > length:
             self._keep(length)
 
@@ -204,7 +205,9 @@ class ResidentCache(Cache):
         count.cache = self
         return count, 0
 
-    def get_seq_length(self, layer_idx: int = 0) -> int:
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        if self.is_on_trial and self.captured_padding is not None:
+            return self.captured_padding.position
         return self.layers[-1].store.length
 
     @property

@@ -132,7 +132,7 @@ class Replaying(StandIn):
         cache, mask = arguments[name], arguments.get("attention_mask")
         can_wait = type(cache) is DynamicCache and config.prefill_chunk_size is None
         can_wait = can_wait and sdpa_needs_no_mask(self._original, cache, batch, tokens, mask)
-        if not can_wait and decoder.can_replay():
+        if not can_wait and decoder.can_replay() and decoder.is_listed:
             arguments[name] = decoder.borrowed(cache, batch, tokens)
         with decoder.attending(arguments[name]):
             return self._original._prefill(input_ids, config, arguments, **options)

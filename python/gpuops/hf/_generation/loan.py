@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from gpuops.hf._generation.cache import ResidentCache, ResidentLayer, capacity_for
+from gpuops.hf._generation.cache import ResidentCache, ResidentLayer, capacity_for, store_for
 from gpuops.hf._generation.make_cache import CachedModel
 from gpuops.nn import KVCache
+from gpuops.nn._kv_cache.cache import MAX_HEAD_SIZE
+from gpuops.nn._kv_cache.format import FLOATS
 
 # A new cache has room for at most so many new tokens, and grows if more come.
 FIRST_ROOM = 2048
@@ -18,13 +20,35 @@ def can_lend(cache: Any, model: CachedModel) -> bool:
     if type(cache) is not DynamicCache or cache.offloading:
         return False
     layers: list[Any] = cache.layers
-    kinds = [DynamicLayer if each is None else DynamicSlidingWindowLayer for each in model.windows]
+    windows = [getattr(each, "sliding_window", None) for each in layers]
+    kinds = [DynamicLayer if each is None else DynamicSlidingWindowLayer for each in windows]
     return (
         list(map(type, layers)) == kinds
-        and [getattr(each, "sliding_window", None) for each in layers] == model.windows
         and not any(getattr(each, "record_past", False) for each in layers)
         and len({each.get_seq_length() for each in layers}) == 1
+        and (windows == model.windows if model.is_listed else shows_its_shapes(cache, model))
     )
+
+
+def shows_its_shapes(cache: Any, model: CachedModel) -> bool:
+    """Whether it holds tokens that a resident cache can take, and nothing else."""
+    if vars(cache).keys() - vars(DynamicCache()).keys() - {"_is_user_defined"}:
+        return False
+    return len(cache.layers) == len(model.attentions) and all(
+        layer.get_seq_length() > 0
+        and layer.keys.dtype == layer.values.dtype in FLOATS
+        and layer.keys.shape[:-1] == layer.values.shape[:-1]
+        and layer.keys.dim() == 4
+        and max(layer.keys.size(3), layer.values.size(3)) <= MAX_HEAD_SIZE
+        for layer in cache.layers
+    )
+
+
+def layer_like(layer: Any, batch: int, capacity: int) -> ResidentLayer:
+    keys, window = layer.keys, getattr(layer, "sliding_window", None)
+    options = {"dtype": keys.dtype, "device": keys.device, "v_dim": layer.values.size(3)}
+    store = store_for(batch, capacity, keys.size(1), keys.size(3), window, **options)
+    return ResidentLayer(store, window)
 
 
 def is_the_users(cache: Any) -> bool:
@@ -42,7 +66,11 @@ class Loan:
         layers = []
         # One by one, so that the tokens are never held twice.
         for index, layer in enumerate(lender.layers):
-            layers.append(model.new_layer(index, batch, capacity))
+            layers.append(
+                model.new_layer(index, batch, capacity)
+                if model.is_listed
+                else layer_like(layer, batch, capacity)
+            )
             if layer.get_seq_length():
                 fill(layers[-1].store, layer)
                 if not is_the_users(lender):

@@ -1,5 +1,7 @@
 """Makes a resident cache for a model, and selects the attention that reads it."""
 
+import functools
+import inspect
 from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
@@ -8,11 +10,11 @@ import torch
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
-from gpuops.hf._architectures import BY_DECODER, Architecture, decoder_of, stock_class_name
+from gpuops.hf._architectures import BY_DECODER, architecture_of, decoder_of, stock_class_name
 from gpuops.hf._config import unshare_config
 from gpuops.hf._generation.attention import IMPLEMENTATIONS, selected_for_now
 from gpuops.hf._generation.cache import ResidentCache, ResidentLayer, store_for
-from gpuops.hf._subclass import modules_in
+from gpuops.hf._subclass import modules_in, stock_class
 from gpuops.nn._kv_cache.checks import check_size
 
 CURE = "use transformers' own cache"
@@ -33,7 +35,14 @@ def make_cache(
         max_seq: The most tokens in a sequence: padding, prompt and output.
         dtype: The model's by default; `torch.int8` quantizes the cache.
     """
-    parts = CachedModel(without_adapters(model))
+    inner = without_adapters(model)
+    if architecture_of(inner) is None:
+        raise TypeError(
+            f"make_cache: cannot tell how {type(inner).__name__} attends; expected a model built "
+            f"on transformers' {', '.join(BY_DECODER)}. In a model of your own, use "
+            "gpuops.nn.KVCache"
+        )
+    parts = CachedModel(inner)
     check_size("max_seq", max_seq)
     layers = [parts.new_layer(i, max_batch, max_seq, dtype) for i in range(len(parts.attentions))]
     implementation = IMPLEMENTATIONS[parts.earlier]
@@ -45,19 +54,25 @@ def make_cache(
 
 
 class CachedModel:
-    """The parts of a model that use a cache. Raises TypeError if a resident one cannot serve."""
+    """The parts of a model that use a cache. Raises TypeError if a resident one cannot serve.
+
+    Unless the table lists the model, the cache serves only a step that `trial.py` has watched.
+    """
 
     def __init__(self, model: Any) -> None:
-        self.decoder = decoder_of(model)
-        architecture = architecture_of(model, self.decoder)
-        self.attentions = attention_modules(
-            type(model).__name__, self.decoder, architecture.attention
-        )
+        architecture = architecture_of(model)
+        self.is_listed = architecture is not None
+        self.decoder = decoder_of(model) if self.is_listed else unlisted_decoder(model)
+        wanted = architecture and architecture.attention
+        self.attentions = attention_modules(type(model).__name__, self.decoder, wanted)
         self.earlier = earlier_implementation(model, self.decoder.config._attn_implementation)
+        if not self.is_listed and self.earlier == "eager":
+            raise TypeError(
+                f"make_cache: this {type(model).__name__} has an eager attention of its own; {CURE}"
+            )
         self.dtype = self.decoder.dtype
-        holders = (
-            each.config if architecture.all_layers_slide else each for each in self.attentions
-        )
+        slide_alike = architecture is not None and architecture.all_layers_slide
+        holders = (each.config if slide_alike else each for each in self.attentions)
         self.windows = [getattr(each, "sliding_window", None) for each in holders]
         self.devices = [device_of(each) for each in self.attentions]
 
@@ -104,17 +119,19 @@ def without_adapters(model: Any) -> Any:
     return model
 
 
-def architecture_of(model: Any, decoder: Any) -> Architecture:
-    if (architecture := BY_DECODER.get(stock_class_name(decoder) or "")) is None:
-        raise TypeError(
-            f"make_cache: cannot tell how {type(model).__name__} attends; expected a model built "
-            f"on transformers' {', '.join(BY_DECODER)}. In a model of your own, use "
-            "gpuops.nn.KVCache"
-        )
-    return architecture
+def unlisted_decoder(model: Any) -> Any:
+    decoder = model.get_decoder()  # in some models, this finds the head
+    return decoder if isinstance(decoder, PreTrainedModel) else model.base_model
 
 
-def attention_modules(name: str, decoder: Any, wanted: str) -> list[Any]:
+@functools.cache
+def updates_a_cache(kind: Any) -> bool:
+    """Whether its forward writes a cache, and then calls transformers' attention function."""
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    return code is not None and {"update", "ALL_ATTENTION_FUNCTIONS"} <= set(code.co_names)
+
+
+def attention_modules(name: str, decoder: Any, wanted: str | None) -> list[Any]:
     config = decoder.config
     for setting in REFUSED_SETTINGS:
         if getattr(config, setting, False):
@@ -123,16 +140,21 @@ def attention_modules(name: str, decoder: Any, wanted: str) -> list[Any]:
             )
     modules = modules_in(decoder)
     samples = {type(module): module for module in modules}
-    kinds = {kind for kind, module in samples.items() if stock_class_name(module) == wanted}
+    if wanted is None:
+        kinds = {kind for kind, each in samples.items() if updates_a_cache(stock_class(each))}
+    else:
+        kinds = {kind for kind, each in samples.items() if stock_class_name(each) == wanted}
     found = [module for module in modules if type(module) in kinds]
     if not all(getattr(each, "is_causal", True) for each in (config, *found)):
         raise TypeError(
             f"make_cache: this {name} has is_causal=False, which is not supported; {CURE}"
         )
-    if not found or [each.layer_idx for each in found] != list(range(config.num_hidden_layers)):
+    indices = [getattr(each, "layer_idx", None) for each in found if hasattr(each, "config")]
+    layers = getattr(config, "num_hidden_layers", 0)
+    if not found or indices != list(range(layers)):
         raise TypeError(
-            f"make_cache: expected each of the {config.num_hidden_layers} layers of this {name} to "
-            f"have transformers' {wanted}, got it in layers {[each.layer_idx for each in found]}"
+            f"make_cache: expected each of the {layers} layers of this {name} to "
+            f"have transformers' {wanted or 'attention over a cache'}, got it in layers {indices}"
         )
     return found
 

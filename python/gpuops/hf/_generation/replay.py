@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache
 
 from gpuops.hf._generation.attention import is_stock_attention, padding_of
 from gpuops.hf._generation.cache import ResidentCache
@@ -16,6 +17,7 @@ from gpuops.hf._generation.loan import Loan, can_lend
 from gpuops.hf._generation.make_cache import CachedModel
 from gpuops.hf._generation.replay_obstacles import obstacle_in_model
 from gpuops.hf._generation.snapshot import Snapshot
+from gpuops.hf._generation.trial import on_trial
 
 FED = ("input_ids", "position_ids")
 
@@ -23,7 +25,9 @@ FED = ("input_ids", "position_ids")
 class Step:
     """A graph, and the tensors that it reads and writes. Its logits hold until the next replay."""
 
-    def __init__(self, model: Any, cache: ResidentCache, inputs: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Any, cache: ResidentCache, inputs: dict[str, Any], is_listed: bool
+    ) -> None:
         from gpuops.device._graph import Graph, capturing  # importing it registers the device
 
         self.cache, self.capacity, self.graph = cache, cache.max_seq, Graph()
@@ -31,13 +35,21 @@ class Step:
         tokens, length = self.fed["input_ids"], cache.get_seq_length()
         self.position = tokens.new_full((), length, dtype=torch.int64)
         self.padding = padding_of(inputs.get("attention_mask"), len(tokens), length + 1)
+
+        def capture(mask: Tensor | None) -> Graph:
+            with capturing(self.graph):
+                output = model(**inputs | self.fed | {"attention_mask": mask})
+            self.output_type, self.logits = type(output), output.logits
+            return self.graph
+
         cache.captured_padding = self.padding._replace(position=self.position)
         try:
-            with capturing(self.graph):
-                output = model(**inputs | self.fed | {"attention_mask": None})
+            if is_listed:
+                capture(None)
+            else:
+                on_trial(model, cache, len(tokens), capture)
         finally:
             cache.captured_padding = None
-        self.output_type, self.logits = type(output), output.logits
 
     def replay(self, inputs: dict[str, Any], cache_name: str) -> Any:
         self.position.fill_(self.cache.get_seq_length())
@@ -61,6 +73,10 @@ class Decoder:
         self.step: Step | None = None
         self.snapshot: Snapshot | None = None
         self.planned_cache: Any = self  # no step has been planned yet
+
+    @property
+    def is_listed(self) -> bool:
+        return self.parts is not None and self.parts.is_listed
 
     def __call__(self, **inputs: Any) -> Any:
         cache = inputs.get(self.cache_name)
@@ -90,11 +106,13 @@ class Decoder:
         if can_replay and isinstance(cache, ResidentCache):
             try:
                 with self.attending(cache):
-                    self.step = Step(self.model, cache, inputs)
+                    self.step = Step(self.model, cache, inputs, self.is_listed)
             except torch.OutOfMemoryError:
                 raise
-            except RuntimeError as error:  # the step itself then raises again, unless it can run
+            except Exception as error:  # the step itself then raises again, unless it can run
                 warn_not_replayed(f"capturing a step failed: {error}")
+                if not self.is_listed:
+                    self.planned_cache = inputs[self.cache_name] = self.end_loan(cache)
         if self.may_change:
             self.snapshot = Snapshot(self.model)
 
@@ -115,6 +133,8 @@ class Decoder:
     def borrowed(self, cache: Any, batch: int, tokens: int) -> Any:
         """A resident cache with the same tokens, or else `cache`."""
         if self.parts is None or not can_lend(cache, self.parts):
+            if not self.is_listed and type(cache) is DynamicCache:
+                warn_not_replayed("its cache holds more than keys and values in heads of up to 256")
             return cache
         try:
             length = cache.get_seq_length() + tokens
