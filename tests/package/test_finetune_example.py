@@ -58,13 +58,13 @@ def test_rare_words_share_the_last_number():
         (["--context", "2000"], "from 2 to 1024"),
         (["--steps", "0"], "at least 1"),
         (["--output", "missing/plot.png"], "no folder missing"),
-        (["--model", "./olmo"], "OlmoForCausalLM"),
+        (["--model", "./bart"], "BartForCausalLM"),
     ],
 )
 def test_mistakes_are_explained_before_training(tmp_path, monkeypatch, capsys, options, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "short.txt").write_text("two words")
-    transformers.OlmoConfig(num_hidden_layers=1).save_pretrained(tmp_path / "olmo")
+    transformers.BartConfig(decoder_layers=1).save_pretrained(tmp_path / "bart")
     with pytest.raises(SystemExit, match="2"):
         finetune.main(["--random-weights", *options])
     assert message in capsys.readouterr().err
