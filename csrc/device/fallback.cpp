@@ -141,8 +141,7 @@ DEVICE_KERNELS(m) {
               torch::CppFunction::makeFromBoxedFunction<&call_as_for_cuda>());
   }
   // torch's composites for these would raise, or would call a CPU kernel by another way.
-  for (const char* name :
-       {"convolution", "_convolution", "convolution_backward", "mode", "mode.values"}) {
+  for (const char* name : {"mode", "mode.values"}) {
     m.library().impl(name, torch::CppFunction::makeFromBoxedFunction<&fall_back>());
   }
 }

@@ -71,18 +71,20 @@ void drop_new_arguments(const c10::FunctionSchema& schema, size_t parameters, St
 
 class Screened final : public c10::OperatorKernel {
  public:
-  Screened(Kernels::Boxed kernel, Takes takes) : kernel_(std::move(kernel)), takes_(takes) {}
+  Screened(Kernels::Boxed kernel, Takes takes, const Kernels::Boxed& for_other_dtypes)
+      : kernel_(std::move(kernel)), takes_(takes), for_other_dtypes_(for_other_dtypes) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
-    if (!screen(op, *stack, takes_) || !accepts(op, *stack)) fall_back(op, stack);
+    const Kernels::Boxed& kernel = screen(op, *stack, takes_) ? kernel_ : for_other_dtypes_;
+    if (!kernel || !accepts(kernel, op, *stack)) fall_back(op, stack);
     for (const c10::IValue& result : torch::jit::last(*stack, op.schema().returns().size()))
       for_each_tensor(result, note_origin);
   }
 
  private:
-  bool accepts(const c10::OperatorHandle& op, Stack& stack) const {
+  static bool accepts(const Kernels::Boxed& kernel, const c10::OperatorHandle& op, Stack& stack) {
     try {
-      kernel_(op, stack);
+      kernel(op, stack);
       return true;
     } catch (const Declined&) {
       return false;
@@ -91,6 +93,7 @@ class Screened final : public c10::OperatorKernel {
 
   Kernels::Boxed kernel_;
   Takes takes_;
+  const Kernels::Boxed& for_other_dtypes_;  // may be empty
 };
 
 // One form of an op, by way of another that has a kernel.
@@ -151,15 +154,13 @@ torch::Library& Kernels::library_for(c10::DispatchKey key, const char* space) {
 
 void Kernels::add_boxed(const std::string& name, Boxed kernel, Takes takes) {
   find_aten(name);  // the library would accept a misspelling
-  library().impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                   std::make_unique<Screened>(kernel, takes)));
+  library().impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Screened>(
+                                   kernel, takes, for_other_dtypes_[name])));
   added_[name] = {std::move(kernel), takes};
 }
 
-void Kernels::add_unboxed(const char* name, c10::KernelFunction kernel, size_t parameters,
-                          Takes takes) {
-  const auto on_a_copy = [kernel = std::move(kernel), parameters](const c10::OperatorHandle& op,
-                                                                  Stack& stack) {
+Kernels::Boxed Kernels::boxed(c10::KernelFunction kernel, size_t parameters) {
+  return [kernel = std::move(kernel), parameters](const c10::OperatorHandle& op, Stack& stack) {
     // Unboxing moves from the stack, which the fallback may yet need.
     const size_t count = op.schema().arguments().size();
     Stack own(stack.end() - static_cast<ptrdiff_t>(count), stack.end());
@@ -168,7 +169,6 @@ void Kernels::add_unboxed(const char* name, c10::KernelFunction kernel, size_t p
     torch::jit::drop(stack, count);
     std::ranges::move(own, std::back_inserter(stack));
   };
-  add_boxed(name, on_a_copy, takes);
 }
 
 void Kernels::derive(const char* from, Names forms) {

@@ -38,8 +38,12 @@ class Kernels {
   // `name` is like "add.Tensor".
   template <class Result, class... Parameters>
   void add(const char* name, Result (*kernel)(Parameters...), Takes takes = {}) {
-    add_unboxed(name, c10::KernelFunction::makeFromUnboxedRuntimeFunction(kernel),
-                sizeof...(Parameters), takes);
+    add_boxed(name, boxed(kernel), takes);
+  }
+  // For the calls of an op that its kernel, added before or after, does not take for their dtypes.
+  template <class Result, class... Parameters>
+  void add_for_other_dtypes(const char* name, Result (*kernel)(Parameters...)) {
+    for_other_dtypes_[name] = boxed(kernel);
   }
   // The kernel replaces the arguments on the stack with the results, as its last step.
   void add_boxed(const std::string& name, Boxed kernel, Takes takes = {});
@@ -58,10 +62,16 @@ class Kernels {
   static void register_all();
 
  private:
-  void add_unboxed(const char* name, c10::KernelFunction kernel, size_t parameters, Takes takes);
+  template <class Result, class... Parameters>
+  static Boxed boxed(Result (*kernel)(Parameters...)) {
+    return boxed(c10::KernelFunction::makeFromUnboxedRuntimeFunction(kernel),
+                 sizeof...(Parameters));
+  }
+  static Boxed boxed(c10::KernelFunction kernel, size_t parameters);
 
   std::map<std::pair<c10::DispatchKey, std::string>, torch::Library> libraries_;
   std::map<std::string, std::pair<Boxed, Takes>> added_;
+  std::map<std::string, Boxed> for_other_dtypes_;
 };
 
 // Visits the defined tensors in a tensor or list argument.

@@ -17,7 +17,8 @@ struct NoSecondDerivative : torch::autograd::Function<NoSecondDerivative> {
 
   static variable_list backward(AutogradContext* /*context*/, const variable_list& /*grads*/) {
     TORCH_CHECK(false,
-                "gpuops' losses, int8_linear, int4_linear, rms_norm and gated_activation "
+                "gpuops' losses, int8_linear, int4_linear, rms_norm, gated_activation, "
+                "gated_delta_rule and attention with sinks "
                 "have no second derivative; use torch.nn.functional to differentiate twice");
   }
 };

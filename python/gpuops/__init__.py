@@ -17,6 +17,7 @@ from gpuops._runtime import (
     synchronize,
 )
 from gpuops.ops.attention import cached_attention
+from gpuops.ops.delta_rule import gated_delta_rule
 from gpuops.ops.int4 import PackedInt4, dequantize_int4, int4_linear, quantize_pack_int4
 from gpuops.ops.int8 import PackedInt8, dequantize_int8, int8_linear, quantize_pack_int8
 from gpuops.ops.kv_cache import kv_cache_update
@@ -57,6 +58,7 @@ __all__ = [
     "fused_cross_entropy",
     "fused_cross_entropy_",
     "gated_activation",
+    "gated_delta_rule",
     "int4_linear",
     "int8_linear",
     "is_resident",

@@ -29,8 +29,12 @@ STORED_BY_HF: dict[str, tuple[str, list[str]]] = {
         ["Padding", "ResidentCache", "ResidentLayer"],
     ),
     "gpuops.hf._layers": (
-        "gpuops.hf._fused_layers.layers",
-        ["gated_mlp", "joint_mlp", "offset_norm", "plain_norm", "rotating_attention", "whole_gelu"],
+        "gpuops.hf._fused_layers",
+        [
+            *("gated_mlp", "joint_mlp", "offset_norm", "plain_norm", "gated_norm", "whole_gelu"),
+            *("rotating_attention", "attention_rotating_by_half_tables", "attention_with_sinks"),
+            *("delta_rule_mixer", "indexed_experts"),
+        ],
     ),
     "gpuops.hf._loss": (
         "gpuops.hf._fused_loss.patch",

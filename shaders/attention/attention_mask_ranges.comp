@@ -24,6 +24,8 @@ void main() {
     seen_end = 0;
     clear_end = p.other_rows;
   }
+  // Beside a sink, the lowest finite value has no weight even in a row that holds nothing else.
+  float lowest = SINK_TYPE == ABSENT ? -FLOAT_INFINITY : MASK_TYPE == FLOAT16 ? -65504 : -3e38;
   for (uint first = 0; first < p.other_rows; first += THREADS) {
     uint row = min(first + gl_LocalInvocationIndex, p.other_rows - 1);
     bool hidden = true;
@@ -31,7 +33,7 @@ void main() {
     for (uint own = 0; own < own_count; own += IN_FLIGHT) {
       [[unroll]] for (uint i = 0; i < IN_FLIGHT; ++i) {
         float value = masked(0, 0, own_first + min(own + i, own_count - 1), row);
-        hidden = hidden && value == -FLOAT_INFINITY;
+        hidden = hidden && value <= lowest;
         clear = clear && value == 0;
       }
     }

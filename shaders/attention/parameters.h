@@ -2,6 +2,7 @@
 #ifndef GPUOPS_SHADERS_ATTENTION_H
 #define GPUOPS_SHADERS_ATTENTION_H
 #include "../common/groups.h"
+#include "../common/heads.h"
 #include "../common/types.h"
 #include "../kv_cache/texels.h"
 
@@ -39,18 +40,8 @@ CONSTANT(24, uint, SHAPE_N, 16);
 CONSTANT(25, uint, SHAPE_K, 16);
 CONSTANT(26, uint, BLOCK, 32);
 CONSTANT(27, bool, SOFTWARE, false);  // a subgroup is one vector of a CPU
+CONSTANT(28, uint, SINK_TYPE, ABSENT);
 END_CONSTANTS;
-
-// [sequence, head, row, item], with strides in bytes that are 0 where it is broadcast. Except in a
-// mask or a cache, a row is whole aligned vectors, with zeros past the head's size, and the stride
-// of the rows is below 2^32.
-struct Heads {
-  Address address;
-  uint64_t sequence;
-  uint64_t head;
-  uint64_t row;
-  uint64_t item;
-};
 
 // An index for each sequence. Without an address, `otherwise` serves for all.
 struct Indices {
@@ -84,6 +75,7 @@ READ_ONLY IN_MEMORY(8, Problem) {
   Heads attended;  // the forward pass's result
   Heads mask;      // with own rows for rows, and the other side's for items
   Cache cache;
+  Address sinks;          // contiguous [query head]
   Address mask_gradient;  // contiguous float32 [sequence, query head, query, key], zeroed
   Address saved_seed;     // the forward pass writes these two, and the others read them
   Address saved_offset;

@@ -32,10 +32,6 @@ bool find_index(out uint index) {
   return group_index() < p.groups.count;
 }
 
-Address row_of(Heads heads, uint sequence, uint head, uint row) {
-  return heads.address + sequence * heads.sequence + head * heads.head + row * heads.row;
-}
-
 int64_t index_of(Indices indices, uint sequence) {
   if (indices.address == 0) return indices.otherwise;
   // See load_optional.
@@ -121,6 +117,14 @@ float weight_of(float score, float reference) {
   return exp2((score - reference) * TO_BASE_2);
 }
 
+// A sink is one more score of each of a head's queries, which has no value. If its weight
+// overflows, the others' become 0, as they should.
+float sink_weight(uint query_head, float reference) {
+  if (SINK_TYPE == ABSENT) return 0;
+  return weight_of(load_float(SINK_TYPE, p.problem.sinks, query_head) * (CACHED ? LOG2_E : 1.0),
+                   reference);
+}
+
 // A query with nothing to see gives zeros, and one at a bad position NaN.
 float first_sum() {
   return band.faulty ? FLOAT_NAN : 0;
@@ -130,6 +134,9 @@ float normalizer(float sum) {
   return sum == 0 ? 0 : 1 / sum;
 }
 
-void store_log_sum_exp(uint64_t row, float reference, float sum) {
-  if (!CACHED) Float(p.log_sum_exp + row * 4).value = sum == 0 ? 0 : reference + log(sum);
+void store_log_sum_exp(uint64_t row, uint query_head, float reference, float sum) {
+  if (CACHED) return;
+  float total = sum == 0 ? 0 : reference + log(sum);
+  if (SINK_TYPE != ABSENT && isinf(sum)) total = load_float(SINK_TYPE, p.problem.sinks, query_head);
+  Float(p.log_sum_exp + row * 4).value = total;
 }

@@ -30,7 +30,8 @@ void store_part(uvec3 row, uint split, uint quad, Part part) {
       Pair(part_address(row, split, HEAD_QUADS)).value = floatBitsToUint(vec2(part.top, part.sum));
     return;
   }
+  if (SINK_TYPE != ABSENT) part.sum += sink_weight(row.y, part.top);
   store_quad(row_of(p.problem.results[1], row.x, row.y, row.z), quad, 4 * HEAD_QUADS,
              part.total * normalizer(part.sum));
-  if (quad == 0) store_log_sum_exp(row_index(row), part.top, part.sum);
+  if (quad == 0) store_log_sum_exp(row_index(row), row.y, part.top, part.sum);
 }

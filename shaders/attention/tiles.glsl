@@ -249,14 +249,17 @@ void share_statistics(vec3 statistics) {
 
 // Takes the sum of an own query's weights, and saves what later passes need of it.
 void finish_row(uint row, float sum) {
+  float sunk = sink_weight(query_head, BACKWARD ? log_sums[row] : maximum_of(row));
+  if (SINK_TYPE != ABSENT && SUMS_WEIGHTS) sum += sunk;
   normalizers[row] = normalizer(CACHED ? sum + first_sum() : sum);
   if (own_first + row >= p.own_rows || first_column != 0) return;
   uint64_t index = query_index(own_first + row);
   if (BACKWARD) {
+    float of_sink = SINK_TYPE != ABSENT ? -sunk * normalizer(sum) * deltas[row] : 0;
     Vector(p.statistics + index * 16).value =
-        floatBitsToUint(vec4(log_sums[row], deltas[row], normalizer(sum), 0));
+        floatBitsToUint(vec4(log_sums[row], deltas[row], normalizer(sum), of_sink));
   } else {
-    store_log_sum_exp(index, maximum_of(row), sum);
+    store_log_sum_exp(index, query_head, maximum_of(row), sum);
   }
 }
 

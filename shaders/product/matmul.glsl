@@ -50,6 +50,14 @@ uint group_of(uint tile_row) {
   return low;
 }
 
+uint b_of(uint batch) {
+  if (GROUPING != INDEXED) return batch;
+  int64_t index = Long(at(p.grouping.offsets, batch, 8)).value;
+  if (uint64_t(index) < p.grouping.choices) return uint(index);
+  raise_fault(p.grouping.fault, index, p.grouping.choices);
+  return 0;
+}
+
 Address operand_at(bool of_b, uint batch, uint side, uint k) {
   bool along_k = of_b ? B_ALONG_K : A_ALONG_K;
   uint64_t index = wide_product(batch, of_b ? p.b_batch : p.a_batch) +
@@ -69,7 +77,7 @@ bool find_tile(out Tile tile) {
   uint batch = layer / count_splits();
   if (ONE_LAYER ? place.y >= tile_columns : batch >= (GROUPING == GROUPED_ROWS ? 1 : p.batches))
     return false;
-  if (GROUPING != UNGROUPED && group_index() == 0)
+  if ((GROUPING == GROUPED_ROWS || GROUPING == GROUPED_DEPTH) && group_index() == 0)
     check_offsets(GROUPING == GROUPED_ROWS ? p.m : p.k);
 
   uint row = place.x * TILE_M;
@@ -88,7 +96,7 @@ bool find_tile(out Tile tile) {
     k = group_start(batch, p.k);
     k_end = max(k, group_start(batch + 1, p.k));
   }
-  tile = Tile(operand_at(false, batch, row, k), operand_at(true, batch, column, k), k_end - k,
+  tile = Tile(operand_at(false, batch, row, k), operand_at(true, b_of(batch), column, k), k_end - k,
               uvec2(column, k),
               target_at(layer, row, column, min(row_end - row, TILE_M), min(p.n - column, TILE_N)));
   return true;

@@ -9,6 +9,7 @@ BEGIN_FAMILY(product);
 const uint UNGROUPED = 0;
 const uint GROUPED_ROWS = 1;   // of `a` and the result; each group has its own `b`
 const uint GROUPED_DEPTH = 2;  // k; each group has its own result
+const uint INDEXED = 3;        // they are int64, and choose the `b` of each matrix of the batch
 
 BEGIN_CONSTANTS;
 #include "tile_constants.h"
@@ -39,6 +40,7 @@ const uint FLOAT_ADDEND = 4;
 READ_ONLY IN_MEMORY(8, Grouping) {
   Address offsets;  // int32: where each group ends
   Address fault;
+  uint choices;  // of `b`
 };
 
 // Strides are in elements.

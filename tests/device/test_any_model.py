@@ -31,8 +31,8 @@ UNBUILT = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model_type", sorted({*every_model.TYPES, *CURRENT} - UNBUILT))
 def test_each_causal_model_matches_the_cpu(model_type, fallback):
-    parts = every_model.check(model_type)
-    assert model_type not in CURRENT or parts >= {"Fused loss", "Fused norms"}
+    _, causes = every_model.check(model_type)
+    assert model_type not in CURRENT or not causes
 
 
 def converse(model, device, tokens):

@@ -20,6 +20,7 @@ from gpuops import hf
 from gpuops.hf._generation.replay import Step
 
 TYPES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+MAIN_PARTS = {"Fused loss", "Replay", "No fallback"}
 VOCABULARY, MOST_PARAMETERS = 96, 3_000_000
 # By the whole names of a config's settings.
 SMALL = {
@@ -126,7 +127,7 @@ def assert_alike(found, expected):
 
 
 def check(model_type):
-    """Raises if a result is wrong. Gives the parts that the model has."""
+    """Raises if a result is wrong. Gives the parts that the model has, and why it lacks others."""
     try:
         model = tiny_model(model_type)
         expected = results_of(copy.deepcopy(model), "cpu")
@@ -135,15 +136,26 @@ def check(model_type):
         raise TooUnusualError(str(error).strip().partition("\n")[0]) from error
     before = torch.vulkan.fallbacks()
     assert_alike(results_of(model.to("vulkan"), "vulkan"), expected)
-    with mock.patch.object(Step, "replay", autospec=True, side_effect=Step.replay) as replay:
+    with (
+        mock.patch.object(Step, "replay", autospec=True, side_effect=Step.replay) as replay,
+        mock.patch.object(
+            gpuops, "linear_cross_entropy", wraps=gpuops.linear_cross_entropy
+        ) as fused,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.filterwarnings("always", "optimize")
         assert_alike(results_of(hf.optimize(model), "vulkan"), expected)
-    rows = (re.split(r"\s\s+", line, maxsplit=1) for line in hf.explain(model).splitlines())
-    parts = {title for title, state in rows if state.startswith("yes")} - {"Replayed decoding"}
-    parts |= {"Replay"} if replay.called else set()
-    parts |= {"No fallback"} if torch.vulkan.fallbacks() == before else set()
+    states = dict(re.split(r"\s\s+", line, maxsplit=1) for line in hf.explain(model).splitlines())
+    causes = [states.pop("Replayed decoding"), *(str(each.message) for each in caught)]
+    states["Replay"] = "yes" if replay.called else causes[-1].rpartition("slower: ")[2]
+    if states["Fused loss"] == "yes" and not fused.called:
+        states["Fused loss"] = "its logits are held"
+    on_cpu = Counter(torch.vulkan.fallbacks()) - Counter(before)
+    states["No fallback"] = ", ".join(on_cpu) or "yes"
+    parts = {title for title, state in states.items() if state.startswith("yes")}
     loss = results_of(hf.quantize(model), "vulkan")["loss"]
     assert_close(loss, expected["loss"], rtol=0.05, atol=0, msg=lambda m: f"in int8: {m}")
-    return parts
+    return parts, [states[title] for title in sorted(MAIN_PARTS - parts)]
 
 
 def main(pattern=""):
@@ -153,13 +165,14 @@ def main(pattern=""):
     counts = Counter()
     for model_type in filter(re.compile(pattern).search, TYPES):
         try:
-            facts, detail = {"Right", *check(model_type)}, ""
+            parts, causes = check(model_type)
+            facts, detail = {"Right", *parts}, " | ".join(cause[:80] for cause in causes)
         except TooUnusualError as error:
             facts, detail = {"Not built"}, str(error)
         except Exception as error:
             facts, detail = {"WRONG"}, " ".join(repr(error).split())
         counts.update(facts)
-        print(f"{model_type}: {', '.join(sorted(facts))} {detail[:200]}", flush=True)
+        print(f"{model_type}: {', '.join(sorted(facts))} {detail[:250]}", flush=True)
     print(*(f"{fact}: {count}" for fact, count in counts.most_common()), sep="\n")
     return counts["WRONG"] > 0
 

@@ -80,6 +80,7 @@ void copy_on_device(const Tensor& to, const Tensor& from) {
                        {from.expand(to.sizes())});
     return;
   }
+  if (elementwise::copy_wide(to, from)) return;
   const std::string dtypes = dtype_name(from.scalar_type()) + " to " + dtype_name(to.scalar_type());
   device::fall_back_by("aten::copy_", dtypes, [&] {
     const Tensor host = at::empty_like(from, from.options().device(c10::kCPU));

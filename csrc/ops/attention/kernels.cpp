@@ -2,8 +2,9 @@
 #include <cmath>
 
 #include "device/generator.h"
-#include "ops/attention/binder.h"
+#include "ops/attention/plan.h"
 #include "ops/attention/problem.h"
+#include "ops/head_binder.h"
 #include "ops/sliced_dispatch.h"
 
 namespace gpuops::ops::attention {
@@ -12,7 +13,6 @@ namespace {
 using runtime::Launch;
 using runtime::Layout;
 using runtime::View;
-using shader::Heads;
 
 constexpr const char* kStartFault =
     "cached_attention: input_pos {} does not fit a cache of {} positions";
@@ -39,6 +39,7 @@ struct Recorder {
              .mask_type = !masked          ? ABSENT
                           : problem.cached ? BOOL
                                            : float_type(problem.mask),
+             .sink_type = float_type(problem.sinks),
              .sequences = problem.batch(),
              .heads = k.size(head_dim),
              .group = problem.query.size(head_dim) / k.size(head_dim),
@@ -58,6 +59,7 @@ struct Recorder {
          .softcap = static_cast<float>(problem.softcap),
          .kept_scale = static_cast<float>(problem.dropout < 1 ? 1 / (1 - problem.dropout) : 0)};
     if (masked) operands.mask = bind.as_it_lies(as_heads(problem.mask, problem.cached ? 1 : 0));
+    operands.sinks = launch.dense(runtime::read(problem.sinks));
     if (problem.cached) return;
     operands.own[0] = bind.read(problem.query);
     operands.other[0] = bind.read(k);
@@ -112,7 +114,7 @@ struct Recorder {
   }
 
   Launch& launch;
-  Binder bind;
+  HeadBinder bind;
   Shape shape;
   shader::Problem operands{};
   shader::Parameters p;
@@ -139,7 +141,8 @@ void bind_cache(Recorder& recorder, const Problem& problem, KeyRange keys) {
     Heads heads = recorder.bind.as_it_lies(view);
     heads.address -= keys.slots.first * heads.row;
     recorder.shape.short_strides &= heads.row <= UINT32_MAX;
-    if (cache.dim() == 4) recorder.shape.whole_vectors &= Binder::has_whole_vectors(heads, view);
+    if (cache.dim() == 4)
+      recorder.shape.whole_vectors &= HeadBinder::has_whole_vectors(heads, view);
     return heads;
   };
   shape.keys = keys.longest;

@@ -64,6 +64,7 @@ void check_shapes(const Checker& check, const Problem& problem,
   TORCH_SYM_CHECK((query.sym_size(2) % heads).sym_eq(0), kOp,
                   ": expected query to have a multiple of the cache's ", heads, " heads, got ",
                   query.sym_size(2));
+  check_sinks(check, problem.sinks, query.sym_size(2));
   check_per_sequence(check, "input_pos", problem.positions.tensor, query);
   check_per_sequence(check, "first_pos", problem.first_pos, query);
   if (const Tensor& mask = problem.mask; mask.defined()) {
@@ -144,7 +145,8 @@ void run(const Checker& check, const Problem& problem, const std::array<Tensor, 
                             {"value", fresh[1]},
                             {"input_pos", problem.positions.tensor},
                             {"first_pos", problem.first_pos},
-                            {"key_mask", problem.mask}});
+                            {"key_mask", problem.mask},
+                            {"sinks", problem.sinks}});
     update.emplace(problem.keys, fresh, scales, problem.positions);
     if (!has_addressable_caches(problem)) {
       update->run();
@@ -165,10 +167,12 @@ Tensor attend(const Tensor& query, const Tensor& k_cache, const Tensor& v_cache,
               const OptionalTensor& key, const OptionalTensor& value, std::optional<double> scale,
               std::optional<int64_t> window, bool ring, std::optional<double> softcap,
               const OptionalTensor& first_pos, const OptionalTensor& k_scales,
-              const OptionalTensor& v_scales, const OptionalTensor& key_mask) {
+              const OptionalTensor& v_scales, const OptionalTensor& key_mask,
+              const OptionalTensor& sinks) {
   Problem problem{.query = query,
                   .keys = {k_cache, v_cache},
                   .mask = or_undefined(key_mask),
+                  .sinks = or_undefined(sinks),
                   .cached = true,
                   .scales = {or_undefined(k_scales), or_undefined(v_scales)},
                   .positions = kv_cache::positions_from<kMeta>(input_pos, ring),
@@ -183,12 +187,18 @@ void define(torch::Library& m, const char* name, const char* position_type) {
       name, "(Tensor query, Tensor(a!) k_cache, Tensor(b!) v_cache, ", position_type,
       " input_pos, *, Tensor? key=None, Tensor? value=None, float? scale=None, int? window=None, "
       "bool ring=False, float? softcap=None, Tensor? first_pos=None, Tensor(c!)? k_scales=None, "
-      "Tensor(d!)? v_scales=None, Tensor? key_mask=None) -> Tensor"));
+      "Tensor(d!)? v_scales=None, Tensor? key_mask=None, Tensor? sinks=None) -> Tensor"));
   implement<&attend<false, Position>, &attend<true, Position>>(m, name);
   m.impl(name, c10::DispatchKey::ADInplaceOrView, bump_versions());
 }
 
 }  // namespace
+
+void check_sinks(const Checker& check, const Tensor& sinks, const c10::SymInt& heads) {
+  if (!sinks.defined()) return;
+  check.floating("sinks", sinks);
+  check.shape("sinks", sinks, {heads});
+}
 
 Tensor solve(Problem problem, const std::array<Tensor, 2>& fresh, std::optional<double> scale,
              std::optional<int64_t> window, std::optional<double> softcap, bool shapes_only) {

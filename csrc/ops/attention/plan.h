@@ -13,6 +13,7 @@ struct Shape {
   uint32_t type;  // of the query
   uint32_t key_type;
   uint32_t mask_type = ABSENT;
+  uint32_t sink_type = ABSENT;
   int64_t sequences;
   int64_t heads;  // of the keys
   int64_t group;  // query heads for each
@@ -46,7 +47,8 @@ struct Shape {
             .CAPPED = capped,
             .DROPOUT = dropout,
             .FEW_REGISTERS = device.tuning.few_registers,
-            .SOFTWARE = device.tuning.few_cores};
+            .SOFTWARE = device.tuning.few_cores,
+            .SINK_TYPE = sink_type};
   }
 };
 
@@ -174,7 +176,8 @@ inline Work plan_mask_ranges(const DeviceInfo& device, const Shape& shape, const
        .MASK_TYPE = shape.mask_type,
        .CACHED = shape.cached,
        .FEW_REGISTERS = device.tuning.few_registers,
-       .TILE = tiled.kernel.TILE});
+       .TILE = tiled.kernel.TILE,
+       .SINK_TYPE = shape.sink_type});
   // An element costs about as much as this many operations of a product.
   return {kernel, planes * tiled.tiles,
           256.0 * static_cast<double>(kernel.TILE * shape.other_rows(tiled.kernel.PASS))};
@@ -196,6 +199,7 @@ inline Work plan_gather(const DeviceInfo& device, const Shape& shape, uint32_t c
   kernel.THREADS = workgroup_size(device, 256);
   kernel.TYPE = copy_type;
   kernel.MASK_TYPE = ABSENT;
+  kernel.SINK_TYPE = ABSENT;
   kernel.CAPPED = false;
   kernel.WHOLE_VECTORS = shape.whole_vectors;
   kernel.LANES = ceil_div(shape.dim() * item_bytes(shape.key_type), 16);

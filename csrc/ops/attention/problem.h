@@ -6,7 +6,7 @@
 
 namespace gpuops::ops::attention {
 
-constexpr int64_t kLargestHead = 256;
+constexpr int64_t kLargestHead = 512;
 // Positions beyond this could overflow in a ring.
 constexpr int64_t kLastRingStart = int64_t{1} << 62;
 
@@ -19,6 +19,7 @@ struct Problem {
   double scale;
   double dropout;
   bool causal;
+  Tensor sinks;  // undefined, or [query head]
   bool cached;
   // The rest is only for a cache.
   std::array<Tensor, 2> scales;  // undefined unless it is int8
@@ -52,13 +53,15 @@ struct Gradients {
   Tensor query;
   Tensor key;  // both may be undefined
   Tensor value;
-  Tensor statistics;  // float32 [sequence, query head, query, 4]
+  Tensor statistics;  // float32 [sequence, query head, query, 4]; column 3 sums to the sinks'
   // If defined, zeroed float32 of the scores' shape. It gets their gradient, which is still to be
   // multiplied by column 2 of the statistics.
   Tensor scores;
 };
 
-// op.cpp: checks a cache's problem, and completes it from the options. `fresh` are the keys and
+// op.cpp
+void check_sinks(const Checker& check, const Tensor& sinks, const c10::SymInt& heads);
+// Checks a cache's problem, and completes it from the options. `fresh` are the keys and
 // values to write first, or undefined.
 Tensor solve(Problem problem, const std::array<Tensor, 2>& fresh, std::optional<double> scale,
              std::optional<int64_t> window, std::optional<double> softcap, bool shapes_only);

@@ -15,6 +15,7 @@ constexpr size_t kRow = 1;
 constexpr size_t kColumn = 2;
 constexpr const char* kOffsetFault =
     "_grouped_mm: offset {} is below the one before it, or beyond the size {}";
+constexpr const char* kIndexFault = "gpuops: expert {} is outside the {} that the layer has";
 
 // Whether the kernels take an operand as lines along k, which is its dimension `k`. They also take
 // lines across k; anything else is copied into lines along it.
@@ -107,6 +108,12 @@ Bound bind_operand(runtime::Launch& launch, Matrices operand, bool packed) {
   return bind(launch, operand, packed || !has_lines);
 }
 
+Address bind_grouping(runtime::Launch& launch, const Product& product) {
+  const char* fault = product.grouping == shader::INDEXED ? kIndexFault : kOffsetFault;
+  return launch.constants(shader::Grouping{launch.dense(product.offsets), launch.fault_slot(fault),
+                                           u32(product.b.sizes[kBatch])});
+}
+
 Shape shape_of(const Product& product) {
   return {.type = product.type,
           .m = product.result.sizes[kRow],
@@ -115,7 +122,8 @@ Shape shape_of(const Product& product) {
           .a_along_k = product.packed || is_along_k(product.a, kColumn),
           .b_along_k = product.packed ? product.packed->transposed : is_along_k(product.b, kRow),
           .batched = product.batched,
-          .batches = std::max(product.result.sizes[kBatch], product.b.sizes[kBatch]),
+          .batches =
+              (product.grouping == shader::GROUPED_ROWS ? product.b : product.result).sizes[kBatch],
           .grouping = product.grouping,
           .packing =
               product.packed && product.a.numel() > 0 ? product.packed->weight.packing : Packing()};
@@ -137,10 +145,7 @@ class Recorder {
     b_ = empty || packed ? unused : bind_operand(launch, transposed(product.b), false);
     addend_ = product.addend ? bind(launch, *product.addend, packed) : unused;
     const bool grouped = product.grouping != shader::UNGROUPED;
-    whole_ = {.grouping = grouped
-                              ? launch.constants(shader::Grouping{launch.dense(product.offsets),
-                                                                  launch.fault_slot(kOffsetFault)})
-                              : 0,
+    whole_ = {.grouping = grouped ? bind_grouping(launch, product) : 0,
               .a_batch = u32(a_.strides[kBatch]),
               .a_line = u32(a_.strides[shape_.a_along_k ? kRow : kColumn]),
               .b_batch = u32(b_.strides[kBatch]),
@@ -190,9 +195,11 @@ class Recorder {
       const Chunk batches{batch, std::min(batch_step, shape_.batches - batch)};
       for (int64_t column = 0; column < shape_.n; column += column_step) {
         const Chunk columns{column, std::min(column_step, shape_.n - column)};
-        launch_.for_chunks(shape_.m, {}, [&](Chunk rows) { multiply(batches, rows, columns); },
-                           {.multiple = row_multiple,
-                            .flops = flops(grouped ? 1 : batches.count, shape_.m, columns.count)});
+        launch_.for_chunks(
+            shape_.m, {}, [&](Chunk rows) { multiply(batches, rows, columns); },
+            {.multiple = row_multiple,
+             .flops = flops(grouped && shape_.grouping != shader::INDEXED ? 1 : batches.count,
+                            shape_.m, columns.count)});
       }
     }
   }

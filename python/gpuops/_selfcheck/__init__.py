@@ -3,12 +3,14 @@
 from gpuops._selfcheck import (  # noqa: F401  # each adds its rows
     aten,
     attention,
+    delta_rule,
     heads,
     indexing,
     kv_cache,
     layers,
     loss,
     matmul,
+    mixers,
     optim,
     packed,
 )

@@ -21,11 +21,19 @@ def grouped(left: Tensor, right: Tensor) -> Tensor:
 
 
 def attention_weights(
-    query: Tensor, key: Tensor, bias: Any, scale: float | None = None, softcap: float | None = None
+    query: Tensor,
+    key: Tensor,
+    bias: Any,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Of `[batch, heads, rows, dim]` tensors. A query that sees no key gets zeros."""
     scores = grouped(query, key.mT) * (query.size(3) ** -0.5 if scale is None else scale)
     scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + bias
+    if sinks is not None:
+        column = sinks.to(scores)[:, None, None].expand(*scores.shape[:3], 1)
+        return torch.cat([scores, column], 3).softmax(3)[..., :-1]
     blind = scores.isneginf().all(-1, keepdim=True)
     return scores.masked_fill(blind, 0).softmax(-1) * ~blind
 
@@ -48,6 +56,7 @@ def cached(
     group: int = 2,
     softcap: float | None = None,
     holes: bool = False,
+    sinks: bool = False,
 ) -> Example:
     """`shape` is the sequences and their keys. All but an int8 cache are given the new tokens."""
     (batch, keys), start = shape, shape[1] - tokens
@@ -65,6 +74,7 @@ def cached(
     inputs |= {name: tensor.clone() for name, tensor in zip(names, pairs, strict=True)}
     shown = (torch.rand(batch, keys) < 0.7) | (torch.arange(keys) == 0) | (not holes)
     inputs |= {"key_mask": shown} if holes else {}
+    inputs |= {"sinks": (4 * torch.randn(HEADS * group)).to(dtype)} if sinks else {}
 
     def call(query: Tensor, k_cache: Tensor, v_cache: Tensor, **rest: Any) -> list[Tensor]:
         if cache != "texture":
@@ -80,7 +90,7 @@ def cached(
         q, k, v = (each.double().transpose(1, 2) for each in (inputs["query"], *floats))
         bias = causal(tokens, keys) + shown.double().log()[:, None, None]
         weights, stored = (
-            attention_weights(q, k, bias, None, softcap),
+            attention_weights(q, k, bias, None, softcap, inputs.get("sinks")),
             codes if cache == "int8" else floats,
         )
         exact, terms = (grouped(weights, values).transpose(1, 2) for values in (v, v.abs()))
@@ -97,6 +107,7 @@ def dense(
     dim: int,
     biased: bool = False,
     dropout: float = 0,
+    sinks: bool = False,
 ) -> Example:
     """`shape` is the sequences, their queries and their keys."""
     (batch, queries, keys), training = shape, shape[1] > 1
@@ -106,17 +117,24 @@ def dense(
         for heads, length, offset in [(8, queries, 0), (2, keys, 0), (2, keys, 1), (8, queries, 1)]
     )
     bias = (torch.randn(queries, keys) * biased + causal(queries, keys)).to(dtype)
+    sunk = 4 * torch.randn(8) if sinks else None
 
     def call(bias: Tensor, **given: Tensor) -> list[Tensor]:
         q, k, v = leaves = [each.requires_grad_(training) for each in given.values()]
         mask = bias.requires_grad_(dropout > 0) if biased else None
         is_causal = training and not biased  # torch takes either that or a mask
-        result = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, enable_gqa=True)
+        if sunk is None:
+            result = F.scaled_dot_product_attention(
+                q, k, v, mask, dropout, is_causal, enable_gqa=True
+            )
+        else:
+            tensors, op = [q, k, v, sunk.to(q.device)], torch.ops.gpuops._attention_with_sinks
+            result = op(tensors, mask, is_causal, dim**-0.5)[0].transpose(1, 2)
         return [result, *(torch.autograd.grad(result, leaves, upstream.to(q)) if training else ())]
 
     def compare(result: Tensor, *gradients: Tensor) -> list[Comparison]:
         q, k, v, do = (each.double() for each in (query, key, value, upstream))
-        weights, noise = attention_weights(q, k, bias), noise_of(dtype)
+        weights, noise = attention_weights(q, k, bias, sinks=sunk), noise_of(dtype)
         exact, terms = grouped(weights, v), grouped(weights, v.abs())
         found = [Comparison("the result", result, exact, noise * terms)]
         slopes = weights * (grouped(do, v.mT) - (do * exact).sum(-1, keepdim=True))
@@ -143,7 +161,8 @@ for shape, tokens in ((2, 50), 1), ((2, 1100), 1), ((2, 100), 70):
     step = partial(add, shape=shape, tokens=tokens)
     step(cache=CACHES)
     step(dtype=BF16, dim=128, holes=True)
-    step(dim=256, cache=CACHES, model_size=True)
+    step(dtype=BF16, dim=64, sinks=True)
+    step(dim=[256, 512], cache=CACHES, model_size=True)
     step(dtype=BF16, cache=CACHES, group=[1, 8], model_size=True)
     step(dtype=BF16, dim=256, softcap=50.0, model_size=True)
 add(dtype=F16, dim=20, shape=(2, 100), tokens=70, group=1, softcap=5.0)
@@ -157,5 +176,8 @@ add = partial(Op("aten.scaled_dot_product_attention", dense).add, dtype=FLOATS, 
 PROMPT, DECODE, SPLIT, BATCH = (1, 150, 150), (1, 1, 300), (1, 1, 5000), (32, 1, 40)
 add(shape=[PROMPT, DECODE])
 add(dtype=BF16, shape=[PROMPT, DECODE, SPLIT, BATCH], biased=True)
-add(dim=[96, 128, 256], shape=[PROMPT, BATCH], model_size=True)
+add(dim=[96, 128, 256, 512], shape=[PROMPT, BATCH], model_size=True)
 add(dim=[64, 128], shape=PROMPT, biased=[False, True], dropout=0.1, model_size=True)
+Op("_attention_with_sinks", partial(dense, sinks=True)).add(
+    dtype=[F32, BF16], dim=64, shape=PROMPT, biased=[False, True]
+)

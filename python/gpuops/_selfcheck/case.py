@@ -58,7 +58,7 @@ class Case:
     @property
     def needs_device(self) -> bool:
         """Whether only `vulkan` tensors reach its kernels, as with all of torch's own ops."""
-        return self.op.startswith(("aten.", "_rotate_rows", "Graph"))
+        return self.op.startswith(("aten.", "_", "Graph"))
 
     def run(self, device: str) -> Callable[[], list[Comparison]]:
         """The comparing is apart from the call, since it is slow for a model's sizes."""

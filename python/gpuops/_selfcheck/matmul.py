@@ -57,6 +57,18 @@ def grouped(dtype: torch.dtype, cut: str) -> Example:
     return of_two(a, b, lambda a, b: torch._grouped_mm(a, b, offsets.to(a.device)), exact)
 
 
+def indexed(dtype: torch.dtype, layout: str) -> Example:
+    """Five rows, each of which chooses one of three experts."""
+    index, a = torch.tensor([2, 0, 2, 1, 0]), torch.randn(5, 520).to(dtype)
+    b = torch.randn(3, 520, 72).to(dtype) if layout == "N" else torch.randn(3, 72, 520).to(dtype).mT
+    return of_two(
+        a,
+        b,
+        lambda a, b: torch.ops.gpuops._indexed_matmul(a, b, index.to(a.device)),
+        lambda a, b: (a.unsqueeze(1) @ b[index]).squeeze(1),
+    )
+
+
 add = Op("matmul", product).add
 add(dtype=FLOATS, layouts=["NT", "NN", "TN"], tiles=["whole", "ragged"])
 add(dtype=BF16, layouts="TT", tiles="ragged")
@@ -65,3 +77,4 @@ add(dtype=[F32, F16], layouts=["NT", "TN"], tiles="narrow")
 add(dtype=[F32, F16], layouts="TN", tiles="low")
 add(dtype=FLOATS, layouts=["NT", "NN"], tiles="rows")
 Op("aten._grouped_mm", grouped).add(dtype=FLOATS, cut=["rows", "depth"])
+Op("_indexed_matmul", indexed).add(dtype=[F32, BF16], layout=["N", "T"])

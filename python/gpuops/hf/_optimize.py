@@ -10,7 +10,7 @@ from gpuops.hf._fused_layers.recognition import fuse_layers
 from gpuops.hf._fused_loss.obstacles import obstacle_to_patching, without_peft
 from gpuops.hf._fused_loss.patch import fused_loss, patch_loss
 from gpuops.hf._generation.generate import sample, with_quick_config
-from gpuops.hf._generation.make_cache import CachedModel
+from gpuops.hf._generation.make_cache import obstacle_to_caching
 from gpuops.hf._subclass import blank_module, change
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -49,14 +49,13 @@ def obstacle_to_generating(model: Any) -> str | None:
     """A listed model may yet be given other settings, so each `generate` call looks again."""
     if not issubclass(type(model), GenerationMixin):
         return "the model does not generate"
-    if architecture_of(model) is None:
-        if model.config.is_encoder_decoder:
-            return "the model has an encoder"
-        try:
-            CachedModel(model)
-        except TypeError as error:
-            return str(error).removeprefix("make_cache: ").partition(";")[0]
-    return None
+    if architecture_of(model) is not None:
+        return None
+    return (
+        "the model has an encoder"
+        if model.config.is_encoder_decoder
+        else obstacle_to_caching(model)
+    )
 
 
 def generating(patched: Any) -> dict[str, Any]:

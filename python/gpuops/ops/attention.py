@@ -22,6 +22,7 @@ def cached_attention(
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
     key_mask: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of `query` `[batch, seq, q_heads, dim]` over the caches. Inference only.
 
@@ -40,6 +41,7 @@ def cached_attention(
         k_scales, v_scales: Those of int8 caches; see `kv_cache_update`.
         key_mask: Bool `[batch, positions]`, false at the positions that no token sees. Positions
             past its end are seen.
+        sinks: `[q_heads]`: one more logit in each head's softmax, which has no value.
     """
     if first_pos is not None and not isinstance(first_pos, Tensor):
         first_pos = torch.full((), first_pos, device=query.device)
@@ -59,4 +61,5 @@ def cached_attention(
         k_scales=k_scales,
         v_scales=v_scales,
         key_mask=key_mask,
+        sinks=sinks,
     )

@@ -37,6 +37,9 @@ bool can_copy(at::ScalarType to, at::ScalarType from);
 // Both are on one device, and `from` broadcasts.
 void copy(const Tensor& to, const Tensor& from);
 
+// wide.cpp: the same to and from float64, and for a conjugate. False if it has no kernel.
+bool copy_wide(const Tensor& to, const Tensor& from);
+
 // What an op takes and gives.
 enum Trait : uint8_t {
   kIntegers = 1,  // it has a kernel for integers

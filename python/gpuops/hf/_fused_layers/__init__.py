@@ -1,1 +1,31 @@
-"""The fused norms, rotations and activations that `optimize` puts in a model."""
+"""The fused layers that `optimize` puts in a model. Pickles name them, and find them here."""
+
+from gpuops.hf._fused_layers.experts import indexed_experts
+from gpuops.hf._fused_layers.functions import (
+    attention_rotating_by_half_tables,
+    attention_with_sinks,
+    delta_rule_mixer,
+    rotating_attention,
+)
+from gpuops.hf._fused_layers.layers import (
+    gated_mlp,
+    gated_norm,
+    joint_mlp,
+    offset_norm,
+    plain_norm,
+    whole_gelu,
+)
+
+__all__ = [
+    "attention_rotating_by_half_tables",
+    "attention_with_sinks",
+    "delta_rule_mixer",
+    "gated_mlp",
+    "gated_norm",
+    "indexed_experts",
+    "joint_mlp",
+    "offset_norm",
+    "plain_norm",
+    "rotating_attention",
+    "whole_gelu",
+]

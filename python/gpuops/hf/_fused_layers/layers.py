@@ -1,10 +1,9 @@
-"""Forwards for a model's norms, rotations and activations that call the fused ops.
+"""Forwards for a model's norms and activations that call the fused ops.
 
 They leave all but `vulkan` tensors to the old ones, and every tensor while the old ones, or the
 functions that they call, are patched.
 """
 
-import inspect
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from transformers import activations
 import gpuops
 from gpuops.hf._fused_layers.recompute import recomputed, unless_changed
 from gpuops.hf._stock_code import is_as_shipped
-from gpuops.hf._subclass import has_hooks, rebound, stock_class
+from gpuops.hf._subclass import has_hooks, stock_class
 from gpuops.nn import Int8Linear
 from gpuops.nn._int8.rotation import rotated_input
 
@@ -25,7 +24,6 @@ ACTIVATIONS = {
     activations.GELUTanh: "gelu_tanh",
     activations.NewGELUActivation: "gelu_tanh",
 }
-ROTATE = "apply_rotary_pos_emb"
 
 
 def on_device(x: Tensor) -> bool:
@@ -61,6 +59,23 @@ def plain_norm(stock: Any) -> dict[str, Any]:
 
 def offset_norm(stock: Any) -> dict[str, Any]:
     return norm_members(1.0, stock)
+
+
+def gated_norm(stock: Any) -> dict[str, Any]:
+    def forward(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+        x, weight = hidden_states, self.weight
+        if (
+            on_device(x)
+            and on_device(weight)
+            and is_as_shipped(stock)
+            and vars(self).get("activation", "silu") == "silu"
+            and gate is not None
+            and (gate.dtype, gate.shape, weight.shape) == (x.dtype, x.shape, x.shape[-1:])
+        ):
+            return gpuops.gated_activation(gate, gpuops.rms_norm(x, weight, epsilon_of(self)))
+        return stock.forward(self, x, gate)
+
+    return {"forward": forward}
 
 
 def gated_mlp(stock: Any) -> dict[str, Any]:
@@ -120,38 +135,6 @@ def whole_gelu(stock: Any) -> dict[str, Any]:
             return F.gelu(input, approximate="tanh")
         return stock.forward(self, input)
 
-    return {"forward": forward}
-
-
-def rotation_in(attention: Any) -> Any:
-    forward = inspect.unwrap(attention.forward)
-    return forward.__globals__.get(ROTATE) if ROTATE in forward.__code__.co_names else None
-
-
-def can_rotate(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> bool:
-    return (
-        k is not None
-        and on_device(q)
-        and cos.dim() < q.dim() == k.dim() <= 4
-        and cos.dtype == sin.dtype != torch.float64
-        and not (cos.requires_grad or sin.requires_grad)
-    )
-
-
-def rotating_attention(stock: Any) -> dict[str, Any]:
-    as_before = rotation_in(stock)
-
-    def rotate(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 4 and kwargs.keys() <= {"unsqueeze_dim"} and can_rotate(*args):
-            return gpuops.rope(*args, **kwargs)
-        return as_before(*args, **kwargs)
-
-    rotating = rebound(stock.forward, **{ROTATE: rotate})
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (rotating if is_as_shipped(stock) else stock.forward)(self, *args, **kwargs)
-
-    forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
     return {"forward": forward}
 
 

@@ -13,47 +13,42 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import activations
 
+from gpuops.hf._fused_layers.experts import recognize_experts
+from gpuops.hf._fused_layers.function_recognition import (
+    recognize_delta_rule,
+    recognize_rotation,
+    recognize_sinks,
+)
 from gpuops.hf._fused_layers.layers import (
     epsilon_of,
     gated_mlp,
+    gated_norm,
     joint_mlp,
     offset_norm,
     plain_norm,
-    rotating_attention,
-    rotation_in,
     whole_gelu,
 )
+from gpuops.hf._fused_layers.samples import agrees, result_of, sample, sampling
 from gpuops.hf._stock_code import is_as_shipped
 from gpuops.hf._subclass import Members, change, home_of, stock_class
-from gpuops.ops.layers import plain_rope
 
 GATED_PARTS = ("gate_proj", "up_proj", "down_proj", "act_fn")
-ROTATE_PARAMETERS = ["q", "k", "cos", "sin", "unsqueeze_dim"]
 
 
 def fuse_layers(model: nn.Module) -> None:
     for module in model.modules():
-        if (members := recognized(module)) is not None:
+        for members in recognized(module):
             change(module, members)
 
 
-def recognized(module: nn.Module) -> Members | None:
+def recognized(module: nn.Module) -> list[Members]:
     stock: Any = type(module)
     is_plain = stock_class(module) is stock and "forward" not in vars(module)
     if not is_plain or not home_of(inspect.unwrap(stock.forward)).startswith("transformers."):
-        return None
-    with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        members = next(filter(None, (recognize(module) for recognize in RECOGNIZERS)), None)
-    return members if members is not None and is_as_shipped(stock) else None
-
-
-def result_of(function: Any, *arguments: Any) -> Any:
-    """None if the function does not take such arguments."""
-    try:
-        with torch.random.fork_rng(devices=[]):
-            return function(*arguments)
-    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
-        return None
+        return []
+    with sampling():
+        found = [members for recognize in RECOGNIZERS if (members := recognize(module))]
+    return found if found and is_as_shipped(stock) else []
 
 
 def twin_of(module: Any, **own: Any) -> Any:
@@ -68,34 +63,45 @@ def widely_spread() -> Tensor:
     return sample(2, 3, 8) * torch.tensor([[1e-2], [1.0], [1e5]]).float()
 
 
-def sample(*shape: int) -> Tensor:
-    """Varied values, which leave the random generator alone."""
-    return (torch.arange(torch.Size(shape).numel(), dtype=torch.float32) * 2.4).sin().view(
-        shape
-    ) * 3
+def count_arguments(module: nn.Module) -> int:
+    return len(inspect.signature(module.forward).parameters)
 
 
-def agrees(result: Any, expected: Tensor) -> bool:
-    is_alike = isinstance(result, Tensor) and result.shape == expected.shape
-    return is_alike and torch.allclose(result, expected, rtol=1e-5, atol=1e-6)
-
-
-def takes_one_argument(module: nn.Module) -> bool:
-    return len(inspect.signature(module.forward).parameters) == 1
-
-
-def recognize_norm(module: Any) -> Members | None:
+def norm_sample(module: Any, arguments: int) -> tuple[Any, Tensor, Tensor] | None:
+    """A twin with a varied weight, an input, and that normalized."""
     eps = epsilon_of(module)
     is_candidate = list(module._parameters) == ["weight"] and not module._modules
-    if not (is_candidate and isinstance(eps, float) and takes_one_argument(module)):
+    if not (is_candidate and isinstance(eps, float) and count_arguments(module) == arguments):
         return None
     if module._buffers or module.weight is None or module.weight.dim() != 1:
         return None
-    weight = sample(len(module.weight)).flip(0)
-    twin = twin_of(module, _parameters={"weight": weight})
+    width = len(module.weight)
     # The middle row is small enough for eps to count.
-    x = (sample(2, 3, len(weight)) + 1) * torch.tensor([[1.0], [eps**0.5 or 1e-3], [1e4]]).float()
-    result, normalized = result_of(twin.forward, x), F.rms_norm(x, weight.shape, eps=eps)
+    x = (sample(2, 3, width) + 1) * torch.tensor([[1.0], [eps**0.5 or 1e-3], [1e4]]).float()
+    twin = twin_of(module, _parameters={"weight": sample(width).flip(0)})
+    return twin, x, F.rms_norm(x, [width], eps=eps)
+
+
+def recognize_gated_norm(module: Any) -> Members | None:
+    if (found := norm_sample(module, 2)) is None:
+        return None
+    twin, x, normalized = found
+    expected = normalized * twin.weight * F.silu(gate := x.flip(1))
+    is_right = agrees(result_of(twin.forward, x, gate), expected)
+    narrow = result_of(twin.forward, x.bfloat16(), gate.bfloat16())
+    has_names = list(inspect.signature(module.forward).parameters) == ["hidden_states", "gate"]
+    return (
+        gated_norm
+        if is_right and has_names and getattr(narrow, "dtype", None) == torch.bfloat16
+        else None
+    )
+
+
+def recognize_norm(module: Any) -> Members | None:
+    if (found := norm_sample(module, 1)) is None:
+        return None
+    twin, x, normalized = found
+    weight, result = twin.weight, result_of(twin.forward, x)
     # Some, as T5's, give the weight's dtype instead of the input's.
     twin._parameters = {"weight": weight.bfloat16()}
     if any(
@@ -111,7 +117,7 @@ def recognize_norm(module: Any) -> Members | None:
 def consists_of(module: nn.Module, parts: dict[str, Any]) -> bool:
     """A tensor of its own might leave the sample alone now, and change later."""
     is_bare = not module._parameters and not module._buffers
-    return is_bare and module._modules.keys() == parts.keys() and takes_one_argument(module)
+    return is_bare and module._modules.keys() == parts.keys() and count_arguments(module) == 1
 
 
 def curve(x: Tensor) -> Tensor:
@@ -146,35 +152,14 @@ def recognize_gelu(module: Any) -> Members | None:
     return whole_gelu if agrees(module.forward(x), F.gelu(x, approximate="tanh")) else None
 
 
-def recognize_attention(module: Any) -> Members | None:
-    rotate = rotation_in(type(module))
-    if rotate is None:
-        return None
-    # Where the `kernels` package is installed, it has made the function into a module.
-    is_module = isinstance(rotate, nn.Module)
-    home = type(rotate).__module__ if is_module else home_of(inspect.unwrap(rotate))
-    parameters = list(inspect.signature(rotate.forward if is_module else rotate).parameters)
-    if not home.startswith("transformers.") or parameters != ROTATE_PARAMETERS:
-        return None
-    heads = sample(2, 2, 3, 5, 8)
-
-    def rotates_alike(width: int, *dim: int) -> bool:
-        """It may refuse tables that are narrower than the heads."""
-        q, k = heads.transpose(2, 3) if dim else heads
-        cos, sin = sample(2, 2, 5, width).flip(-1)
-        results = result_of(rotate, q, k, cos, sin, *dim)
-        if results is None:
-            return width < 8
-        return all(map(agrees, results, plain_rope(q, k, cos, sin, *dim)))
-
-    is_usual = rotates_alike(8) and rotates_alike(4) and rotates_alike(8, 2)
-    return rotating_attention if is_usual else None
-
-
 RECOGNIZERS = (
     recognize_norm,
     recognize_gated_mlp,
     recognize_joint_mlp,
     recognize_gelu,
-    recognize_attention,
+    recognize_gated_norm,
+    recognize_experts,
+    recognize_rotation,
+    recognize_sinks,
+    recognize_delta_rule,
 )

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from gpuops.hf._stand_in import StandIn
+
 Step = Callable[[Tensor], Tensor]
 
 
@@ -119,12 +121,18 @@ for operation in [
     setattr(DeferredLogits, f"__{operation}__", on_real_logits(f"__{operation}__"))
 
 
-class DeferringHead:
-    def __init__(self, head: torch.nn.Module) -> None:
-        self._head = head
-
+class DeferringHead(StandIn):
     def __call__(self, hidden: Tensor) -> DeferredLogits:
-        return DeferredLogits(self._head, hidden)
+        return DeferredLogits(self._original, hidden)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._head, name)
+
+class HeadHolder(StandIn):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self._original).forward(self, *args, **kwargs)
+
+
+def deferring(module: Any, path: list[str]) -> StandIn:
+    """A module, whose part at `path` is a head that gives deferred logits."""
+    if not path:
+        return DeferringHead(module)
+    return HeadHolder(module, **{path[0]: deferring(getattr(module, path[0]), path[1:])})

@@ -12,7 +12,7 @@ from torch import Tensor
 import gpuops
 from gpuops._patches import wrap
 from gpuops.hf._architectures import decoder_of
-from gpuops.hf._fused_loss.deferred import DeferredLogits, DeferringHead, real
+from gpuops.hf._fused_loss.deferred import DeferredLogits, deferring, real
 from gpuops.hf._fused_loss.obstacles import head_name, obstacle_in_head, obstacle_in_loss_function
 
 
@@ -46,14 +46,14 @@ class WithFusedLoss:
 
     def __init__(self, model: Any, deferred_head: str | None) -> None:
         self._model = model
-        self._deferred_head = deferred_head
+        self._head_path = deferred_head.split(".") if deferred_head else []
         self._has_computed_loss = False
 
     def __getattr__(self, name: str) -> Any:
         model = self._model
         value = getattr(model, name)
-        if name == self._deferred_head:
-            return DeferringHead(value)
+        if [name] == self._head_path[:1]:
+            return deferring(value, self._head_path[1:])
         # The stock forward reads its decoder's result by name, even if the config asks for tuples.
         if name == model.base_model_prefix and not model.config.return_dict:
             return partial(value, return_dict=True) if value is decoder_of(model) else value
@@ -129,7 +129,7 @@ def forward_with_loss(
 
 def head_to_defer(model: Any) -> str | None:
     name = head_name(model)
-    if name is None or (reason := obstacle_in_head(getattr(model, name))) is None:
+    if name is None or (reason := obstacle_in_head(model.get_submodule(name))) is None:
         return name
     warnings.warn(
         f"patch_loss: {name} {reason}, so it is run and its logits are held in full; "

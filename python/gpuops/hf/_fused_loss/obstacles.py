@@ -10,7 +10,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from gpuops.hf._architectures import forward_owner
 from gpuops.hf._stock_code import is_as_shipped
-from gpuops.hf._subclass import has_hooks
+from gpuops.hf._subclass import has_hooks, home_of
 
 OWN_CALL = "in a forward of your own, call gpuops.linear_cross_entropy"
 
@@ -80,9 +80,26 @@ def obstacle_in_loss_function(model: Any) -> str | None:
 
 
 def head_name(model: Any) -> str | None:
-    """Of the output embeddings, if the model's forward can call them itself."""
-    head = model.get_output_embeddings()
-    return next((name for name, part in model._modules.items() if part is head), None)
+    """The path of the output embeddings, if nothing on it would notice a stand-in."""
+    return path_to(model.get_output_embeddings(), model)
+
+
+def path_to(head: Any, module: Any) -> str | None:
+    for name, part in module._modules.items():
+        if part is head:
+            return name
+    for name, part in module._modules.items():
+        if takes_a_stand_in(part) and (rest := path_to(head, part)):
+            return f"{name}.{rest}"
+    return None
+
+
+def takes_a_stand_in(module: Any) -> bool:
+    if module is None or isinstance(module, PreTrainedModel) or "forward" in vars(module):
+        return False
+    forward = type(module).forward
+    is_stock = home_of(forward).startswith("transformers.models.")
+    return is_stock and "__class__" not in forward.__code__.co_freevars and not has_hooks(module)
 
 
 def obstacle_in_head(head: Any) -> str | None:

@@ -11,7 +11,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -26,12 +26,16 @@ from transformers.masking_utils import (
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from gpuops.hf._architectures import forward_owner
-from gpuops.hf._generation.cache import WRONG_CALLER, KeyCount, Padding, Unwritten
+from gpuops.hf._fused_layers.function_recognition import eager_attention_kind
+from gpuops.hf._generation.cache import KeyCount, Padding, Unwritten, WrongCallerError
 from gpuops.hf._stock_code import is_as_shipped
+from gpuops.ops.attention import cached_attention
 
 # By the earlier implementation. Flash attention is absent: it picks its kernel by this name.
 IMPLEMENTATIONS = {"sdpa": "gpuops_sdpa", "eager": "gpuops_eager"}
 STOCK_MASKS = {"sdpa": sdpa_mask, "eager": eager_mask}
+SDPA_OPTIONS = inspect.signature(sdpa_attention.sdpa_attention_forward).parameters.keys()
+UNSUPPORTED_OPTIONS = SDPA_OPTIONS - {"dropout", "scaling", "is_causal"}
 
 
 SELECTING = threading.Lock()
@@ -71,6 +75,7 @@ class Mask(NamedTuple):
     overlaid: Tensor | None
     in_full: Callable[[], Tensor]
     is_on_trial: bool
+    shown_keys: int | None
 
 
 def make_mask(earlier: str, **arguments: Any) -> Any:
@@ -79,16 +84,18 @@ def make_mask(earlier: str, **arguments: Any) -> Any:
         return ALL_MASK_ATTENTION_FUNCTIONS[earlier](**arguments)
 
     config, window = arguments["config"], arguments.get("local_size")
-    is_overlaid = arguments.get("use_vmap") or not is_plain(arguments["mask_function"], window)
+    overlay = "unknown" if arguments.get("use_vmap") else overlay_of(arguments["mask_function"])
+    is_chunked = key_count.cache.is_on_trial and overlay == "chunked_overlay"
+    is_overlaid = not is_chunked and overlay != (window and "sliding_window_overlay")
     if is_overlaid and key_count.cache.is_on_trial:
-        raise RuntimeError("its mask is neither causal nor a sliding window")
+        raise RuntimeError("its mask is neither causal, a sliding window nor chunks")
     if not getattr(config, "is_causal", True):
         raise ValueError(
             "make_cache: expected a causal mask, got a bidirectional one; "
             "use transformers' own cache"
         )
     cache, batch = key_count.cache, arguments["batch_size"]
-    if config.num_hidden_layers != len(cache.layers):
+    if not cache.is_on_trial and config.num_hidden_layers != len(cache.layers):
         raise ValueError(
             f"make_cache: expected a model of {len(cache.layers)} layers, as the cache has, "
             f"got {config.num_hidden_layers}"
@@ -96,22 +103,32 @@ def make_mask(earlier: str, **arguments: Any) -> Any:
     padding = cache.captured_padding or padding_of(
         arguments["attention_mask"], batch, int(key_count)
     )
+    if is_chunked:
+        padding = from_start_of_chunk(padding, arguments["local_size"])
     cache.begin_step(batch, key_count)
     arguments |= {"kv_length": int(key_count), "allow_is_causal_skip": False}
     if "allow_is_bidirectional_skip" in arguments:
         arguments["allow_is_bidirectional_skip"] = False
     in_full = functools.partial(ALL_MASK_ATTENTION_FUNCTIONS[earlier], **arguments)
-    return Mask(padding, window, in_full() if is_overlaid else None, in_full, cache.is_on_trial)
+    overlaid = in_full() if is_overlaid else None
+    return Mask(padding, window, overlaid, in_full, cache.is_on_trial, cache.shown_keys)
 
 
-def is_plain(mask_function: Any, window: int | None) -> bool:
-    """A mask of chunks has a size too."""
-    if window is None:
-        return mask_function is causal_mask_function
+def overlay_of(mask_function: Any) -> str | None:
+    """The name of what narrows a causal mask, if anything does."""
+    if mask_function is causal_mask_function:
+        return None
     is_intersection = mask_function.__qualname__.startswith("and_masks.")
     parts = mask_function.__closure__[0].cell_contents if is_intersection else ()
     names = [each.__qualname__.partition(".")[0] for each in parts]
-    return names == ["sliding_window_overlay", "causal_mask_function"]
+    return names[0] if names[1:] == ["causal_mask_function"] else "unknown"
+
+
+def from_start_of_chunk(padding: Padding, size: int) -> Padding:
+    """Chunks count from a sequence's first token."""
+    position: Any = padding.position
+    seen = position if padding.first_pos is None else position - padding.first_pos
+    return padding._replace(first_pos=position - seen % size)
 
 
 def padding_of(mask: Tensor | None, batch: int, key_count: int) -> Padding:
@@ -143,7 +160,9 @@ def attend(
     if not has_cache and not has_mask:
         return attend_as_before(earlier, module, query, key, value, attention_mask, **options)
     if not has_mask:
-        raise RuntimeError(WRONG_CALLER)
+        raise WrongCallerError
+    if attention_mask.is_on_trial:
+        return attend_on_trial(earlier, module, query, key, value, attention_mask, options), None
     if not has_cache or options.get("dropout"):
         raise ValueError(
             "make_cache: the cache is for inference, without attention dropout or gradient "
@@ -155,8 +174,6 @@ def attend(
             "use transformers' own cache to get them"
         )
     layer = key.layer
-    if attention_mask.is_on_trial:
-        refuse_more_than_attention(query, options)
     if attention_mask.overlaid is not None:
         return attend_over_a_copy(earlier, module, query, key, attention_mask.overlaid, **options)
     if not is_stock_attention(earlier, module):
@@ -174,13 +191,41 @@ def attend(
     return layer.store._attend_at(position, q, k, v, *settings), None
 
 
-def refuse_more_than_attention(query: Tensor, options: dict[str, Any]) -> None:
-    taken = inspect.signature(sdpa_attention.sdpa_attention_forward).parameters.keys() | {"softcap"}
-    for name in taken - {"dropout", "scaling", "is_causal"}:
-        if options.get(name) is not None:
-            raise RuntimeError(f"its attention takes {name}")
+def attend_on_trial(
+    earlier: str, module: Any, query: Tensor, key: Any, value: Any, mask: Mask, options: Any
+) -> Tensor:
+    """Raises unless our kernel computes what the earlier implementation would."""
     if query.size(2) != 1:
         raise RuntimeError("its attention has several queries for a token")
+    kind = "plain" if earlier == "sdpa" else eager_kind_of(module)
+    if kind is None or not is_stock_attention(earlier, module):
+        raise RuntimeError("it has an attention of its own")
+    for name in UNSUPPORTED_OPTIONS if earlier == "sdpa" else ():
+        if options.get(name) is not None:
+            raise RuntimeError(f"its attention takes {name}")
+    if options.get("dropout") or options.get("output_attentions"):
+        raise RuntimeError("its attention has dropout, or gives its weights")
+    q, (first_pos, key_mask, position) = query.transpose(1, 2), mask.padding
+    settings = {"scale": options.get("scaling"), "first_pos": first_pos, "key_mask": key_mask}
+    settings |= {"sinks": module.sinks if kind == "sinks" else None, "window": mask.window}
+    if isinstance(key, Unwritten) and value is key:
+        if mask.window != key.layer.sliding_window:
+            raise RuntimeError("its mask and its cache have different windows")
+        keys, values = key.layer.store._storage()
+        settings["ring"] = key.layer.store.window is not None
+        if not key.is_written:
+            settings["key"] = key.key.transpose(1, 2).to(keys.dtype)
+            settings["value"] = key.value.transpose(1, 2).to(keys.dtype)
+        key.is_written = True
+    elif mask.shown_keys is not None and key.size(2) == value.size(2) == mask.shown_keys:
+        keys, values = key.transpose(1, 2), value.transpose(1, 2).to(key.dtype)
+    else:
+        raise WrongCallerError
+    return cached_attention(q, keys, values, cast(Tensor, position), **settings)
+
+
+def eager_kind_of(module: Any) -> str | None:
+    return eager_attention_kind(getattr(source_of(module), "eager_attention_forward", None))
 
 
 def attend_over_a_copy(

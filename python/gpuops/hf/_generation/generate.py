@@ -12,6 +12,7 @@ from gpuops.hf._generation.cache import ResidentCache
 from gpuops.hf._generation.late_stop import LateStopCheck, NeverMet, needs_only_the_last_token
 from gpuops.hf._generation.loan import is_the_users
 from gpuops.hf._generation.replay import Decoder
+from gpuops.hf._stand_in import StandIn
 from gpuops.hf._stock_code import is_foreign
 from gpuops.hf._subclass import home_of, rebound
 
@@ -35,7 +36,8 @@ def sample(model: Any, stock_loop: Any, input_ids: Tensor, **arguments: Any) -> 
     if config.cache_implementation or not (may_borrow or isinstance(cache, ResidentCache)):
         return stock_loop(model, input_ids, **arguments)
 
-    decoder, loop = Decoder(model, name, config.max_length, may_change), stock_loop
+    is_kept = bool(config.return_dict_in_generate) or is_the_users(cache)
+    decoder, loop = Decoder(model, name, config.max_length, may_change, is_kept), stock_loop
     # One more step may follow the last, which the user's own code should not see.
     if not may_change and not arguments.get("synced_gpus"):
         criteria = None
@@ -93,16 +95,6 @@ def sdpa_needs_no_mask(model: Any, cache: Any, batch: int, tokens: int, mask: An
         and all(tokens < window for window in windows)
         and (batch == 1 or mask is None or bool(mask.all()))
     )
-
-
-class StandIn:
-    """`original`, but for the attributes that it has itself."""
-
-    def __init__(self, original: Any, **own: Any) -> None:
-        vars(self).update(own, _original=original)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
 
 
 def with_quick_config(model: Any, prepare: Any) -> Any:

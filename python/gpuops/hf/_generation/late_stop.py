@@ -47,8 +47,8 @@ class LateStopCheck:
         self.last_length = min((limit for limit in limits if limit and limit > 0), default=2**63)
 
     def may_run_ahead(self, length: int) -> bool:
-        """Only a replayed step can be undone without a trace."""
-        if self.decoder.step is None:
+        """Only a replayed step can be undone without a trace, and only if it changes no state."""
+        if self.decoder.step is None or (self.decoder.is_kept and self.decoder.step.has_state):
             return False
         cache = self.decoder.step.cache
         needed = cache.get_seq_length() + 1
@@ -80,6 +80,6 @@ class LateStopCheck:
 
     def finish(self) -> int:
         """How many steps came after the last."""
-        if self.pending:
+        if self.pending and (self.decoder.is_kept or self.decoder.loan is None):
             self.decoder.planned_cache.crop(-len(self.pending))
         return len(self.pending)

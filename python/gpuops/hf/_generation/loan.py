@@ -1,18 +1,30 @@
 """Moves the tokens of transformers' own cache into a resident one for a while, and back."""
 
+import copy
 from typing import Any
 
 import torch
+from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from gpuops.hf._generation.cache import ResidentCache, ResidentLayer, capacity_for, store_for
 from gpuops.hf._generation.make_cache import CachedModel
+from gpuops.hf._generation.states import ResidentLayerWithState, cloned, has_state, state_of
 from gpuops.nn import KVCache
-from gpuops.nn._kv_cache.cache import MAX_HEAD_SIZE
+from gpuops.nn._kv_cache.checks import MAX_HEAD_SIZE
 from gpuops.nn._kv_cache.format import FLOATS
 
 # A new cache has room for at most so many new tokens, and grows if more come.
 FIRST_ROOM = 2048
+# They hold keys and values, a state, both or nothing. Older releases lack the last.
+KNOWN_LAYERS = {
+    getattr(cache_utils, name, None)
+    for name in (
+        *("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer"),
+        *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
+        "DummyLayer",
+    )
+}
 
 
 def can_lend(cache: Any, model: CachedModel) -> bool:
@@ -20,35 +32,46 @@ def can_lend(cache: Any, model: CachedModel) -> bool:
     if type(cache) is not DynamicCache or cache.offloading:
         return False
     layers: list[Any] = cache.layers
-    windows = [getattr(each, "sliding_window", None) for each in layers]
-    kinds = [DynamicLayer if each is None else DynamicSlidingWindowLayer for each in windows]
+    if any(getattr(each, "record_past", False) for each in layers):
+        return False
+    if model.is_listed:
+        windows = [getattr(each, "sliding_window", None) for each in layers]
+        kinds = [DynamicLayer if each is None else DynamicSlidingWindowLayer for each in windows]
+        is_known = list(map(type, layers)) == kinds and windows == model.windows
+        return is_known and len({each.get_seq_length() for each in layers}) == 1
+    attending = list(filter(has_keys, layers))
     return (
-        list(map(type, layers)) == kinds
-        and not any(getattr(each, "record_past", False) for each in layers)
-        and len({each.get_seq_length() for each in layers}) == 1
-        and (windows == model.windows if model.is_listed else shows_its_shapes(cache, model))
+        not vars(cache).keys() - vars(DynamicCache()).keys() - {"_is_user_defined"}
+        and all(type(each) in KNOWN_LAYERS for each in layers)
+        and len({each.get_seq_length() for each in attending}) == 1
+        and all(map(has_usual_keys, attending))
     )
 
 
-def shows_its_shapes(cache: Any, model: CachedModel) -> bool:
-    """Whether it holds tokens that a resident cache can take, and nothing else."""
-    if vars(cache).keys() - vars(DynamicCache()).keys() - {"_is_user_defined"}:
-        return False
-    return len(cache.layers) == len(model.attentions) and all(
-        layer.get_seq_length() > 0
-        and layer.keys.dtype == layer.values.dtype in FLOATS
+def has_keys(layer: Any) -> bool:
+    return isinstance(layer, DynamicLayer) and layer.get_seq_length() > 0
+
+
+def has_usual_keys(layer: Any) -> bool:
+    return (
+        layer.keys.dtype == layer.values.dtype in FLOATS
         and layer.keys.shape[:-1] == layer.values.shape[:-1]
         and layer.keys.dim() == 4
+        and min(layer.keys.size(3), layer.values.size(3)) > 0
         and max(layer.keys.size(3), layer.values.size(3)) <= MAX_HEAD_SIZE
-        for layer in cache.layers
     )
 
 
-def layer_like(layer: Any, batch: int, capacity: int) -> ResidentLayer:
-    keys, window = layer.keys, getattr(layer, "sliding_window", None)
-    options = {"dtype": keys.dtype, "device": keys.device, "v_dim": layer.values.size(3)}
-    store = store_for(batch, capacity, keys.size(1), keys.size(3), window, **options)
-    return ResidentLayer(store, window)
+def layer_like(layer: Any, batch: int, capacity: int, clones_state: bool) -> Any:
+    """One without keys stays of transformers' own kind."""
+    like = copy.copy(layer)
+    if has_keys(layer):
+        keys, window = layer.keys, getattr(layer, "sliding_window", None)
+        options = {"dtype": keys.dtype, "device": keys.device, "v_dim": layer.values.size(3)}
+        store = store_for(batch, capacity, keys.size(1), keys.size(3), window, **options)
+        like = (ResidentLayerWithState if has_state(layer) else ResidentLayer)(store, window)
+    vars(like).update(cloned(state_of(layer)) if clones_state else state_of(layer))
+    return like
 
 
 def is_the_users(cache: Any) -> bool:
@@ -69,9 +92,9 @@ class Loan:
             layers.append(
                 model.new_layer(index, batch, capacity)
                 if model.is_listed
-                else layer_like(layer, batch, capacity)
+                else layer_like(layer, batch, capacity, is_the_users(lender))
             )
-            if layer.get_seq_length():
+            if has_keys(layer):
                 fill(layers[-1].store, layer)
                 if not is_the_users(lender):
                     layer.keys = layer.values = None
@@ -79,8 +102,12 @@ class Loan:
         self.cache.grows = True
 
     def repay(self) -> DynamicCache:
+        self.cache.residents.clear()
         for layer in self.lender.layers:
-            overwrite(layer, self.cache.layers.pop(0))
+            source = self.cache.layers.pop(0)
+            vars(layer).update(state_of(source))
+            if isinstance(source, ResidentLayer):
+                overwrite(layer, source)
         return self.lender
 
 

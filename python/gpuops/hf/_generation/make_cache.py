@@ -12,7 +12,7 @@ from transformers.cache_utils import Cache
 
 from gpuops.hf._architectures import BY_DECODER, architecture_of, decoder_of, stock_class_name
 from gpuops.hf._config import unshare_config
-from gpuops.hf._generation.attention import IMPLEMENTATIONS, selected_for_now
+from gpuops.hf._generation.attention import IMPLEMENTATIONS, eager_kind_of, selected_for_now
 from gpuops.hf._generation.cache import ResidentCache, ResidentLayer, store_for
 from gpuops.hf._subclass import modules_in, stock_class
 from gpuops.nn._kv_cache.checks import check_size
@@ -66,7 +66,7 @@ class CachedModel:
         wanted = architecture and architecture.attention
         self.attentions = attention_modules(type(model).__name__, self.decoder, wanted)
         self.earlier = earlier_implementation(model, self.decoder.config._attn_implementation)
-        if not self.is_listed and self.earlier == "eager":
+        if not self.is_listed and self.earlier == "eager" and not eager_kind_of(self.attentions[0]):
             raise TypeError(
                 f"make_cache: this {type(model).__name__} has an eager attention of its own; {CURE}"
             )
@@ -102,6 +102,14 @@ class CachedModel:
 
     def attention_selected(self) -> AbstractContextManager[None]:
         return selected_for_now(self.configs())
+
+
+def obstacle_to_caching(model: Any) -> str | None:
+    try:
+        CachedModel(model)
+    except TypeError as error:
+        return str(error).removeprefix("make_cache: ").removesuffix(f"; {CURE}")
+    return None
 
 
 def without_adapters(model: Any) -> Any:
@@ -149,12 +157,16 @@ def attention_modules(name: str, decoder: Any, wanted: str | None) -> list[Any]:
         raise TypeError(
             f"make_cache: this {name} has is_causal=False, which is not supported; {CURE}"
         )
-    indices = [getattr(each, "layer_idx", None) for each in found if hasattr(each, "config")]
-    layers = getattr(config, "num_hidden_layers", 0)
-    if not found or indices != list(range(layers)):
+    found = [each for each in found if hasattr(each, "config")]
+    if not found and wanted is None:
+        raise TypeError(
+            f"make_cache: no layer of this {name} has transformers' attention over a cache; {CURE}"
+        )
+    indices = [getattr(each, "layer_idx", None) for each in found]
+    if wanted is not None and indices != list(range(layers := config.num_hidden_layers)):
         raise TypeError(
             f"make_cache: expected each of the {layers} layers of this {name} to "
-            f"have transformers' {wanted or 'attention over a cache'}, got it in layers {indices}"
+            f"have transformers' {wanted}, got it in layers {indices}"
         )
     return found
 
@@ -173,8 +185,9 @@ def earlier_implementation(model: Any, current: str) -> str:
 def device_of(attention: Any) -> torch.device:
     device = next(chain(attention.parameters(), attention.buffers())).device
     if device.type == "meta" and any(hasattr(each, "_hf_hook") for each in attention.modules()):
+        index = getattr(attention, "layer_idx", "")
         raise TypeError(
-            f"make_cache: a device_map has offloaded layer {attention.layer_idx}, which is not "
+            f"make_cache: a device_map has offloaded layer {index}, which is not "
             f"supported; quantize the model so that it fits, or {CURE}"
         )
     return device

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
+from gpuops.hf._architectures import architecture_of
 from gpuops.hf._generation.attention import is_stock_attention, padding_of
 from gpuops.hf._generation.cache import ResidentCache
 from gpuops.hf._generation.loan import Loan, can_lend
 from gpuops.hf._generation.make_cache import CachedModel
 from gpuops.hf._generation.replay_obstacles import obstacle_in_model
 from gpuops.hf._generation.snapshot import Snapshot
+from gpuops.hf._generation.states import has_state
 from gpuops.hf._generation.trial import on_trial
 
 FED = ("input_ids", "position_ids")
@@ -30,26 +32,32 @@ class Step:
     ) -> None:
         from gpuops.device._graph import Graph, capturing  # importing it registers the device
 
-        self.cache, self.capacity, self.graph = cache, cache.max_seq, Graph()
-        self.fed = {name: inputs[name].clone() for name in FED}
+        self.cache, self.capacity = cache, cache.max_seq
+        self.has_state = any(map(has_state, cache.layers))
+        self.fed = {name: inputs[name].clone() for name in FED if inputs.get(name) is not None}
         tokens, length = self.fed["input_ids"], cache.get_seq_length()
         self.position = tokens.new_full((), length, dtype=torch.int64)
         self.padding = padding_of(inputs.get("attention_mask"), len(tokens), length + 1)
+        self.shown_keys = None
 
-        def capture(mask: Tensor | None) -> Graph:
+        def capture(mask: Tensor | None) -> None:
+            self.graph = Graph()
             with capturing(self.graph):
                 output = model(**inputs | self.fed | {"attention_mask": mask})
             self.output_type, self.logits = type(output), output.logits
-            return self.graph
 
         cache.captured_padding = self.padding._replace(position=self.position)
         try:
             if is_listed:
                 capture(None)
             else:
-                on_trial(model, cache, len(tokens), capture)
+                self.shown_keys = on_trial(model, cache, len(tokens), capture)
         finally:
             cache.captured_padding = None
+
+    def is_outgrown(self) -> bool:
+        is_short = self.shown_keys is not None and self.cache.get_seq_length() >= self.shown_keys
+        return is_short or self.capacity != self.cache.max_seq
 
     def replay(self, inputs: dict[str, Any], cache_name: str) -> Any:
         self.position.fill_(self.cache.get_seq_length())
@@ -63,11 +71,14 @@ class Step:
 class Decoder:
     """Stands in for the model in the steps of one `generate` call."""
 
-    def __init__(self, model: Any, cache_name: str, max_length: int, may_change: bool) -> None:
+    def __init__(
+        self, model: Any, cache_name: str, max_length: int, may_change: bool, is_kept: bool
+    ) -> None:
         self.model = model
         self.cache_name = cache_name
         self.max_length = max_length
         self.may_change = may_change  # whether the user's own code runs between steps
+        self.is_kept = is_kept  # whether the user gets the cache afterwards
         self.parts: CachedModel | None = None
         self.loan: Loan | None = None
         self.step: Step | None = None
@@ -84,7 +95,7 @@ class Decoder:
             cache.begin_step(len(inputs["input_ids"]), cache.get_seq_length() + 1)
         if (
             cache is not self.planned_cache  # Phi-3 drops it past its original length
-            or (self.step is not None and self.step.capacity != cache.max_seq)
+            or (self.step is not None and self.step.is_outgrown())
             or (self.snapshot is not None and not self.snapshot.is_current())
         ):
             self.plan(inputs)
@@ -134,7 +145,7 @@ class Decoder:
         """A resident cache with the same tokens, or else `cache`."""
         if self.parts is None or not can_lend(cache, self.parts):
             if not self.is_listed and type(cache) is DynamicCache:
-                warn_not_replayed("its cache holds more than keys and values in heads of up to 256")
+                warn_not_replayed("its cache holds more than states, and heads of up to 512")
             return cache
         try:
             length = cache.get_seq_length() + tokens
@@ -159,8 +170,10 @@ class Decoder:
 
 
 def obstacle_in_inputs(model: Any, inputs: dict[str, Any]) -> str | None:
-    if not all(isinstance(inputs.get(name), Tensor) for name in FED):
-        return "the step has no position_ids"
+    # Without positions, a listed model takes the cache's length, which is a tensor only on trial.
+    for name in FED if architecture_of(model) else FED[:1]:
+        if not isinstance(inputs.get(name), Tensor):
+            return f"the step has no {name}"
     if inputs.get("output_hidden_states") or model.config.output_hidden_states:
         return "output_hidden_states is set"
     others = [

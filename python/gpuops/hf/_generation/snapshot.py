@@ -1,6 +1,8 @@
 """Notices what the user's code does to a model between two steps of one `generate` call."""
 
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
@@ -20,28 +22,19 @@ from gpuops.hf._subclass import modules_in
 # The rest of a Module's own containers play no part in its forward.
 USED = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 UNUSED = vars(Module()).keys() - USED
+RESTORED = (dict, OrderedDict, list, set)
 
 
-class Snapshot:
-    """Of every attribute, container, tensor and function that the model's forward can reach."""
+class Containers:
+    """Of what the dicts, lists and modules hold that some roots reach."""
 
-    def __init__(self, model: Module) -> None:
-        registry = torch.nn.modules.module
-        self.containers: dict[int, Iterable[Any]] = {}  # live views
+    def __init__(self, *roots: Any) -> None:
+        self.containers: dict[int, Any] = {}
         self.tensors: list[Tensor] = []
-        for root in model, registry._global_forward_hooks, registry._global_forward_pre_hooks:
+        for root in roots:
             self.visit(root)
-        for table in ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS:
-            self.visit(table._global_mapping)
-            self.visit(table._local_mapping)
-        kinds = set(map(type, modules_in(model)))
-        bases = {base for kind in kinds for base in classes_run_by(kind)}
-        self.bindings = [binding for base in bases for binding in present_bindings(base)]
-        self.bindings += bindings_of(sdpa_attention, "sdpa_attention_forward")
-        for kind in kinds:
-            self.containers[id(kind)] = vars(kind).values()
-        self.versioned = [each for each in self.tensors if not each.is_inference()]
-        self.objects, self.values = self.present_objects(), self.present_values()
+        self.views = [x.values() if isinstance(x, dict) else x for x in self.containers.values()]
+        self.objects = self.present_objects()
 
     def visit(self, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -49,19 +42,53 @@ class Snapshot:
         elif id(value) in self.containers:
             return
         elif isinstance(value, Module | PreTrainedConfig):
-            self.containers[id(value)] = vars(value).values()
+            self.containers[id(value)] = vars(value)
             for name in vars(value).keys() - UNUSED:
                 self.visit(vars(value)[name])
         elif isinstance(value, dict | list | set | tuple):
-            items = self.containers[id(value)] = (
-                value.values() if isinstance(value, dict) else value
-            )
-            for item in items:
+            self.containers[id(value)] = value
+            for item in value.values() if isinstance(value, dict) else value:
                 self.visit(item)
 
     def present_objects(self) -> list[Any]:
+        return list(chain(*self.views))
+
+    def is_current(self) -> bool:
+        objects = self.present_objects()
+        return len(objects) == len(self.objects) and all(map(is_, objects, self.objects))
+
+    @contextmanager
+    def restored_on_error(self) -> Iterator[None]:
+        copies = [(x, x.copy()) for x in self.containers.values() if type(x) in RESTORED]
+        try:
+            yield
+        except BaseException:
+            for container, before in () if self.is_current() else copies:
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(before)
+            raise
+
+
+class Snapshot(Containers):
+    """Of every attribute, container, tensor and function that the model's forward can reach."""
+
+    def __init__(self, model: Module) -> None:
+        kinds = set(map(type, modules_in(model)))
+        bases = {base for kind in kinds for base in classes_run_by(kind)}
+        self.bindings = [binding for base in bases for binding in present_bindings(base)]
+        self.bindings += bindings_of(sdpa_attention, "sdpa_attention_forward")
+        self.members = [vars(kind).values() for kind in kinds]
+        registry = torch.nn.modules.module
+        roots = [model, registry._global_forward_hooks, registry._global_forward_pre_hooks]
+        for table in ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS:
+            roots += table._global_mapping, table._local_mapping
+        super().__init__(*roots)
+        self.versioned = [each for each in self.tensors if not each.is_inference()]
+        self.values = self.present_values()
+
+    def present_objects(self) -> list[Any]:
         functions = (getattr(owner, name) for owner, name, _ in self.bindings)
-        return list(chain(functions, *self.containers.values()))
+        return list(chain(functions, *self.members, *self.views))
 
     def present_values(self) -> list[Any]:
         traits: Any = Tensor.data_ptr, Tensor.stride, attrgetter("shape", "dtype")
@@ -73,6 +100,4 @@ class Snapshot:
         ]
 
     def is_current(self) -> bool:
-        objects = self.present_objects()
-        is_same = len(objects) == len(self.objects) and all(map(is_, objects, self.objects))
-        return is_same and self.present_values() == self.values
+        return super().is_current() and self.present_values() == self.values

@@ -16,7 +16,7 @@ from gpuops.nn._kv_cache.append import (
     traced_append,
 )
 from gpuops.nn._kv_cache.center import centered, refuse_softcap, traced_centered
-from gpuops.nn._kv_cache.checks import check_dtype, check_size
+from gpuops.nn._kv_cache.checks import MAX_HEAD_SIZE, check_dtype, check_size
 from gpuops.nn._kv_cache.format import FIELDS, as_vectors, restore, stored_form
 from gpuops.nn._kv_cache.gather import checked_sources, gather
 from gpuops.nn._kv_cache.tracing import call_eagerly, check_readable, makes_graph
@@ -24,7 +24,6 @@ from gpuops.nn._residency import kept, readable, resident_copy, resident_zeros
 
 STORAGE = ("k_cache", "v_cache", "k_scales", "v_scales")
 BUFFERS = (*STORAGE, "cursor", "key_offsets")
-MAX_HEAD_SIZE = 256
 # A ring's slots beyond its window set how many tokens go at a time, and how many can be cropped.
 RING_SLACK = 256
 # The storage, the cursor, the key offsets, the window and training.

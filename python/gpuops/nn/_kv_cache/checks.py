@@ -4,6 +4,8 @@ import torch
 
 from gpuops.nn._kv_cache.format import FLOATS
 
+MAX_HEAD_SIZE = 512
+
 
 def check_size(name: str, size: int, most: int | None = None) -> None:
     if not isinstance(size, int):

@@ -1,19 +1,18 @@
-// Binds tensors as the `Heads` of attention's kernels.
+// Binds tensors as the `Heads` of shaders/common/heads.h.
 #pragma once
 
-#include "ops/attention/plan.h"
 #include "ops/common.h"
+#include "shaders/common/heads.h"
 
-namespace gpuops::ops::attention {
+namespace gpuops::ops {
 
-class Binder {
+class HeadBinder {
  public:
-  using Heads = shader::Heads;
   using Strided = runtime::Strided;
   using View = runtime::View;
 
   // With `rows_first`, a view's positions come before its heads.
-  Binder(runtime::Launch& launch, bool rows_first) : launch_(launch), rows_first_(rows_first) {}
+  HeadBinder(runtime::Launch& launch, bool rows_first) : launch_(launch), rows_first_(rows_first) {}
 
   // Of four dimensions, with any strides.
   Heads as_it_lies(const View& view) const { return heads_of(view, launch_.strided(view)); }
@@ -66,4 +65,4 @@ class Binder {
   std::vector<std::tuple<View, Strided, Strided>> written_;
 };
 
-}  // namespace gpuops::ops::attention
+}  // namespace gpuops::ops

@@ -1,0 +1,79 @@
+"""Runs a mixture of experts on a few tokens with no copy of the chosen experts' weights."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers.integrations import moe
+
+from gpuops._native import ops
+from gpuops.hf._fused_layers.layers import on_device
+from gpuops.hf._stand_in import StandIn
+from gpuops.hf._stock_code import is_as_shipped
+from gpuops.hf._subclass import Members
+
+MATRICES = ("gate_up_proj", "up_proj", "down_proj")
+# These compute the same, and transformers chooses among them for speed.
+ALIKE = ("auto", "batched_mm", "grouped_mm")
+
+
+class Chosen:
+    """`weights[index]`, which is not made unless something other than a product looks at it."""
+
+    def __init__(self, weights: Tensor, index: Tensor) -> None:
+        self.weights, self.index = weights, index.long()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.bmm and not kwargs:
+            left, right = args
+            if isinstance(left, Tensor) and left.size(1) == 1:
+                return right.multiply(left.squeeze(1), right.weights).unsqueeze(1)
+            if isinstance(right, Tensor) and right.size(2) == 1:
+                return left.multiply(right.squeeze(2), left.weights.mT).unsqueeze(2)
+        args, kwargs = tree_map_only(Chosen, lambda x: x.weights[x.index], (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def multiply(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        return ops._indexed_matmul.default(rows.to(matrices.dtype), matrices, self.index)
+
+
+class Choosable:
+    def __init__(self, weights: Tensor) -> None:
+        self.weights = weights
+
+    def __getitem__(self, index: Any) -> Any:
+        return Chosen(self.weights, index)
+
+
+def indexed_experts(stock: Any) -> dict[str, Any]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        is_usual = len(args) == 3 and not kwargs and self.config._experts_implementation in ALIKE
+        if not is_usual or torch.is_grad_enabled() or not on_device(args[0]):
+            return stock.forward(self, *args, **kwargs)
+        weights = {name: getattr(self, name) for name in MATRICES if hasattr(self, name)}
+        if not is_as_shipped(stock) or any(map(is_unusual, weights.values())):
+            return stock.forward(self, *args, **kwargs)
+        # From here on, some expert would be read twice.
+        if args[1].numel() > len(weights["down_proj"]):
+            return moe.ALL_EXPERTS_FUNCTIONS["grouped_mm"](self, *args)
+        choosable = {name: Choosable(each) for name, each in weights.items()}
+        return moe.ALL_EXPERTS_FUNCTIONS["batched_mm"](StandIn(self, **choosable), *args)
+
+    forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
+    return {"forward": forward}
+
+
+def is_unusual(weights: Tensor) -> bool:
+    return type(weights) not in (Tensor, torch.nn.Parameter) or not on_device(weights)
+
+
+def recognize_experts(module: Any) -> Members | None:
+    """Those whose forward takes its work from transformers' `ExpertsInterface`."""
+    forward = type(module).forward
+    if forward.__globals__ is not vars(moe):
+        return None
+    interface = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
+    return indexed_experts if interface is moe.ALL_EXPERTS_FUNCTIONS else None
