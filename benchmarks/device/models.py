@@ -38,14 +38,31 @@ class Workload:
     batch: int
     tokens: int
     lora_rank: int = 0
+    lora_targets: Any = "all-linear"
     variant: str = ""  # a key of VARIANTS
 
 
 LLAMA_1B = llama(2048, 8192, 16, 32, 8, 128256)
+HYBRID = transformers.Qwen3_5TextConfig(
+    hidden_size=1024,
+    intermediate_size=3584,
+    num_hidden_layers=24,
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    head_dim=256,
+    linear_num_key_heads=16,
+    linear_num_value_heads=16,
+    vocab_size=248320,
+    tie_word_embeddings=True,
+)
+GPT_OSS = transformers.GptOssConfig(num_hidden_layers=6, num_local_experts=32)
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 TRAINING = {
     "GPT-2": Workload(gpt2(), torch.float32, 8, 512),
     "small Llama": Workload(llama(576, 1536, 30, 9, 3, 49152), torch.bfloat16, 8, 1024),
     "1B LoRA": Workload(LLAMA_1B, torch.bfloat16, 4, 1024, lora_rank=16),
+    "hybrid LoRA": Workload(HYBRID, torch.bfloat16, 2, 1024, lora_rank=16),
+    "gpt-oss LoRA": Workload(GPT_OSS, torch.bfloat16, 2, 1024, 16, ATTENTION),
 }
 PROGRESS_TOLERANCE = 0.05
 DECODING = Workload(LLAMA_1B, torch.bfloat16, 1, 512)
@@ -54,6 +71,8 @@ GENERATION = {
     "decode 1B": (DECODING, 256),
     "prompt 1B": (DECODING, 0),
     "long prompt 1B": (replace(DECODING, tokens=4096), 0),
+    "decode hybrid": (replace(DECODING, config=HYBRID), 256),
+    "decode gpt-oss": (replace(DECODING, config=GPT_OSS), 256),
 }
 
 
@@ -62,7 +81,20 @@ def shrunk(workload: Workload) -> Workload:
     small_gpt2 = gpt2(
         n_embd=64, n_layer=2, n_head=2, vocab_size=257, bos_token_id=0, eos_token_id=0
     )
-    config = small_gpt2 if workload.config.model_type == "gpt2" else llama(64, 128, 2, 4, 2, 256)
+    sizes: dict[str, Any] = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "head_dim": 16,
+        "vocab_size": 256,
+    }
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    linear: dict[str, Any] = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    config = {
+        "gpt2": small_gpt2,
+        "llama": llama(64, 128, 2, 4, 2, 256),
+        "qwen3_5_text": transformers.Qwen3_5TextConfig(num_hidden_layers=4, **sizes, **linear),
+        "gpt_oss": transformers.GptOssConfig(num_hidden_layers=2, num_local_experts=8, **sizes),
+    }[workload.config.model_type]
     return replace(workload, config=config, batch=min(workload.batch, 2), tokens=32)
 
 
@@ -101,10 +133,10 @@ def fill(parameters: Iterable[tuple[str, Tensor]]) -> None:
             parameter.copy_(values[: parameter.numel()].view_as(parameter))
 
 
-def with_lora(model: Any, rank: int) -> Any:
+def with_lora(model: Any, rank: int, targets: Any = "all-linear") -> Any:
     import peft
 
-    adapters = peft.LoraConfig(r=rank, target_modules="all-linear")
+    adapters = peft.LoraConfig(r=rank, target_modules=targets)
     model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
     fill((name, each) for name, each in model.named_parameters() if each.requires_grad)
     return model
@@ -118,7 +150,7 @@ def build(workload: Workload, device: str, training: bool) -> Any:
     VARIANTS[workload.variant](model.train(training))
     if not workload.lora_rank:
         return model
-    model = with_lora(model, workload.lora_rank)
+    model = with_lora(model, workload.lora_rank, workload.lora_targets)
     # Over quantized layers, PEFT leaves its adapters in float32.
     for adapter in (each for each in model.parameters() if each.requires_grad):
         adapter.data = adapter.data.to(workload.dtype)

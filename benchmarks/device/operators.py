@@ -16,6 +16,23 @@ from gpuops._selfcheck.layers import PLAIN
 aten = torch.ops.aten
 WIDTH = 4096
 
+TAPS = 4
+
+
+def convolve(x: Tensor, row: Tensor) -> Tensor:
+    weight = row.view(-1, 1, TAPS)
+    return F.conv1d(x.view(-1, len(weight), 1024), weight, padding=TAPS - 1, groups=len(weight))
+
+
+def convolution_gradient(which: int, x: Tensor, y: Tensor, row: Tensor) -> Tensor:
+    """That of the input, or of the weight."""
+    weight = row.view(-1, 1, TAPS)
+    upstream, length = y.view(-1, len(weight), 1024), 1024 - (TAPS - 1)
+    x = x.flatten()[: y.numel() // 1024 * length].view(-1, len(weight), length)
+    settings = [1], [TAPS - 1], [1], False, [0], len(weight), [i == which for i in range(3)]
+    return aten.convolution_backward(upstream, x, weight, None, *settings)[which]
+
+
 # Each takes two matrices and a row, and moves so many matrices' worth of bytes.
 LARGE: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Tensor], int]] = {
     "copy": (lambda x, y, row: x.clone(), 2),
@@ -31,6 +48,9 @@ LARGE: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Tensor], int]] = {
     "RMS norm": (lambda x, y, row: F.rms_norm(x, [WIDTH], row), 2),
     "softmax": (lambda x, y, row: x.softmax(-1), 2),
     "softmax backward": (lambda x, y, row: aten._softmax_backward_data(x, y, -1, x.dtype), 3),
+    "conv1d": (lambda x, y, row: convolve(x, row), 2),
+    "conv1d backward": (partial(convolution_gradient, 0), 2),
+    "conv1d's weights": (partial(convolution_gradient, 1), 2),
 }
 # The matrices' worth of bytes that each moves. On CUDA it is several of torch's ops.
 FUSED = {

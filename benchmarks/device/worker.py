@@ -29,11 +29,11 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
     ours = ["optimized", "optimized int8"] if device == "vulkan" else []
     int4 = "optimized int4" if device == "vulkan" else "rounded to int4"
     for name, workload in models.TRAINING.items():
-        quantized = [int4] if workload.lora_rank else []
+        quantized = [int4] if name == "1B LoRA" else []
         add(f"train {name}", models.train, workload, ["", *ours[:1], *quantized])
     for title, (workload, count) in models.GENERATION.items():
         measure = partial(models.generate, count=min(count, 4) if small else count)
-        add(title, measure, workload, ["", *ours, int4])
+        add(title, measure, workload, ["", *ours, int4] if "1B" in title else ["", *ours[:1]])
     if device == "cpu":
         return {title: each for title, each in found.items() if not re.search(r"\(|long", title)}
     # Liger changes transformers' own functions, so it comes after the stock models.
@@ -43,11 +43,13 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
     for dtype in (torch.float32, torch.bfloat16):
         for name in (*operators.LARGE, *operators.FUSED):
             title = f"large {name}, {str(dtype).removeprefix('torch.')}"
-            found[title] = partial(operators.large, name, dtype, 2**21 if small else 2**29)
+            found[title] = partial(operators.large, name, dtype, 2**22 if small else 2**29)
     return found
 
 
 def main(device: str, pattern: str, size: str) -> None:
+    if device != "cuda":  # transformers would give its kernels any device's tensors
+        sys.modules["fla"] = None  # type: ignore[assignment]
     if device == "vulkan":
         importlib.import_module("gpuops.device")
     timer = Timer(device)

@@ -17,6 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import gpuops.device
 from gpuops import hf
+from gpuops.hf._fused_loss.forward import EVALUATION
 from gpuops.hf._generation.replay import Step
 
 TYPES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -141,6 +142,7 @@ def check(model_type):
         mock.patch.object(
             gpuops, "linear_cross_entropy", wraps=gpuops.linear_cross_entropy
         ) as fused,
+        mock.patch.object(EVALUATION, "wants_logits", False),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.filterwarnings("always", "optimize")

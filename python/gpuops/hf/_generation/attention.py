@@ -78,6 +78,10 @@ class Mask(NamedTuple):
     shown_keys: int | None
 
 
+class UnusualMask:
+    """On trial, one that is neither causal, a sliding window nor chunks."""
+
+
 def make_mask(earlier: str, **arguments: Any) -> Any:
     key_count = arguments["kv_length"]
     if not isinstance(key_count, KeyCount):
@@ -88,7 +92,7 @@ def make_mask(earlier: str, **arguments: Any) -> Any:
     is_chunked = key_count.cache.is_on_trial and overlay == "chunked_overlay"
     is_overlaid = not is_chunked and overlay != (window and "sliding_window_overlay")
     if is_overlaid and key_count.cache.is_on_trial:
-        raise RuntimeError("its mask is neither causal, a sliding window nor chunks")
+        return UnusualMask()  # some models make one that no layer uses
     if not getattr(config, "is_causal", True):
         raise ValueError(
             "make_cache: expected a causal mask, got a bidirectional one; "
@@ -156,6 +160,8 @@ def attend(
     attention_mask: Any,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
+    if isinstance(attention_mask, UnusualMask):
+        raise RuntimeError("its mask is neither causal, a sliding window nor chunks")
     has_cache, has_mask = isinstance(key, Unwritten), isinstance(attention_mask, Mask)
     if not has_cache and not has_mask:
         return attend_as_before(earlier, module, query, key, value, attention_mask, **options)

@@ -18,7 +18,7 @@ from gpuops.hf._subclass import modules_in, stock_class
 from gpuops.nn._kv_cache.checks import check_size
 
 CURE = "use transformers' own cache"
-REFUSED_SETTINGS = ("add_cross_attention", "use_bidirectional_attention", "output_attentions")
+REFUSED_SETTINGS = ("add_cross_attention", "output_attentions")
 
 
 def make_cache(
@@ -141,7 +141,10 @@ def updates_a_cache(kind: Any) -> bool:
 
 def attention_modules(name: str, decoder: Any, wanted: str | None) -> list[Any]:
     config = decoder.config
-    for setting in REFUSED_SETTINGS:
+    # A trial sees the masks themselves.
+    for setting in (
+        (*REFUSED_SETTINGS, "use_bidirectional_attention") if wanted else REFUSED_SETTINGS
+    ):
         if getattr(config, setting, False):
             raise TypeError(
                 f"make_cache: this {name} has {setting} set, which is not supported; {CURE}"

@@ -41,7 +41,7 @@ class Step:
         self.shown_keys = None
 
         def capture(mask: Tensor | None) -> None:
-            self.graph = Graph()
+            self.graph, self.mask = Graph(), mask  # which unused ops may have read
             with capturing(self.graph):
                 output = model(**inputs | self.fed | {"attention_mask": mask})
             self.output_type, self.logits = type(output), output.logits
