@@ -73,6 +73,18 @@ def opcheck_cases(device):
         "rms norm": (ops.rms_norm.default, (leaf, bias), {"weight_offset": 1.0}),
         "gated": (ops.gated_activation.default, (leaf, logits, "gelu_tanh"), {}),
         "rope": (ops.rope.default, (heads, heads[:, :1], logits[..., :4], -logits[..., :4]), {}),
+        "sinks": (ops.cached_attention.default, (value, cache, cache, 1), {"sinks": weight[:2]}),
+        "delta rule": (
+            ops.gated_delta_rule.default,
+            (
+                value.clone().requires_grad_(),
+                value,
+                -value,
+                -logits[..., :2].abs(),
+                logits[..., :2],
+            ),
+            {"initial_state": cache.new_ones(2, 2, 4, 4).requires_grad_(), "normalize_qk": True},
+        ),
         "resident": (ops.resident.default, (leaf,), {}),
     }
 

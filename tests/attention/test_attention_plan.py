@@ -28,7 +28,7 @@ def test_the_kernel_suits_the_device_and_the_call(planner, name, type, cache_typ
 @each_device
 def test_a_team_lies_within_a_full_subgroup(planner, name):
     device = DEVICES[name]
-    for dim in (1, 64, 256):
+    for dim in (1, 64, 256, 512):
         plan = planner("attention", name, type=FLOAT32, cache_type=FLOAT32, **STEP | {"dim": dim})
         assert (device["subgroup_size"] if device["full_subgroups"] else 1) >= plan.LANES
         assert plan.THREADS % plan.LANES == 0

@@ -55,7 +55,14 @@ def test_decoding_reads_only_each_sequence_own_range(place, kernel, dtype):
 
 @pytest.mark.parametrize(
     ("heads", "dims"),
-    [((1, 1), (1, 3)), ((7, 1), (80, 80)), ((6, 2), (96, 40)), ((16, 1), (256, 256))],
+    [
+        ((1, 1), (1, 3)),
+        ((7, 1), (80, 80)),
+        ((6, 2), (96, 40)),
+        ((16, 1), (256, 256)),
+        ((8, 2), (512, 512)),
+        ((4, 1), (512, 64)),
+    ],
     ids=str,
 )
 def test_head_counts_and_sizes(kernel, heads, dims):
@@ -99,6 +106,18 @@ def test_a_key_mask_hides_positions_up_to_its_end(place, kernel, length):
     placed = {name: place(tensor) for name, tensor in options.items()}
     result = cached_attention(*map(place, (query, k, v, starts)), **placed)
     assert_attention(result, attention_reference(query, k, v, starts, **options), "khr" in kernel)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("length", "capacity"), [(1, 90), (1, 2000), (40, 90)])
+def test_sinks_take_a_share_of_each_softmax(place, kernel, length, capacity):
+    query, k, v = problem(3, length, capacity, dtype=torch.half)
+    starts, firsts = torch.tensor([capacity - length, 20, 0]), torch.tensor([0, 5, 3])
+    options = {"first_pos": firsts, "sinks": torch.tensor([-torch.inf, 2.0, 9.0, 300.0])}
+    placed = {name: place(tensor) for name, tensor in options.items()}
+    result = cached_attention(*map(place, (query, k, v, starts)), **placed)
+    expected = [each.nan_to_num() for each in attention_reference(query, k, v, starts, **options)]
+    assert_attention(result, expected, "khr" in kernel)
 
 
 def test_a_key_mask_counts_a_rings_positions_and_not_its_slots(kernel):
@@ -271,7 +290,8 @@ BAD_CASES = {
     "type": ({"query": ones(2, 2, 4, 8, dtype=torch.double)}, "query to be float32.*got float64"),
     "head size": ({"query": ones(2, 2, 4, 6)}, r"query to have shape \[2, 2, 4, 8\]"),
     "heads": ({"query": ones(2, 2, 3, 8)}, "multiple of the cache's 2 heads, got 3"),
-    "large head": ({"v_cache": ones(2, 6, 2, 257)}, "head size from 1 to 256, got 257"),
+    "large head": ({"v_cache": ones(2, 6, 2, 513)}, "head size from 1 to 512, got 513"),
+    "sinks": ({"sinks": ones(3)}, "sinks to have shape"),
     "key alone": ({"value": None}, "both key and value or neither"),
     "key type": ({"key": ones(2, 2, 2, 8).half()}, "key to be float32, got float16"),
     "key length": ({"key": ones(2, 1, 2, 8)}, r"key to have shape \[2, 2, 2, 8\]"),

@@ -32,7 +32,7 @@ def test_the_kernel_suits_the_device_and_the_call(planner, name, type, changes, 
 @each_device
 @pytest.mark.parametrize("type", [FLOAT32, FLOAT16])
 def test_tiles_cover_any_head_within_the_shared_memory(planner, name, type):
-    for dim in (1, 64, 80, 128, 160, 200, 256):
+    for dim in (1, 64, 80, 128, 160, 200, 256, 320, 512):
         for stage in PASSES:
             plan = planner("sdpa", name, type=type, **CALL | {"dim": dim, "stage": stage})
             assert dim <= plan.DIM and plan.DIM % plan.SLICE == 0

@@ -30,7 +30,7 @@ UNBUILT = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model_type", sorted({*every_model.TYPES, *CURRENT} - UNBUILT))
-def test_each_causal_model_matches_the_cpu(model_type, fallback):
+def test_each_causal_model_matches_the_cpu(model_type):
     _, causes = every_model.check(model_type)
     assert model_type not in CURRENT or not causes
 
@@ -58,7 +58,7 @@ def replays_in_a_right_conversation(model, tokens=6):
 
 
 @pytest.mark.filterwarnings("error:optimize")
-@pytest.mark.parametrize("model_type", ["olmo3", "ministral3", "gemma4_text", "stablelm"])
+@pytest.mark.parametrize("model_type", [*CURRENT, "stablelm", "diffllama", "falcon_h1"])
 def test_a_decoder_in_no_table_replays(model_type, monkeypatch):
     monkeypatch.setattr(loan, "FIRST_ROOM", 1)  # so that the cache grows, at 256 tokens
     assert replays_in_a_right_conversation(every_model.tiny_model(model_type), 130) >= 2 * 129
@@ -66,17 +66,17 @@ def test_a_decoder_in_no_table_replays(model_type, monkeypatch):
 
 @pytest.mark.parametrize(
     ("model_type", "cause"),
-    [("diffllama", "works on the cache's keys"), ("llama4_text", "its mask is neither causal")],
+    [("doge", "works on the cache's keys"), ("recurrent_gemma", "keeps a state of its own")],
 )
-def test_a_step_that_suits_no_graph_runs_in_python(model_type, cause, fallback):
+def test_a_step_that_suits_no_graph_runs_in_python(model_type, cause):
     with pytest.warns(UserWarning, match=f"decoding is not replayed.*{cause}"):
         assert replays_in_a_right_conversation(every_model.tiny_model(model_type)) == 0
 
 
 def test_heads_too_large_for_the_cache_run_in_python():
     config = every_model.tiny_model("olmo3").config
-    config.head_dim = 264
-    with pytest.warns(UserWarning, match="decoding is not replayed.*heads of up to 256"):
+    config.head_dim = 520
+    with pytest.warns(UserWarning, match="decoding is not replayed.*heads of up to 512"):
         assert replays_in_a_right_conversation(transformers.Olmo3ForCausalLM(config).eval()) == 0
 
 

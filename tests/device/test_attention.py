@@ -99,7 +99,7 @@ def test_each_dtype_on_the_kernel_that_the_device_prefers(dtype):
     check(problem(140, 140, dtype, (3, 1), (64, 64)), is_causal=True)
 
 
-@pytest.mark.parametrize("dims", [(1, 3), (80, 44), (256, 256)], ids=str)
+@pytest.mark.parametrize("dims", [(1, 3), (80, 44), (256, 256), (512, 512), (320, 64)], ids=str)
 def test_head_sizes(dims):
     check(problem(40, 70, torch.bfloat16, (2, 1), dims, batch=1))
 
@@ -327,7 +327,7 @@ def choice(*shapes, dtype=torch.float32, **options):
     ("shapes", "options", "need"),
     [
         ([(2, 5, 8)] * 3, {}, "4 dimensions"),
-        ([(1, 2, 5, 264)] * 3, {}, "at most 256"),
+        ([(1, 2, 5, 520)] * 3, {}, "at most 512"),
         ([(1, 2, 5, 8)] * 3, {"dtype": torch.float64}, "float32, float16 or bfloat16"),
         ([(3, 2, 5, 8), (1, 2, 5, 8), (1, 2, 5, 8)], {}, "one batch size"),
         ([(1, 4, 5, 8), (1, 2, 5, 8), (1, 2, 5, 8)], {}, "enable_gqa"),
@@ -389,7 +389,7 @@ def test_aot_eager_gives_the_same_bits(dynamic):
     queries=sizes(140, least=1),
     keys=sizes(140, least=1),
     heads=st.sampled_from([(1, 1), (4, 2), (3, 1)]),
-    dims=specializing([(32, 32)], st.tuples(st.integers(1, 256), st.integers(1, 256))),
+    dims=specializing([(32, 32)], st.tuples(st.integers(1, 512), st.integers(1, 512))),
     dtype=specializing([torch.float32], st.sampled_from(FLOATS)),
     causal=st.booleans(),
     mask_dims=st.none() | st.lists(st.booleans(), min_size=2, max_size=4),

@@ -12,13 +12,13 @@ ELEMENTWISE = """
     logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor bitwise_not
     bitwise_left_shift bitwise_right_shift reciprocal sqrt rsqrt square hypot exp exp2 expm1 log
     log2 log10 log1p logaddexp xlogy sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh
-    atanh erf erfc erfinv sigmoid logit
+    atanh erf erfc erfinv sigmoid logit polar linalg.solve_triangular
 """
 FUNCTIONAL = """
     relu relu6 threshold silu gelu leaky_relu elu selu celu softplus mish hardsigmoid hardswish
     hardtanh hardshrink softshrink logsigmoid softsign tanhshrink glu prelu normalize
     layer_norm rms_norm group_norm batch_norm instance_norm cross_entropy nll_loss mse_loss l1_loss
-    smooth_l1_loss huber_loss binary_cross_entropy_with_logits kl_div
+    smooth_l1_loss huber_loss binary_cross_entropy_with_logits kl_div conv1d
 """
 REDUCTIONS = """
     sum nansum mean prod any all amax amin aminmax argmax argmin max.reduction_with_dim

@@ -6,6 +6,7 @@ import importlib
 import types
 import weakref
 
+import every_model
 import peft
 import pytest
 import tokenizers
@@ -210,3 +211,15 @@ def test_torch_compile_changes_no_loss(tmp_path):
 def test_torch_compile_with_a_quantized_head_is_refused(tmp_path):
     with pytest.raises(RuntimeError, match="Keep 'lm_head' in skip"):
         history("SFT", hf.quantize(tiny_model(), skip=()), tmp_path, torch_compile=True)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "gpt_oss"])
+def test_a_current_model_is_fine_tuned_and_then_generates(tmp_path, model_type, captures):
+    model, prompt = every_model.tiny_model(model_type), torch.arange(3, 13).view(2, 5)
+    on_cpu = copy.deepcopy(model)
+    expected = history("SFT", on_cpu, tmp_path, use_cpu=True)
+    assert_same_history(history("SFT", hf.optimize(model), tmp_path), expected)
+    options = {"max_new_tokens": 12, "do_sample": False, "use_cache": True}
+    tokens = model.eval().generate(prompt.to("vulkan"), **options)
+    assert torch.equal(tokens.cpu(), on_cpu.eval().generate(prompt, **options))
+    assert len(captures) == 1

@@ -144,7 +144,7 @@ def test_a_full_cache_keeps_its_contents(device):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"max_batch": 0}, {"max_seq": 2.0}, {"dim": 257}, {"window": 25}, {"dtype": torch.float64}],
+    [{"max_batch": 0}, {"max_seq": 2.0}, {"dim": 513}, {"window": 25}, {"dtype": torch.float64}],
     ids=str,
 )
 def test_bad_arguments(changes):

@@ -11,7 +11,17 @@ def per_sequence(positions, batch):
 
 
 def attention_reference(
-    query, k, v, starts, *, scale=None, window=None, softcap=None, first_pos=0, key_mask=None
+    query,
+    k,
+    v,
+    starts,
+    *,
+    scale=None,
+    window=None,
+    softcap=None,
+    first_pos=0,
+    key_mask=None,
+    sinks=None,
 ):
     """Returns the result, and the same weighted sum of the values' magnitudes."""
     batch, length, q_heads, _ = query.shape
@@ -25,7 +35,7 @@ def attention_reference(
             seen = [j for j in seen if j not in hidden] if hidden else slice(seen.start, end)
             keys, values = (t[None, b, seen].double().transpose(1, 2) for t in (k, v))
             weights = attention_weights(
-                query[None, b, i, :, None].double(), keys, 0, scale, softcap
+                query[None, b, i, :, None].double(), keys, 0, scale, softcap, sinks
             )
             both[:, b, i] = torch.cat([grouped(weights, t) for t in (values, values.abs())])[
                 :, :, 0

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "ops/attention/plan.h"
+#include "ops/delta_rule/plan.h"
 #include "ops/int8/plan.h"
 #include "ops/loss/plan.h"
 #include "ops/product/plan.h"
@@ -131,6 +132,14 @@ void plan_int8_linear(const DeviceInfo& device) {
   show(int8::plan_linear(device, {word("m"), word("n"), word("k"), true, true}));
 }
 
+void plan_delta_rule(const DeviceInfo& device) {
+  const delta_rule::Shape shape{.constants = {.K_DIM = given["dim"], .V_DIM = given["dim"]}};
+  const auto kernel = delta_rule::plan_sweep(device, shape, word("stage")).kernel;
+  show(kernel);
+  SHOW(kernel, LANES);
+  SHOW(kernel, LINES);
+}
+
 // Over a cache, if that has a type.
 void plan_attention(const DeviceInfo& device) {
   const bool cached = given.contains("cache_type");
@@ -166,9 +175,14 @@ int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape): t
     given[pair.substr(0, pair.find('='))] = std::stoll(pair.substr(pair.find('=') + 1));
   }
   const std::map<std::string, void (*)(const DeviceInfo&)> families{
-      {"attention", plan_attention}, {"int8_linear", plan_int8_linear},
-      {"loss", plan_loss},           {"matmul", plan_matmul},
-      {"memory", plan_memory},       {"quantize", plan_quantize},
-      {"sdpa", plan_attention},      {"traits", show_traits}};
+      {"attention", plan_attention},
+      {"int8_linear", plan_int8_linear},
+      {"loss", plan_loss},
+      {"matmul", plan_matmul},
+      {"memory", plan_memory},
+      {"quantize", plan_quantize},
+      {"sdpa", plan_attention},
+      {"traits", show_traits},
+      {"delta_rule", plan_delta_rule}};
   families.at(arguments[1])(described_device());
 }
