@@ -5,6 +5,8 @@
 // BLOCK of a step at once. Which lane holds which element is the driver's secret, but all matrices
 // of one type are laid out alike. So what belongs to a row or a column is loaded as a matrix that
 // repeats it, and the softmax works element by element. SHAPE_N equals SHAPE_K.
+//
+// A head too wide for that is taken a PART at a time, own rows too, and a step is then one block.
 #include "matrices.glsl"
 #include "tiles.glsl"
 
@@ -13,12 +15,14 @@
 #define FOR(i, count) [[unroll]] for (uint i = 0; i < (count); ++i)
 #define FOR_ELEMENTS(e) [[unroll]] for (int e = 0; e < places[0].length(); ++e)
 
-const uint VECTORS = DIM / 8;
+const bool IN_PARTS = PART < DIM;
+const uint VECTORS = PART / 8;
 const uint LINE = VECTORS + 1;  // the padding spreads a column over the banks
 const uint FETCHES = (STEP * VECTORS + THREADS - 1) / THREADS;
-const uint DEPTH = DIM / SHAPE_K;
+const uint DEPTH = PART / SHAPE_K;
 const uint ACROSS = BLOCK / SHAPE_N;
 const uint WIDTH = SLICE / SHAPE_N;
+const uint PART_WIDTH = IN_PARTS ? PART / SHAPE_N : WIDTH;
 // Results leave through the same memory, 32 columns at a time.
 const uint SUM_LINE = 32 / 4 + 1;
 const uint STAGED = (2 * STEP > TILE ? 2 * STEP : TILE) * LINE;
@@ -109,12 +113,12 @@ uvec2 moved(uint i, uint lines) {
   return uvec2(index / VECTORS, index % VECTORS);
 }
 
-void load_own(uint operand) {
+void load_own(uint operand, uint column) {
   Lines lines = own_lines(p.problem.own[operand]);
   FOR(i, (TILE * VECTORS + THREADS - 1) / THREADS) {
     uvec2 place = moved(i, TILE);
     staged[place.x * LINE + place.y] =
-        load_items(TYPE, lines, own_first + place.x, 8 * place.y, 8, dim_of(operand));
+        load_items(TYPE, lines, own_first + place.x, column + 8 * place.y, 8, dim_of(operand));
   }
   barrier();
   FOR(k, DEPTH) {
@@ -124,11 +128,11 @@ void load_own(uint operand) {
   barrier();
 }
 
-void fetch(uint operand, uint other_first) {
+void fetch(uint operand, uint other_first, uint column) {
   FOR(i, FETCHES) {
     uvec2 place = moved(i, STEP);
-    fetched[operand * FETCHES + i] =
-        load_items(TYPE, other[operand], other_first + place.x, 8 * place.y, 8, dim_of(operand));
+    fetched[operand * FETCHES + i] = load_items(TYPE, other[operand], other_first + place.x,
+                                                column + 8 * place.y, 8, dim_of(operand));
   }
   if (OWNS_KEYS && operand == 0) fetched_statistics = fetch_statistics(other_first);
 }
@@ -141,26 +145,43 @@ void stage(uint operand) {
   if (OWNS_KEYS && operand == 0) share_statistics(fetched_statistics);
 }
 
+void bring_part(uint operand, uint other_first, uint column, bool with_own) {
+  if (!IN_PARTS) return;
+  fetch(operand, other_first, column);
+  barrier();
+  if (with_own) load_own(operand, column);
+  stage(operand);
+  barrier();
+}
+
 // The products of own rows and those of the block that starts at `block` in the step.
-#define MULTIPLY_ROWS(products, operand)                                     \
-  FOR(j, ACROSS) products[j] = Sums(0);                                      \
-  FOR(k, (dim_of(operand) + SHAPE_K - 1) / SHAPE_K) FOR(j, ACROSS) {         \
-    MatrixB b;                                                               \
-    uint line = operand * STEP + block + j * SHAPE_N;                        \
-    coopMatLoad(b, staged, line * LINE + k * SHAPE_K / 8, LINE, BY_COLUMNS); \
-    products[j] = coopMatMulAdd(own[operand * DEPTH + k], b, products[j]);   \
+#define MULTIPLY_ROWS(products, operand)                                                  \
+  FOR(j, ACROSS) products[j] = Sums(0);                                                   \
+  for (uint column = 0; column < (IN_PARTS ? dim_of(operand) : 1); column += PART) {      \
+    bring_part(operand, other_first, column, true);                                       \
+    FOR(k, IN_PARTS ? DEPTH : (dim_of(operand) + SHAPE_K - 1) / SHAPE_K) FOR(j, ACROSS) { \
+      MatrixB b;                                                                          \
+      uint line = operand * STEP + block + j * SHAPE_N;                                   \
+      coopMatLoad(b, staged, line * LINE + k * SHAPE_K / 8, LINE, BY_COLUMNS);            \
+      products[j] = coopMatMulAdd(own[operand * DEPTH + k], b, products[j]);              \
+    }                                                                                     \
   }
 
 // Adds the weights times the block's rows of an operand to its result.
-#define ACCUMULATE(weights, operand)                                                         \
-  FOR(k, ACROSS) {                                                                           \
-    MatrixA a = as_operand(weights[k]);                                                      \
-    FOR(j, WIDTH) {                                                                          \
-      MatrixB b;                                                                             \
-      uint line = operand * STEP + block + k * SHAPE_K;                                      \
-      coopMatLoad(b, staged, line * LINE + (first_column + j * SHAPE_N) / 8, LINE, BY_ROWS); \
-      results[operand * WIDTH + j] = coopMatMulAdd(a, b, results[operand * WIDTH + j]);      \
-    }                                                                                        \
+#define ACCUMULATE(weights, operand)                                     \
+  FOR(part, WIDTH / PART_WIDTH) {                                        \
+    bring_part(operand, other_first, first_column + part * PART, false); \
+    FOR(k, ACROSS) {                                                     \
+      MatrixA a = as_operand(weights[k]);                                \
+      FOR(j, PART_WIDTH) {                                               \
+        MatrixB b;                                                       \
+        uint line = operand * STEP + block + k * SHAPE_K;                \
+        uint column = (IN_PARTS ? 0 : first_column) + j * SHAPE_N;       \
+        uint i = operand * WIDTH + part * PART_WIDTH + j;                \
+        coopMatLoad(b, staged, line * LINE + column / 8, LINE, BY_ROWS); \
+        results[i] = coopMatMulAdd(a, b, results[i]);                    \
+      }                                                                  \
+    }                                                                    \
   }
 
 void raise_references() {
@@ -223,7 +244,7 @@ void weigh_backward(uint other_first, uint block) {
 void take_block(uint other_first, uint block) {
   uvec2 own_rows = own_first + first_row + uvec2(0, SHAPE_M - 1);
   uvec2 other_rows = other_first + block + uvec2(0, BLOCK - 1);
-  if (sees_none(own_rows, other_rows)) return;
+  if (!IN_PARTS && sees_none(own_rows, other_rows)) return;
   MULTIPLY_ROWS(scores, 0);
   if (BACKWARD) {
     MULTIPLY_ROWS(slopes, 1);
@@ -249,13 +270,13 @@ void take_block(uint other_first, uint block) {
 void take_head() {
   [[dont_unroll]] for (uint other_first = seen.x; other_first < seen.y; other_first += STEP) {
     barrier();
-    FOR(operand, 2) {
-      if (!PREFETCH) fetch(operand, other_first);
+    FOR(operand, IN_PARTS ? 0 : 2) {
+      if (!PREFETCH) fetch(operand, other_first, 0);
       stage(operand);
     }
     if (DROPOUT) draw_kept_bits(other_first);
     barrier();
-    FOR(operand, PREFETCH ? 2 : 0) fetch(operand, other_first + STEP);
+    FOR(operand, PREFETCH ? 2 : 0) fetch(operand, other_first + STEP, 0);
     [[dont_unroll]] for (uint block = 0; block < STEP; block += BLOCK)
       take_block(other_first, block);
   }
@@ -305,9 +326,10 @@ void main() {
   if (gl_LocalInvocationIndex < counting.length())
     counting[gl_LocalInvocationIndex] = gl_LocalInvocationIndex;
   visit_head(0);
-  FOR(operand, PREFETCH ? 2 : 0) fetch(operand, seen.x);
+  FOR(operand, PREFETCH ? 2 : 0) fetch(operand, seen.x, 0);
   start_rows();
-  FOR(operand, BACKWARD ? 2 : 1) load_own(operand);
+  FOR(operand, IN_PARTS ? 0 : BACKWARD ? 2 : 1) load_own(operand, 0);
+  if (IN_PARTS) barrier();
   FOR(j, 2 * WIDTH) results[j] = Sums(0);
   weight_sums = Sums(0);
   references = Sums(-FLOAT_MAX);
@@ -319,7 +341,7 @@ void main() {
     take_head();
     if (member == heads_to_visit()) break;
     visit_head(member);
-    FOR(operand, PREFETCH ? 2 : 0) fetch(operand, seen.x);
+    FOR(operand, PREFETCH ? 2 : 0) fetch(operand, seen.x, 0);
   }
   if (!OWNS_KEYS) finish_rows();
   if (has_result(0)) store_result(0);

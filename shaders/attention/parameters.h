@@ -41,6 +41,7 @@ CONSTANT(25, uint, SHAPE_K, 16);
 CONSTANT(26, uint, BLOCK, 32);
 CONSTANT(27, bool, SOFTWARE, false);  // a subgroup is one vector of a CPU
 CONSTANT(28, uint, SINK_TYPE, ABSENT);
+CONSTANT(29, uint, PART, 64);
 END_CONSTANTS;
 
 // An index for each sequence. Without an address, `otherwise` serves for all.

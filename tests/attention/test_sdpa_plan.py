@@ -17,6 +17,7 @@ CALL = {"sequences": 4, "queries": 1024, "keys": 1024, "dim": 64, "stage": FORWA
             {"dim": 256, "stage": KEY_GRADIENTS},
             "attention_tiles_khr_nv2_float16",
         ),
+        ("hopper", BFLOAT16, {"dim": 512}, "attention_tiles_khr_nv2_bfloat16"),
         ("hopper", FLOAT32, {}, "attention_tiles"),
         ("rdna3", FLOAT16, {}, "attention_tiles_khr_float16"),
         ("rdna3", FLOAT16, {"dim": 256, "stage": QUERY_GRADIENT}, "attention_tiles"),
@@ -42,7 +43,7 @@ def test_tiles_cover_any_head_within_the_shared_memory(planner, name, type):
                 assert plan.SLICE % plan.STEP == 0
                 staged = (plan.TILE + plan.STEP) * (4 * plan.STEP + 16)
             else:
-                staged = max(plan.TILE, 2 * plan.STEP) * (2 * plan.DIM + 16) + 112 * plan.TILE
+                staged = max(plan.TILE, 2 * plan.STEP) * (2 * plan.PART + 16) + 112 * plan.TILE
             assert staged + 24 * max(plan.TILE, plan.STEP) <= DEVICES[name]["max_shared_bytes"]
 
 

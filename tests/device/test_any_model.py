@@ -66,17 +66,34 @@ def test_a_decoder_in_no_table_replays(model_type, monkeypatch):
 
 @pytest.mark.parametrize(
     ("model_type", "cause"),
-    [("doge", "works on the cache's keys"), ("recurrent_gemma", "keeps a state of its own")],
+    [("doge", "works on the cache's keys"), ("recurrent_gemma", "a state of its own")],
 )
 def test_a_step_that_suits_no_graph_runs_in_python(model_type, cause):
     with pytest.warns(UserWarning, match=f"decoding is not replayed.*{cause}"):
         assert replays_in_a_right_conversation(every_model.tiny_model(model_type)) == 0
 
 
+class Drifting(torch.nn.Module):
+    steps = 0
+
+    def forward(self, x):
+        self.steps = self.steps + 1 if x.size(1) == 1 else 0
+        return x * (1 + self.steps)
+
+
+def test_a_layer_that_counts_its_steps_runs_in_python(monkeypatch):
+    # As if it were one of transformers' own.
+    monkeypatch.setattr("gpuops.hf._generation.replay.obstacle_in_model", lambda model: None)
+    model = every_model.tiny_model("olmo3")
+    model.model.norm = Drifting()
+    with pytest.warns(UserWarning, match="decoding is not replayed.*keeps a state of its own"):
+        assert replays_in_a_right_conversation(model) == 0
+
+
 def test_heads_too_large_for_the_cache_run_in_python():
     config = every_model.tiny_model("olmo3").config
     config.head_dim = 520
-    with pytest.warns(UserWarning, match="decoding is not replayed.*heads of up to 512"):
+    with pytest.warns(UserWarning, match="decoding is not replayed.*heads larger than 512"):
         assert replays_in_a_right_conversation(transformers.Olmo3ForCausalLM(config).eval()) == 0
 
 

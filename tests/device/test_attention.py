@@ -109,6 +109,12 @@ def test_results_are_cut_into_slices_of_columns(kernel, tune):
     check(problem(70, 70, torch.half, dims=(20, 40)), is_causal=True)
 
 
+def test_wide_heads_are_taken_in_parts(kernel, tune):
+    tune({"attention.part": 32, "attention.slice": 64, "attention.step": 32})
+    tensors = problem(70, 70, torch.half, dims=(72, 40))
+    assert kernels_of(lambda: check(tensors, is_causal=True)) == [kernel] * 3
+
+
 def test_a_gpus_portable_steps_and_rows(tune):
     tune({"attention.tile": 32, "attention.step": 64, "attention.rows": 8})
     check(problem(130, 130, dims=(64, 64), batch=1), is_causal=True)

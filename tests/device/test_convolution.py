@@ -38,7 +38,9 @@ def assert_right(tensors, **options):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("length", [1, 5, 64, 2501])
-def test_a_causal_depthwise_convolution(dtype, length):
+@pytest.mark.parametrize("turns", [1, 4])
+def test_a_causal_depthwise_convolution(dtype, length, turns, tune):
+    tune({"depthwise.turns": turns})
     with gpuops.profile() as profile:
         assert_right(problem((3, 7, length), 4, dtype), padding=3)
     assert [each.name for each in profile.kernels].count("depthwise") == 3
@@ -54,6 +56,10 @@ def test_taps_and_padding(taps, dilation, padding, recwarn):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_strides_and_groups(results, groups, dtype):
     assert_right(problem((2, 6, 50), 3, dtype, results, groups), stride=3, padding=2, dilation=2)
+
+
+def test_the_most_taps_over_nothing_but_edges():
+    assert_right(problem((1, 2, 255), 256, torch.bfloat16), padding=767)
 
 
 def test_an_infinity_reaches_only_its_own_windows():

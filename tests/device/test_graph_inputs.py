@@ -54,6 +54,7 @@ def test_a_setting_on_the_host_that_has_changed_is_refused(change):
         lambda x, number: x.masked_fill(x > 0, number),
         lambda x, number: torch._foreach_mul([x], number)[0],
         lambda x, number: x.clone().fill_(number),
+        lambda x, number: x * number.to(x.device),
     ],
 )
 def test_a_cpu_tensor_that_has_changed_is_refused_until_it_is_as_before(use):

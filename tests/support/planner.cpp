@@ -166,6 +166,7 @@ void plan_attention(const DeviceInfo& device) {
   SHOW(kernel, STEP);
   SHOW(kernel, DIM);
   SHOW(kernel, SLICE);
+  SHOW(kernel, PART);
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ using at::IntArrayRef;
 using device::decline_if;
 using Gradients = std::tuple<Tensor, Tensor, Tensor>;
 
-constexpr int64_t kMostTaps = 1024;
+constexpr int64_t kMostTaps = 256;
 constexpr int64_t kMostLength = int64_t{1} << 28;
 
 struct Problem {
@@ -56,18 +56,29 @@ Problem checked(const Tensor& x, const Tensor& weight, IntArrayRef stride, IntAr
   return problem;
 }
 
+int64_t count_pieces(const Tensor& y) {
+  const int64_t piece = int64_t{16} * shader::PIECE_VECTORS / y.element_size();
+  return std::max<int64_t>((y.size(2) + piece / 2) / piece, 1);
+}
+
 // See depthwise.comp. `sums` is defined for the weights' gradient alone.
 void launch_depthwise(const Problem& problem, const Tensor& x, const Tensor& y, const Tensor& bias,
                       const Tensor& sums, bool flipped) {
   const bool of_weights = sums.defined();
   const int64_t taps = problem.taps();
   runtime::Launch launch(x.device(), runtime::Overlap::WhenDisjoint);
-  const auto kernel = shader::depthwise({.THREADS = workgroup_size(launch.device(), 128),
-                                         .TYPE = float_type(x),
-                                         .TAPS = problem.dilation == 1 && taps <= 9 ? taps : 1,
-                                         .FLIPPED = flipped,
-                                         .OF_WEIGHTS = of_weights,
-                                         .BIASED = bias.defined()});
+  const auto kernel = shader::depthwise(
+      {.THREADS = workgroup_size(launch.device(), 128),
+       .TYPE = float_type(x),
+       .TAPS = problem.dilation == 1 && taps <= 9 ? taps : 1,
+       .FLIPPED = flipped,
+       .OF_WEIGHTS = of_weights,
+       .BIASED = bias.defined(),
+       .SHARERS = tuned("depthwise.sharers", 8),
+       .TURNS = tuned(
+           "depthwise.turns",
+           launch.device().tuning.slow_compiler || launch.device().tuning.few_registers ? 1 : 4),
+       .BY_VECTORS = tuned("depthwise.vectors", 0) != 0});
   const shader::Parameters p{.x = launch.dense(runtime::read(x)),
                              .y = launch.dense(of_weights ? runtime::read(y) : runtime::write(y)),
                              .weight = launch.dense(runtime::read(problem.weight)),
@@ -75,6 +86,7 @@ void launch_depthwise(const Problem& problem, const Tensor& x, const Tensor& y, 
                              .sums = launch.dense(runtime::write(sums)),
                              .rows = u32(x.size(0) * x.size(1)),
                              .channels = u32(x.size(1)),
+                             .pieces = u32(count_pieces(y)),
                              .x_length = u32(x.size(2)),
                              .y_length = u32(y.size(2)),
                              .taps = u32(taps),
@@ -82,7 +94,7 @@ void launch_depthwise(const Problem& problem, const Tensor& x, const Tensor& y, 
                              .padding = static_cast<int32_t>(
                                  flipped ? problem.span() - 1 - problem.padding : problem.padding)};
   const int64_t vectors = ceil_div(y.numel() * y.element_size(), 16);
-  const int64_t groups = ceil_div(of_weights ? sums.numel() / (taps + 1) : vectors, kernel.THREADS);
+  const int64_t groups = ceil_div(int64_t{p.rows} * p.pieces, kernel.THREADS / kernel.SHARERS);
   dispatch_sliced(launch, kernel, p, groups, ceil_div(vectors, groups) * 32 * (taps / kernel.TAPS));
   launch.finish();
 }
@@ -137,11 +149,10 @@ Gradients depthwise_gradients(const Problem& problem, const Tensor& upstream,
   if (wanted[0]) launch_depthwise(problem, slopes, of_x, {}, {}, true);
   if (!wanted[1] && !wanted[2]) return {of_x, {}, {}};
   const int64_t taps = problem.taps();
-  const int64_t pieces = ceil_div(slopes.size(2) * x.element_size(), 16 * shader::PIECE_VECTORS);
-  const Tensor parts = at::empty({x.size(0), x.size(1), pieces * shader::SHARERS, taps + 1},
+  const Tensor parts = at::empty({x.size(0), x.size(1), count_pieces(slopes), taps + 1},
                                  x.options().dtype(at::kFloat));
   launch_depthwise(problem, x, slopes, {}, parts, false);
-  const Tensor sums = parts.sum({0, 2});
+  const Tensor sums = parts.sum(IntArrayRef{0, 2});
   return {of_x, sums.narrow(1, 0, taps).unsqueeze(1), sums.select(1, taps)};
 }
 
@@ -157,7 +168,8 @@ Gradients gradients_by_taps(const Problem& problem, const Tensor& upstream,
     ++tap;
   }
   return {of_padded.flatten(1, 2).narrow(2, problem.padding, problem.x.size(2)),
-          wanted[1] ? at::stack(of_taps, 3).flatten(0, 1) : Tensor(), slopes.sum({0, 3}).flatten()};
+          wanted[1] ? at::stack(of_taps, 3).flatten(0, 1) : Tensor(),
+          slopes.sum(IntArrayRef{0, 3}).flatten()};
 }
 
 Gradients differentiate(const Tensor& upstream, const Tensor& x, const Tensor& weight,

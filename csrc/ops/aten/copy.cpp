@@ -10,6 +10,7 @@
 #include "device/transfers.h"
 #include "ops/aten/elementwise/op.h"
 #include "ops/common.h"
+#include "runtime/graph.h"
 #include "runtime/storage.h"
 
 namespace gpuops::ops::copy {
@@ -53,6 +54,11 @@ void copy_to_host(const Tensor& to, const Tensor& from) {
 }
 
 void copy_from_host(const Tensor& to, const Tensor& from, bool may_wait) {
+  // A graph keeps a number, as it does one that an op takes.
+  if (from.dim() == 0 && runtime::Graph::capturing() != nullptr) {
+    to.fill_(from.to(to.scalar_type()).item());
+    return;
+  }
   Tensor host = from;
   const bool converts_there =
       from.dtype() == to.dtype() ||

@@ -147,7 +147,8 @@ std::array<Tensor, 5> dense_gradients(const Problem& problem, const Attended& at
     grad_mask = at::empty_like(mask).copy_(at::sum_to(gradients.scores, mask.sizes()));
   }
   Tensor grad_sinks;
-  if (sinks.defined()) grad_sinks = gradients.statistics.select(3, 3).sum({0, 2}).to(sinks.dtype());
+  if (sinks.defined())
+    grad_sinks = gradients.statistics.select(3, 3).sum(at::IntArrayRef{0, 2}).to(sinks.dtype());
   return {gradients.query, gradients.key, gradients.value, grad_mask, grad_sinks};
 }
 

@@ -112,8 +112,16 @@ inline std::optional<Kernel> plan_matrix_tiles(const DeviceInfo& device, const S
   const bool crowded = dim > (converts ? 128 : 64);
   kernel.PREFETCH = !crowded;
   slice_head(kernel, dim, 32, two_results && crowded ? 64 : 128);
-  if (int64_t{64} * (2 * kernel.DIM + 16) + 12 * kKiB > device.max_shared_bytes)
-    return std::nullopt;
+  kernel.PART = u32(kernel.DIM);
+  if (const int64_t part = tuned("attention.part", dim > 256 ? 128 : dim); part < dim) {
+    kernel.PART = part;
+    kernel.STEP = tuned("attention.step", 32);
+    kernel.BLOCK = u32(kernel.STEP);
+    kernel.PREFETCH = false;
+    slice_head(kernel, dim, part, converts && !two_results ? 256 : 128);
+  }
+  const int64_t lines = std::max<int64_t>(64, 2 * kernel.STEP);
+  if (lines * (2 * kernel.PART + 16) + 12 * kKiB > device.max_shared_bytes) return std::nullopt;
   return kernel;
 }
 

@@ -145,7 +145,7 @@ class Decoder:
         """A resident cache with the same tokens, or else `cache`."""
         if self.parts is None or not can_lend(cache, self.parts):
             if not self.is_listed and type(cache) is DynamicCache:
-                warn_not_replayed("its cache holds more than states, and heads of up to 512")
+                warn_not_replayed("its cache has a state of its own, or heads larger than 512")
             return cache
         try:
             length = cache.get_seq_length() + tokens
