@@ -10,6 +10,7 @@
 
 BEGIN_FAMILY(depthwise);
 
+const uint SHARERS = 16;
 const uint PIECE_VECTORS = 128;  // the last piece takes the rest
 
 BEGIN_CONSTANTS;
@@ -17,9 +18,7 @@ CONSTANT(3, uint, TAPS, 4);  // neighbours that share their loads: all of them, 
 CONSTANT(4, bool, FLIPPED, false);
 CONSTANT(5, bool, OF_WEIGHTS, false);
 CONSTANT(6, bool, BIASED, false);
-CONSTANT(7, uint, SHARERS, 8);
-CONSTANT(8, uint, TURNS, 4);  // the vectors that a thread loads before it uses any
-CONSTANT(9, bool, BY_VECTORS, false);
+CONSTANT(7, uint, TURNS, 4);  // the vectors that a thread loads before it uses any
 END_CONSTANTS;
 
 struct Parameters {
@@ -59,7 +58,6 @@ PUSH_CONSTANTS(Parameters);
 const uint WINDOW = VECTOR_ITEMS + TAPS - 1;
 const uint WORDS = (WINDOW * ITEM_BYTES + 3) / 4;
 const uint LOADED = (WINDOW * ITEM_BYTES + 7 - ITEM_BYTES) / 4;
-const uint VECTORS = (WINDOW * ITEM_BYTES + 31 - ITEM_BYTES) / 16;
 
 shared float parts[OF_WEIGHTS ? THREADS * (TAPS + 1) : 1];
 
@@ -100,25 +98,10 @@ Address window_start(uint tap) {
 void load_windows(uint first, uint tap) {
   uint lead = TYPE == FLOAT32 ? 0 : uint(window_start(tap)) & 2u;
   FOR(turn, TURNS) {
-    if (BY_VECTORS) {
-      uint from = uint(window_start(tap)) & 15u;
-      Address start = at(window_start(tap) - from, vector_of(first, turn), 16);
-      uint w[4 * VECTORS + 4];
-      FOR(i, 4) w[4 * VECTORS + i] = 0;
-      FOR(v, VECTORS) {
-        uvec4 bits =
-            Vector(start + (v + 1 < VECTORS ? 16 * v : (from + WINDOW * ITEM_BYTES - 1) & ~15u))
-                .value;
-        FOR(i, 4) w[4 * v + i] = bits[i];
-      }
-      FOR(i, LOADED + 1) w[i] = (from & 8) != 0 ? w[i + 2] : w[i];
-      FOR(i, LOADED) words[turn * (WORDS + 1) + i] = (from & 4) != 0 ? w[i + 1] : w[i];
-    } else {
-      Address start = at(window_start(tap) - lead, vector_of(first, turn), 16);
-      FOR(i, LOADED) {
-        uint offset = i < WORDS ? 4 * i : 4 * i - 4 + 2 * lead;  // no word past the window is read
-        words[turn * (WORDS + 1) + i] = floatBitsToUint(Float(start + offset).value);
-      }
+    Address start = at(window_start(tap) - lead, vector_of(first, turn), 16);
+    FOR(i, LOADED) {
+      uint offset = i < WORDS ? 4 * i : 4 * i - 4 + 2 * lead;  // no word past the window is read
+      words[turn * (WORDS + 1) + i] = floatBitsToUint(Float(start + offset).value);
     }
   }
 }

@@ -19,6 +19,7 @@ CURRENT = [
     *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "gpt_oss", "gemma3n_text", "gemma4_text"),
     *("llama4_text", "deepseek_v3", "lfm2", "granitemoehybrid", "olmo3", "ministral3"),
 ]
+OTHERS = ["stablelm", "diffllama", "falcon_h1"]
 # every_model.py cannot make these small.
 UNBUILT = {
     *("bailing_hybrid", "blt", "cohere_compass_text", "cpmant", "dbrx", "dory", "dots3_note"),
@@ -58,10 +59,21 @@ def replays_in_a_right_conversation(model, tokens=6):
 
 
 @pytest.mark.filterwarnings("error:optimize")
-@pytest.mark.parametrize("model_type", [*CURRENT, "stablelm", "diffllama", "falcon_h1"])
+@pytest.mark.parametrize("model_type", sorted({*CURRENT, *OTHERS} - {"gemma3n_text"}))
 def test_a_decoder_in_no_table_replays(model_type, monkeypatch):
     monkeypatch.setattr(loan, "FIRST_ROOM", 1)  # so that the cache grows, at 256 tokens
     assert replays_in_a_right_conversation(every_model.tiny_model(model_type), 130) >= 2 * 129
+
+
+@pytest.mark.filterwarnings("error:optimize")
+def test_gemma3n_replays_about_as_exactly_as_the_cpu(monkeypatch, captures):
+    """It magnifies rounding so much that the CPU's float32 is no reference."""
+    monkeypatch.setattr(loan, "FIRST_ROOM", 1)
+    model = every_model.tiny_model("gemma3n_text")
+    exact, on_cpu = (converse(each, "cpu", 130) for each in (copy.deepcopy(model).double(), model))
+    found = converse(optimize(model).to("vulkan"), "vulkan", 130)
+    assert len(captures) == 3
+    assert (found - exact).norm() <= 2 * (on_cpu - exact).norm()
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,16 @@ def exact(q, k, v, sinks, mask):
     return grouped(attention_weights(q, k, bias, 0.2, sinks=sinks), v).transpose(1, 2)
 
 
+def sinks_gradient_from(result, q, k, v, sinks, mask):
+    """Its sum cancels, so it depends on how the result was rounded."""
+
+    def rescaled(sinks):
+        kept = exact(q, k, torch.ones_like(v), sinks, mask)
+        return result.detach().cpu() * (kept + 1e-300).log()
+
+    return results_and_gradients(rescaled, [sinks], 1)[1]
+
+
 def masks(name, queries, dtype):
     """Padding hides all of the first queries' keys."""
     if name == "none":
@@ -50,6 +60,8 @@ def test_the_result_and_all_gradients(tune, extensions, mask, queries, dtype):
         results_and_gradients(fused, on_device, 4),
         results_and_gradients(exact, wide, 4),
     )
+    if dtype == torch.bfloat16:
+        expected[-1] = sinks_gradient_from(found[0], *wide)
     for ours, theirs in zip(found, expected, strict=True):
         allowed = 2 * max(torch.finfo(dtype).eps, 4e-6) * float(theirs.detach().abs().max())
         assert_close(ours.cpu().double(), theirs, rtol=0, atol=allowed)

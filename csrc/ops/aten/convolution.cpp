@@ -67,6 +67,7 @@ void launch_depthwise(const Problem& problem, const Tensor& x, const Tensor& y, 
   const bool of_weights = sums.defined();
   const int64_t taps = problem.taps();
   runtime::Launch launch(x.device(), runtime::Overlap::WhenDisjoint);
+  const vulkan::Tuning& tuning = launch.device().tuning;
   const auto kernel = shader::depthwise(
       {.THREADS = workgroup_size(launch.device(), 128),
        .TYPE = float_type(x),
@@ -74,11 +75,7 @@ void launch_depthwise(const Problem& problem, const Tensor& x, const Tensor& y, 
        .FLIPPED = flipped,
        .OF_WEIGHTS = of_weights,
        .BIASED = bias.defined(),
-       .SHARERS = tuned("depthwise.sharers", 8),
-       .TURNS = tuned(
-           "depthwise.turns",
-           launch.device().tuning.slow_compiler || launch.device().tuning.few_registers ? 1 : 4),
-       .BY_VECTORS = tuned("depthwise.vectors", 0) != 0});
+       .TURNS = tuned("depthwise.turns", tuning.slow_compiler || tuning.few_registers ? 1 : 4)});
   const shader::Parameters p{.x = launch.dense(runtime::read(x)),
                              .y = launch.dense(of_weights ? runtime::read(y) : runtime::write(y)),
                              .weight = launch.dense(runtime::read(problem.weight)),
@@ -94,7 +91,7 @@ void launch_depthwise(const Problem& problem, const Tensor& x, const Tensor& y, 
                              .padding = static_cast<int32_t>(
                                  flipped ? problem.span() - 1 - problem.padding : problem.padding)};
   const int64_t vectors = ceil_div(y.numel() * y.element_size(), 16);
-  const int64_t groups = ceil_div(int64_t{p.rows} * p.pieces, kernel.THREADS / kernel.SHARERS);
+  const int64_t groups = ceil_div(int64_t{p.rows} * p.pieces, kernel.THREADS / shader::SHARERS);
   dispatch_sliced(launch, kernel, p, groups, ceil_div(vectors, groups) * 32 * (taps / kernel.TAPS));
   launch.finish();
 }

@@ -115,7 +115,7 @@ inline std::optional<Kernel> plan_matrix_tiles(const DeviceInfo& device, const S
   kernel.PART = u32(kernel.DIM);
   if (const int64_t part = tuned("attention.part", dim > 256 ? 128 : dim); part < dim) {
     kernel.PART = part;
-    kernel.STEP = tuned("attention.step", 32);
+    kernel.STEP = tuned("attention.step", converts ? 64 : 32);
     kernel.BLOCK = u32(kernel.STEP);
     kernel.PREFETCH = false;
     slice_head(kernel, dim, part, converts && !two_results ? 256 : 128);
