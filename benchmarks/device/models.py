@@ -197,6 +197,16 @@ def progress_of(losses: Sequence[Any]) -> list[float]:
     return [float(losses[0]) - float(loss) for loss in losses[1:]]
 
 
+@torch.no_grad()
+def pin_routers(model: Any) -> None:
+    """Random routers have near ties, where one rounding changes the logits by a third."""
+    generator = torch.manual_seed(2)
+    for name, router in model.named_modules():
+        if name.endswith(".router"):
+            router.weight.zero_()
+            router.bias.copy_(torch.randperm(len(router.bias), generator=generator) / 4)
+
+
 def generate(workload: Workload, timer: Timer, count: int) -> Result:
     """Seconds for each of `count` greedy tokens after the first. With 0, for the prompt and that.
 
@@ -216,13 +226,16 @@ def generate(workload: Workload, timer: Timer, count: int) -> Result:
         timer.warm_up(lambda: run(new))
         return timer.median_seconds(lambda: run(new), 5)
 
+    if count == 0:
+        seconds, kernels = seconds_for(1), timer.kernels(lambda: run(1))
+    else:
+        seconds = (seconds_for(count + 1) - seconds_for(1)) / count
+        short, long = (timer.kernels(partial(run, new)) for new in (2, 3))
+        more = {k: (n - short[k][0], us - short[k][1]) for k, (n, us) in long.items()}
+        kernels = {name: each for name, each in more.items() if each[0]}
+    pin_routers(model)
     options = {"return_dict_in_generate": True, "output_logits": True}
     logits = run(4, sequence_bias=[[[7], 1e4]], **options).logits[-1][0, :256].tolist()
     # The peer is the bfloat16 model, and a deep model of random weights magnifies any rounding.
     tolerance = 0.2 if "int8" in workload.variant else 0.1
-    if count == 0:
-        return Result(seconds_for(1), logits, tolerance, kernels=timer.kernels(lambda: run(1)))
-    seconds = (seconds_for(count + 1) - seconds_for(1)) / count
-    short, long = (timer.kernels(partial(run, new)) for new in (2, 3))
-    kernels = {k: (n - short[k][0], us - short[k][1]) for k, (n, us) in long.items()}
-    return Result(seconds, logits, tolerance, kernels={k: v for k, v in kernels.items() if v[0]})
+    return Result(seconds, logits, tolerance, kernels=kernels)

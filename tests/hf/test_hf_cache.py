@@ -319,7 +319,7 @@ def with_flex_attention():
         (lambda: tiny_model("bloom"), "BloomForCausalLM"),
         (lambda: tiny_model("gpt2", add_cross_attention=True), "add_cross_attention"),
         (lambda: tiny_model("gemma2", use_bidirectional_attention=True), "use_bidirectional"),
-        (lambda: tiny_model(head_dim=512), "dim from 1 to 256"),
+        (lambda: tiny_model(head_dim=520), "dim from 1 to 512"),
         (lambda: tiny_model().double(), "float64"),
         (with_flex_attention, "got flex_attention"),
     ],
