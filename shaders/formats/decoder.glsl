@@ -8,17 +8,26 @@ struct Run {
   uvec2 terms;
   // An instruction takes only one constant, so decoding is quicker with a 1 that looks like none.
   uint one;
+  uvec2 high;       // more bits of the codes
+  uint first_quad;  // among 32 columns
 };
+
+Run run_of(uvec4 codes, uvec2 terms, uint one) {
+  return Run(codes, terms, one, uvec2(0), 0);
+}
 
 #include "int4.glsl"
 #include "int8.glsl"
+#include "planes.glsl"
 
 Run fetch_run(Weight w, uint row, uint column) {
+  if (LOW_BITS != 0) return fetch_planes(w, row, column);
   if (FORMAT == INT4_GROUPS) return fetch_int4(w, row, column);
   return fetch_int8(w, row, column);
 }
 
 vec4 decode(Run run, uint quad) {
+  if (LOW_BITS != 0) return decode_planes(run, quad);
   if (FORMAT == INT4_GROUPS) return decode_int4(run, quad);
   if (FORMAT == INT8_TILES) return decode_int8(run, quad);
   return get_quad(run.codes, quad);

@@ -17,8 +17,8 @@ Address int4_scale(Weight w, uint row, uint column) {
 }
 
 Run fetch_int4(Weight w, uint row, uint column) {
-  return Run(load_unit(int4_codes(w, row, column), RUN / 2),
-             uvec2(Short(int4_scale(w, row, column)).value, 0), min(w.columns, 1));
+  return run_of(load_unit(int4_codes(w, row, column), RUN / 2),
+                uvec2(Short(int4_scale(w, row, column)).value, 0), min(w.columns, 1));
 }
 
 // Converting an integer is slow on some GPUs. So each nibble, with its sign bit flipped, stays

@@ -4,9 +4,9 @@ Run fetch_int8(Weight w, uint row, uint column) {
   uint band_row = row / w.band * w.band;
   uint group_column = column / w.group * w.group;
   Address tile = at(at(w.codes, band_row, w.columns), group_column, w.band);
-  return Run(load_unit(tile + ((row - band_row) * w.group + column - group_column), RUN),
-             uvec2(Word(at(w.terms[0], row, 4)).value, Word(at(w.terms[1], row, 4)).value),
-             min(w.columns, 1));
+  return run_of(load_unit(tile + ((row - band_row) * w.group + column - group_column), RUN),
+                uvec2(Word(at(w.terms[0], row, 4)).value, Word(at(w.terms[1], row, 4)).value),
+                min(w.columns, 1));
 }
 
 // The codes become floats as in int4.glsl.

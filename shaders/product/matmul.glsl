@@ -20,6 +20,7 @@ struct Tile {
   Address b;
   uint depth;
   uvec2 start;  // its column and k
+  uint first_weight_row;
   Target target;
 };
 
@@ -96,8 +97,9 @@ bool find_tile(out Tile tile) {
     k = group_start(batch, p.k);
     k_end = max(k, group_start(batch + 1, p.k));
   }
-  tile = Tile(operand_at(false, batch, row, k), operand_at(true, b_of(batch), column, k), k_end - k,
-              uvec2(column, k),
+  uint chosen = b_of(batch);
+  tile = Tile(operand_at(false, batch, row, k), operand_at(true, chosen, column, k), k_end - k,
+              uvec2(column, k), PACKED && GROUPING != UNGROUPED ? chosen * p.grouping.rows : 0,
               target_at(layer, row, column, min(row_end - row, TILE_M), min(p.n - column, TILE_N)));
   return true;
 }
@@ -131,7 +133,7 @@ Run fetch_weights(Tile tile, uint k, uvec2 place) {
   uvec2 start = tile.start + uvec2(p.b_batch, k);
   place += B_ALONG_K ? start : start.yx;
   return fetch_run(Weight(p.b, p.b_terms, p.b_line, GROUP, BAND),
-                   min(place.x, (B_ALONG_K ? p.b_batch + p.n : p.k) - 1),
+                   tile.first_weight_row + min(place.x, (B_ALONG_K ? p.b_batch + p.n : p.k) - 1),
                    min(place.y, p.b_line - RUN));
 }
 

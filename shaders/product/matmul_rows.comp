@@ -32,7 +32,7 @@ void multiply(bool quick, uint column, uint k) {
   [[unroll]] for (uint i = 0; i < B_LINES; ++i) {
     uvec2 place = B_ALONG_K ? uvec2(column + i, 0) : uvec2(i, column);
     lines[i] = PACKED ? fetch_weights(tile, k, place)
-                      : Run(load(quick, reader_of(tile, true), k, place, B_ITEMS), uvec2(0), 1);
+                      : run_of(load(quick, reader_of(tile, true), k, place, B_ITEMS), uvec2(0), 1);
   }
   [[unroll]] for (uint first = 0; first < STEP_ITEMS; first += VECTOR_ITEMS) {
     mat4 blocks[VECTOR_QUADS];

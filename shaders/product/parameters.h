@@ -41,6 +41,7 @@ READ_ONLY IN_MEMORY(8, Grouping) {
   Address offsets;  // int32: where each group ends
   Address fault;
   uint choices;  // of `b`
+  uint rows;     // of each, if it is packed
 };
 
 // Strides are in elements.
@@ -53,7 +54,7 @@ struct Parameters {
   ADDRESS_OF(Grouping) grouping;
   uint a_batch;
   uint a_line;
-  uint b_batch;  // a packed `b` is one matrix, and this is where n starts in it
+  uint b_batch;  // for a packed `b`, where n starts in it
   uint b_line;   // and this its padded columns
   uint result_batch;
   uint result_row;

@@ -10,7 +10,9 @@ from module_copies import reloaded, scripted_and_reloaded
 from placement import FLOATS, host
 
 import gpuops
+from gpuops._selfcheck.planes import drawn_fields
 from gpuops.nn._formats import FORMATS
+from gpuops.nn._formats.planes import PLANE_FORMATS
 from gpuops.nn._quantized.layer import QuantizedLinear
 
 ops = torch.ops.gpuops
@@ -20,10 +22,13 @@ SETTINGS = {
     "int4": [{}, {"group_size": 16}, {"group_size": 48}, {"group_size": 1024}],
     "int8": [{}, {"coop_m": 3, "coop_k": 12}, {"coop_m": 16, "coop_k": 256}],
 }
-each_format = pytest.mark.parametrize("name", FORMATS)
+each_format = pytest.mark.parametrize("name", SETTINGS)
 
 
 def weight_of(name, rows, columns, **settings):
+    if name in PLANE_FORMATS:
+        fields = drawn_fields(name, rows, columns, **settings)
+        return fields, FORMATS[name].decoded(fields, columns)
     packed = getattr(gpuops, f"quantize_pack_{name}")(torch.randn(rows, columns) + 0.3, **settings)
     return list(packed[:-1]), FORMATS[name].decoded(packed[:-1], columns)
 
@@ -57,6 +62,31 @@ def test_drawn_sizes_and_settings(name, place, seed):
     rows, outputs, columns = (int(2 ** (most * torch.rand(()))) for most in (7, 8, 11))
     settings = SETTINGS[name][seed % len(SETTINGS[name])]
     check_products(name, place, FLOATS[seed % 3], rows, outputs, columns, **settings)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("name", PLANE_FORMATS)
+def test_the_formats_of_other_libraries(name, place):
+    """Only a GPU compiles quickly enough to give each format every kernel."""
+    number, block = PLANE_FORMATS[name].number, PLANE_FORMATS[name].block
+    settings = {} if block else {"group": 96}
+    for turn in [number] if gpuops.current_device().kind == "software" else range(3):
+        rows, dtype = [1, 70, 5][turn % 3], FLOATS[(turn + number // 3) % 3]
+        check_products(name, place, dtype, rows, 37, 3 * (block or 96), **settings)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("name", ["int8", "int4", "q6_k"])
+@pytest.mark.parametrize("counts", [[1, 0, 1, 1], [0, 150, 3, 40]], ids=str)
+def test_each_row_meets_its_own_expert(name, counts, place):
+    (fields, exact), counts = weight_of(name, 4 * 37, 256), torch.tensor(counts)
+    index, weight = torch.arange(4).repeat_interleave(counts), ([*map(place, fields)], name, 256, 4)
+    choice = place(index if len(index) < 4 else counts.cumsum(0).int())
+    for linear, matrices in (True, exact.view(4, 37, 256).mT), (False, exact.view(4, 37, 256)):
+        x = torch.randn(len(index), matrices.size(1))
+        found = host(ops._packed_experts(place(x), *weight, choice, linear))
+        for expert in index.unique():
+            assert_product(found[index == expert], x[index == expert], matrices[expert])
 
 
 @pytest.mark.cpu_or_cuda

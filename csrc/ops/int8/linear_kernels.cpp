@@ -11,7 +11,7 @@ using runtime::Layout;
 using runtime::Order;
 
 // The kernels read codes a vector at a time.
-Packed with_aligned_codes(Packed packed) {
+Packed aligned(Packed packed) {
   if (packed.data.defined() && reinterpret_cast<uintptr_t>(packed.data.const_data_ptr()) % 16 != 0)
     packed.data = packed.data.clone();
   return packed;
@@ -131,8 +131,8 @@ class Multiplier {
 }  // namespace
 
 void launch_linear(const Linear& linear, const Tensor& result) {
-  const Linear ready{linear.x, with_aligned_codes(linear.packed_x),
-                     with_aligned_codes(linear.weight), linear.columns, linear.bias};
+  const Linear ready{linear.x, aligned(linear.packed_x), aligned(linear.weight), linear.columns,
+                     linear.bias};
   const int64_t features = result.size(1);
   // A huge weight goes in pieces, each of which can be staged, and multiplied by a tile of rows in
   // one submission.

@@ -1,6 +1,7 @@
 // The public ops that include a head's matrix product: autocast, and when the gradients are
 // computed.
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -86,8 +87,16 @@ struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows
                         Results* results) {
     *results = call_forward(problem, {}, {});
     const Inputs& in = problem.loss;
-    context->save_for_backward({input, head, problem.bias, in.target, in.weight,
-                                problem.teacher.input, problem.teacher.head});
+    variable_list saved{input,
+                        head,
+                        problem.bias,
+                        in.target,
+                        in.weight,
+                        problem.teacher.input,
+                        problem.teacher.head};
+    saved.insert(saved.end(), problem.packed_head.begin(), problem.packed_head.end());
+    context->save_for_backward(saved);
+    context->saved_data["head_format"] = problem.head_format;
     context->saved_data["options"] = in.options.saved();
     context->saved_data["criterion"] = static_cast<int64_t>(problem.criterion);
     context->saved_data["beta"] = problem.teacher.beta;
@@ -110,7 +119,9 @@ struct LinearCrossEntropyRows : torch::autograd::Function<LinearCrossEntropyRows
                            .stats = criterion == Criterion::LogProbs},
                           context->saved_data["chunk_rows"].toOptional<int64_t>(),
                           criterion,
-                          {saved[5], saved[6], context->saved_data["beta"].toDouble()}};
+                          {saved[5], saved[6], context->saved_data["beta"].toDouble()},
+                          {saved.begin() + 7, saved.end()},
+                          context->saved_data["head_format"].toStringRef()};
     const Results results = [&] {
       const at::NoGradGuard no_grad;
       return call_forward(problem, wanted_of(context), upstream);
@@ -132,8 +143,14 @@ Tensor autocast(const char* op, const char* name, const Tensor& tensor) {
 std::vector<Tensor> solve(Problem problem) {
   const char* op = problem.op();
   problem.input = autocast(op, "input", problem.input);
-  problem.head = autocast(op, "linear_weight", problem.head);
-  problem.bias = autocast(op, "linear_bias", problem.bias);
+  if (problem.packed_head.empty()) {
+    problem.head = autocast(op, "linear_weight", problem.head);
+    problem.bias = autocast(op, "linear_bias", problem.bias);
+  } else {
+    // As in a quantized layer, the input alone decides the dtype.
+    problem.head = at::empty({}, problem.input.options()).expand_symint(problem.head.sym_sizes());
+    if (problem.bias.defined()) problem.bias = problem.bias.to(problem.input.dtype());
+  }
   problem.loss = cross_entropy::without_gradients(problem.loss);
   check_problem(problem);
   const Wanted wanted{needs_grad(op, problem.input), needs_grad(op, problem.head),
@@ -210,15 +227,17 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   m.def(
       schema("_linear_cross_entropy_stats(Tensor input, Tensor linear_weight, Tensor? linear_bias, "
              "int? chunk_rows, Tensor target, Tensor? weight=None, *, ",
-             cross_entropy::kOptionsSchema, cross_entropy::kPrivateSchema,
+             cross_entropy::kOptionsSchema, cross_entropy::kPrivateSchema, kPackedHeadSchema,
              ") -> (Tensor, Tensor, Tensor)"),
       kernel_of<&loss_op>());
-  m.def(
-      "linear_log_probs(Tensor input, Tensor linear_weight, Tensor target, *, Tensor? "
-      "linear_bias=None, int ignore_index=-100, float? softcap=None, float logit_scale=1., int? "
-      "chunk_rows=None) -> (Tensor log_probs, Tensor entropy, Tensor prediction, Tensor "
-      "mean_logits, Tensor log_sum_sq_probs)",
-      kernel_of<&log_probs_op>());
+  const std::string scored =
+      "(Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, int "
+      "ignore_index=-100, float? softcap=None, float logit_scale=1., int? chunk_rows=None";
+  const std::string scores =
+      ") -> (Tensor log_probs, Tensor entropy, Tensor prediction, Tensor mean_logits, Tensor "
+      "log_sum_sq_probs)";
+  m.def(schema("linear_log_probs", scored, scores), kernel_of<&log_probs_op>());
+  m.def(schema("_packed_log_probs", scored, kPackedHeadSchema, scores), kernel_of<&log_probs_op>());
   m.def(
       "linear_distillation_loss(Tensor input, Tensor linear_weight, Tensor teacher_input, Tensor "
       "teacher_weight, *, float beta=0., float temperature=1., Tensor? mask=None, str "

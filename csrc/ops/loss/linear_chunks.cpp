@@ -116,7 +116,8 @@ struct Rows {
 // Some classes of the head: all, unless it is too large for one allocation.
 struct HeadPiece {
   runtime::Chunk classes;
-  Tensor weight;
+  product::RightOperand weight;
+  product::RightOperand transposed;
   Tensor bias;
   std::optional<product::ProductSum> gradient;
 
@@ -128,20 +129,28 @@ struct HeadPiece {
 // A head with its input, and the memory for a chunk of its logits.
 struct Projection {
   Projection(const Tensor& rows, const Tensor& head, const Tensor& bias, int64_t count,
-             int64_t step)
+             int64_t step, const std::optional<product::Packed>& packed = std::nullopt)
       : input(readable(rows).reshape({count, head.size(1)})),
         logits(product::workspace(step, head.size(0), head.options())) {
     for (const runtime::Chunk classes :
-         product::pieces(head.device(), head.size(0), head.size(1))) {
-      pieces.push_back({classes, product::ready(part(head, classes)),
-                        bias.defined() ? readable(part(bias, classes)).unsqueeze(0) : bias});
+         product::pieces(head.device(), head.size(0), head.size(1), INT64_MAX,
+                         packed ? packed->packing.band : 1)) {
+      const Tensor own_bias = bias.defined() ? readable(part(bias, classes)).unsqueeze(0) : bias;
+      if (packed) {
+        const product::Packed own = packed->part(classes);
+        pieces.push_back({classes, product::PackedOperand{own, false},
+                          product::PackedOperand{own, true}, own_bias});
+      } else {
+        const Tensor own = product::ready(part(head, classes));
+        pieces.push_back({classes, own, own.t(), own_bias});
+      }
     }
   }
 
   Tensor logits_of(const Tensor& x) const {
     Tensor result = logits.narrow(0, 0, x.size(0));
     for (const HeadPiece& piece : pieces)
-      product::multiply(piece.columns_of(result), x, piece.weight.t(), piece.bias);
+      product::multiply(piece.columns_of(result), x, piece.transposed, piece.bias);
     return result;
   }
 
@@ -159,7 +168,8 @@ class ChunkRunner {
         wanted_(wanted),
         active_(active),
         step_(rows_per_chunk(problem, active.count())),
-        head_(problem.input, problem.head, problem.bias, loss.target.numel(), step_) {
+        head_(problem.input, problem.head, problem.bias, loss.target.numel(), step_,
+              packed_head_of(problem)) {
     if (upstream.defined()) upstream_ = by_row(upstream, problem.criterion);
     const int64_t chunks = ceil_div(active.count(), step_);
     for (HeadPiece& piece : head_.pieces) {

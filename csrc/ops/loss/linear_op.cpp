@@ -44,6 +44,8 @@ std::vector<Tensor> forward(const Arguments& arguments) {
   const Tensor upstream = arguments.get("upstream", Tensor());
   const auto wanted = arguments["wanted"].to<Wanted>();
   check_problem(problem);
+  TORCH_CHECK(!wanted[1] || problem.packed_head.empty(), problem.op(),
+              ": a packed head gets no gradient");
   const Checker check(problem.op(), "input", input);
   const cross_entropy::Outputs outputs = empty_outputs(problem);
   if (upstream.defined()) {
@@ -82,7 +84,18 @@ Problem problem_from(const Arguments& given) {
           given["chunk_rows"].toOptional<int64_t>(),
           static_cast<Criterion>(given.get<int64_t>("criterion", 0)),
           {given.get("teacher_input", Tensor()), given.get("teacher_weight", Tensor()),
-           given.get("beta", 0.0)}};
+           given.get("beta", 0.0)},
+          given.get("packed_head", std::vector<Tensor>()),
+          given.get("head_format", std::string())};
+}
+
+std::optional<product::Packed> packed_head_of(const Problem& problem) {
+  if (problem.packed_head.empty()) return std::nullopt;
+  const Checker check(problem.op(), "input", problem.input);
+  auto head = product::Format::named(problem.head_format)
+                  .describe(check, problem.packed_head, problem.head.sym_size(1));
+  check.shape("linear_weight", problem.head, {head.terms[0].sym_size(0), head.columns});
+  return head;
 }
 
 void check_problem(const Problem& problem) {
@@ -96,6 +109,7 @@ void check_problem(const Problem& problem) {
               input.sym_sizes(), " and ", problem.head.sym_sizes());
   const c10::SymInt classes = problem.head.sym_size(0);
   check.shape("linear_weight", problem.head, {classes, input.sym_size(-1)});
+  packed_head_of(problem);
   if (problem.bias.defined()) {
     check.dtype("linear_bias", problem.bias, input.scalar_type());
     check.shape("linear_bias", problem.bias, {classes});
@@ -111,16 +125,20 @@ Results call_forward(const Problem& problem, Wanted wanted, const Tensor& upstre
   static const auto op = find_op("gpuops::_linear_cross_entropy_forward");
   const std::vector<Tensor> out =
       cross_entropy::arguments_of(problem.loss)
-          .pass_to(op, {{"input", problem.input},
-                        {"linear_weight", problem.head},
-                        {"linear_bias", or_none(problem.bias)},
-                        {"chunk_rows", problem.chunk_rows},
-                        {"wanted", wanted},
-                        {"upstream", or_none(upstream)},
-                        {"criterion", static_cast<int64_t>(problem.criterion)},
-                        {"teacher_input", or_none(problem.teacher.input)},
-                        {"teacher_weight", or_none(problem.teacher.head)},
-                        {"beta", problem.teacher.beta}});
+          .pass_to(
+              op, {{"input", problem.input},
+                   {"linear_weight", problem.head},
+                   {"linear_bias", or_none(problem.bias)},
+                   {"chunk_rows", problem.chunk_rows},
+                   {"wanted", wanted},
+                   {"upstream", or_none(upstream)},
+                   {"criterion", static_cast<int64_t>(problem.criterion)},
+                   {"teacher_input", or_none(problem.teacher.input)},
+                   {"teacher_weight", or_none(problem.teacher.head)},
+                   {"beta", problem.teacher.beta},
+                   {"packed_head",
+                    problem.packed_head.empty() ? c10::IValue() : c10::IValue(problem.packed_head)},
+                   {"head_format", problem.head_format}});
   return {out[0], out[1], out[2], {out[3], out[4], out[5]}, out[6]};
 }
 
@@ -129,9 +147,8 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
       "_linear_cross_entropy_forward(Tensor input, Tensor linear_weight, Tensor? linear_bias, "
       "int? chunk_rows, bool[3] wanted, Tensor? upstream, Tensor target, Tensor? weight=None, *, ",
       cross_entropy::kOptionsSchema, cross_entropy::kPrivateSchema,
-      ", int criterion=0, Tensor? teacher_input=None, Tensor? teacher_weight=None, float beta=0.) "
-      "-> "
-      "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"));
+      ", int criterion=0, Tensor? teacher_input=None, Tensor? teacher_weight=None, float beta=0.",
+      kPackedHeadSchema, ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"));
   implement<&forward<false>, &forward<true>>(m, "_linear_cross_entropy_forward");
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/loss/op.h"
+#include "ops/product/packed.h"
 
 namespace gpuops::ops::linear_cross_entropy {
 
@@ -29,6 +30,9 @@ struct Problem {
   std::optional<int64_t> chunk_rows;
   Criterion criterion;
   Teacher teacher;  // for distillation
+  // The fields of a packed head, for which `head` gives only the shape.
+  std::vector<Tensor> packed_head;
+  std::string head_format;
 
   const char* op() const {
     constexpr std::array kNames{"linear_cross_entropy", "linear_log_probs",
@@ -55,8 +59,11 @@ inline bool defers_scale(const Problem& problem, const Tensor& upstream) {
 
 // linear_op.cpp: checks, and the private op that tracing sees.
 
+inline const std::string kPackedHeadSchema = ", Tensor[]? packed_head=None, str head_format=\"\"";
+
 Problem problem_from(const Arguments& arguments);
 void check_problem(const Problem& problem);
+std::optional<product::Packed> packed_head_of(const Problem& problem);
 // `upstream` is each row's gradient for reduction="none", or undefined.
 Results call_forward(const Problem& problem, Wanted wanted, const Tensor& upstream);
 

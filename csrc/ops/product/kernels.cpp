@@ -110,8 +110,10 @@ Bound bind_operand(runtime::Launch& launch, Matrices operand, bool packed) {
 
 Address bind_grouping(runtime::Launch& launch, const Product& product) {
   const char* fault = product.grouping == shader::INDEXED ? kIndexFault : kOffsetFault;
-  return launch.constants(shader::Grouping{launch.dense(product.offsets), launch.fault_slot(fault),
-                                           u32(product.b.sizes[kBatch])});
+  const int64_t choices = product.b.sizes[kBatch];
+  return launch.constants(
+      shader::Grouping{launch.dense(product.offsets), launch.fault_slot(fault), u32(choices),
+                       u32(product.packed ? product.packed->weight.rows() / choices : 0)});
 }
 
 Shape shape_of(const Product& product) {
@@ -169,8 +171,8 @@ class Recorder {
       std::ranges::copy(weight.terms, whole_.b_terms);
       whole_.b_line = weight.columns;
     }
-    // In a batched or grouped product, the layout would change with the lengths.
-    if (!product.batched && !grouped && !empty && (packed || !shape_.has_few_rows()))
+    // In a batched or grouped product of floats, the layout would change with the lengths.
+    if (!empty && (packed || (!product.batched && !grouped && !shape_.has_few_rows())))
       specialize_for_layout(on_device);
   }
 

@@ -31,9 +31,16 @@ Packed Packed::part(Chunk rows) const {
           columns};
 }
 
-Packed Packed::with_aligned_codes() const {
-  const bool is_aligned = reinterpret_cast<uintptr_t>(codes.const_data_ptr()) % 16 == 0;
-  return {packing, is_aligned ? codes : codes.clone(), terms, columns};
+Packed Packed::aligned() const {
+  const auto at_multiple = [](const Tensor& field, uintptr_t bytes) {
+    return reinterpret_cast<uintptr_t>(field.const_data_ptr()) % bytes == 0 ? field : field.clone();
+  };
+  // Terms that are stored as bytes are read in words.
+  const bool are_bytes = terms[0].element_size() == 1;
+  return {packing,
+          at_multiple(codes, 16),
+          {are_bytes ? at_multiple(terms[0], 4) : terms[0], terms[1]},
+          columns};
 }
 
 Weight Packed::bind(runtime::Launch& launch, runtime::Access access) const {
@@ -50,7 +57,7 @@ Weight Packed::bind(runtime::Launch& launch, runtime::Access access) const {
 
 void launch_dequantize(const Packed& given, const Tensor& result) {
   if (result.numel() == 0) return;
-  const Packed weight = given.with_aligned_codes();
+  const Packed weight = given.aligned();
   const runtime::View floats = runtime::write(result);
   const int64_t items = 16 / floats.item_size;
   const int64_t vectors = ceil_div(result.size(1), items);

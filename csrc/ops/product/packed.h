@@ -19,7 +19,7 @@ struct Packed {
   // They start at a band.
   Packed part(runtime::Chunk rows) const;
   // Readies it for `bind`.
-  Packed with_aligned_codes() const;
+  Packed aligned() const;
   Weight bind(runtime::Launch& launch, runtime::Access access = runtime::Access::Read) const;
 };
 

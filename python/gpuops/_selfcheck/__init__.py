@@ -13,6 +13,7 @@ from gpuops._selfcheck import (  # noqa: F401  # each adds its rows
     mixers,
     optim,
     packed,
+    planes,
 )
 from gpuops._selfcheck.case import OPS
 

@@ -21,6 +21,7 @@ from gpuops.hf._quantization.layer_choice import linear_layers, listed
 from gpuops.hf._quantization.obstacles import obstacle_to_quantizing
 from gpuops.hf._subclass import changes_of
 from gpuops.nn._quantized.layer import QuantizedLinear
+from gpuops.nn._quantized.matrix import PackedMatrix
 
 LAYERS: dict[str, set[Any]] = {
     "Fused norms": {layers.plain_norm, layers.offset_norm, layers.gated_norm},
@@ -96,7 +97,7 @@ def weight_bytes(model: Any) -> str:
     for parameter in model.parameters():
         sizes[str(parameter.dtype).removeprefix("torch.")] += parameter.nbytes
     for layer in model.modules():
-        if isinstance(layer, QuantizedLinear):
+        if isinstance(layer, PackedMatrix):
             sizes[layer._format_name] += sum(field.nbytes for field in layer._packed())
     return ", ".join(f"{size:,} bytes in {name}" for name, size in sizes.most_common())
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from gpuops._native import ops
+from gpuops.ops.packed_head import head_arguments
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -87,7 +88,7 @@ def call_loss(
     arguments = {**own, **dict(zip(SHARED, shared, strict=True)), "normalizer": normalizer}
     if process_group is not None:
         arguments |= group_arguments(process_group)
-    elif not return_stats:
+    elif not return_stats and "packed_head" not in own:
         return forms[0].default(**arguments)
     loss, lse, prediction = forms[1].default(stats=return_stats, **arguments)
     return (loss, CrossEntropyStats(lse, prediction)) if return_stats else loss
@@ -271,6 +272,7 @@ def linear_cross_entropy(
 
     Only `chunk_rows` rows of the logits exist at a time. With a `process_group`, each rank holds
     its classes' rows of `linear_weight`, and gets the whole gradient of `input`.
+    `linear_weight` may be the `weight` of a quantized layer, which stays packed.
     A DTensor, such as a head that FSDP2 has sharded, is gathered; its gradient is the ranks' mean.
     """
     if is_distributed(linear_weight):
@@ -285,10 +287,6 @@ def linear_cross_entropy(
         linear_bias = None if linear_bias is None else gathered(linear_bias, input.dtype)
     forms = ops.linear_cross_entropy, ops._linear_cross_entropy_stats
     shared = ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale
-    own: dict[str, Any] = {
-        "input": input,
-        "linear_weight": linear_weight,
-        "linear_bias": linear_bias,
-    }
+    own = {**head_arguments(input, linear_weight), "linear_bias": linear_bias}
     rest = {"target": target, "weight": weight, "chunk_rows": chunk_rows}
     return call_loss(forms, {**own, **rest}, shared, normalizer, return_stats, process_group)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpuops._native import ops
 from gpuops.ops.loss import gathered
+from gpuops.ops.packed_head import head_arguments
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,11 @@ def linear_log_probs(
     Only `chunk_rows` rows of the logits exist at a time, and backward computes them again. The
     other arguments are those of `linear_cross_entropy`.
     """
-    scores = ops.linear_log_probs.default(
-        gathered(input, input.dtype),
-        gathered(linear_weight, input.dtype),
-        gathered(target, target.dtype),
+    head = head_arguments(gathered(input, input.dtype), gathered(linear_weight, input.dtype))
+    op = ops._packed_log_probs if "packed_head" in head else ops.linear_log_probs
+    scores = op.default(
+        **head,
+        target=gathered(target, target.dtype),
         linear_bias=gathered(linear_bias, input.dtype),
         ignore_index=ignore_index,
         softcap=softcap,

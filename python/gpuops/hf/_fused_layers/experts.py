@@ -10,9 +10,10 @@ from transformers.integrations import moe
 
 from gpuops._native import ops
 from gpuops.hf._fused_layers.layers import on_device
+from gpuops.hf._fused_layers.packed_experts import PackedExperts, grouped_forward, indexed_forward
 from gpuops.hf._stand_in import StandIn
 from gpuops.hf._stock_code import is_as_shipped
-from gpuops.hf._subclass import Members
+from gpuops.hf._subclass import Members, stock_class
 
 MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 # These compute the same, and transformers chooses among them for speed.
@@ -50,6 +51,16 @@ class Choosable:
 
 def indexed_experts(stock: Any) -> dict[str, Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if packed := {name: each for name in MATRICES if (each := PackedExperts.of(self, name))}:
+            given = (
+                inspect.signature(stock.forward).bind(self, *args, **kwargs).args[1:]
+                if kwargs
+                else args
+            )
+            is_indexed = given[1].numel() <= self.num_experts and len(packed) == 2
+            return (indexed_forward if is_indexed else grouped_forward)(
+                StandIn(self, **packed), *given
+            )
         is_usual = len(args) == 3 and not kwargs and self.config._experts_implementation in ALIKE
         if not is_usual or torch.is_grad_enabled() or not on_device(args[0]):
             return stock.forward(self, *args, **kwargs)
@@ -70,10 +81,16 @@ def is_unusual(weights: Tensor) -> bool:
     return type(weights) not in (Tensor, torch.nn.Parameter) or not on_device(weights)
 
 
+def has_interface(module: Any) -> bool:
+    """Whether its forward takes its work from transformers' `ExpertsInterface`."""
+    forward = stock_class(module).forward
+    if getattr(forward, "__globals__", None) is not vars(moe):
+        return False
+    return (
+        inspect.getclosurevars(forward).nonlocals.get("experts_interface")
+        is moe.ALL_EXPERTS_FUNCTIONS
+    )
+
+
 def recognize_experts(module: Any) -> Members | None:
-    """Those whose forward takes its work from transformers' `ExpertsInterface`."""
-    forward = type(module).forward
-    if forward.__globals__ is not vars(moe):
-        return None
-    interface = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
-    return indexed_experts if interface is moe.ALL_EXPERTS_FUNCTIONS else None
+    return indexed_experts if has_interface(module) else None

@@ -73,7 +73,7 @@ class DeferredLogits:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([*self.hidden.shape[:-1], self.head.weight.size(0)])
+        return torch.Size([*self.hidden.shape[:-1], self.head.out_features])
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

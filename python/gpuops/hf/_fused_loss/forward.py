@@ -14,6 +14,7 @@ from gpuops._patches import wrap
 from gpuops.hf._architectures import decoder_of
 from gpuops.hf._fused_loss.deferred import DeferredLogits, deferring, real
 from gpuops.hf._fused_loss.obstacles import head_name, obstacle_in_head, obstacle_in_loss_function
+from gpuops.nn._quantized.layer import QuantizedLinear
 
 
 class Evaluation(threading.local):
@@ -76,8 +77,9 @@ class WithFusedLoss:
         if isinstance(logits, DeferredLogits) and (fused := with_steps_of(logits, options)):
             hidden, head = logits.hidden, logits.head
             fused = moved(fused, hidden.device)
+            weight: Any = head._as_head() if isinstance(head, QuantizedLinear) else head.weight
             return gpuops.linear_cross_entropy(
-                hidden, head.weight, aligned(target, hidden), linear_bias=head.bias, **fused
+                hidden, weight, aligned(target, hidden), linear_bias=head.bias, **fused
             )
         logits = real(logits)
         options = without_chunking(moved(options, logits.device))
@@ -133,7 +135,7 @@ def head_to_defer(model: Any) -> str | None:
         return name
     warnings.warn(
         f"patch_loss: {name} {reason}, so it is run and its logits are held in full; "
-        "only a plain torch.nn.Linear can be fused with the loss",
+        "only a plain torch.nn.Linear, or a packed one but for int8, can be fused with the loss",
         stacklevel=2,
     )
     return None

@@ -11,6 +11,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from gpuops.hf._architectures import forward_owner
 from gpuops.hf._stock_code import is_as_shipped
 from gpuops.hf._subclass import has_hooks, home_of
+from gpuops.nn._quantized.layer import QuantizedLinear
 
 OWN_CALL = "in a forward of your own, call gpuops.linear_cross_entropy"
 
@@ -104,10 +105,11 @@ def takes_a_stand_in(module: Any) -> bool:
 
 def obstacle_in_head(head: Any) -> str | None:
     """How the head does more than F.linear. Asked on each call: adapters can come later."""
-    if type(head).forward is not torch.nn.Linear.forward:
+    is_packed = type(head).forward is QuantizedLinear.forward  # int8's also rounds its input
+    if type(head).forward is not torch.nn.Linear.forward and not is_packed:
         return f"is a {type(head).__module__}.{type(head).__name__}"
     if "forward" in vars(head) or not is_as_shipped(torch.nn.Linear):
         return "has a wrapped forward"
-    if type(head.weight) not in (torch.nn.Parameter, Tensor):
+    if not is_packed and type(head.weight) not in (torch.nn.Parameter, Tensor):
         return f"has a {type(head.weight).__name__} for a weight"
     return "has hooks" if has_hooks(head) else None

@@ -37,16 +37,19 @@ def fused_scores(
     vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
     """Has the parameters and the results of TRL's function."""
-    head = weight._source() if isinstance(weight, GuardedCodes) else None
     # Dividing capped logits by the temperature is dividing both the scale and the cap by it.
     softcap = None if final_logit_softcapping is None else final_logit_softcapping / temperature
+    head: Any = weight._source() if isinstance(weight, GuardedCodes) else None
+    is_cut = vocab_size is not None and vocab_size < (
+        len(weight) if head is None else head.out_features
+    )
 
     def score(hidden: Tensor, bias: Tensor | None) -> tuple[Tensor | None, ...]:
-        matrix = weight if head is None else head.dequantize(hidden.dtype)  # type: ignore[operator]
-        if vocab_size is not None:
-            matrix, bias = matrix[:vocab_size], None if bias is None else bias[:vocab_size]
+        matrix = as_matrix(weight, hidden)[:vocab_size] if is_cut else weight
+        bias = None if bias is None else bias[:vocab_size]
         if not torch.is_autocast_enabled(hidden.device.type):
-            matrix, bias = matrix.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+            matrix = matrix if isinstance(matrix, GuardedCodes) else matrix.to(hidden.dtype)
+            bias = None if bias is None else bias.to(hidden.dtype)
         scores = gpuops.linear_log_probs(
             hidden,
             matrix,
@@ -60,11 +63,8 @@ def fused_scores(
         return scores.log_probs, *wanted, None
 
     # So that a quantized head's float copy is not kept for backward.
-    return (
-        score(hidden, bias)
-        if head is None
-        else checkpoint(score, hidden, bias, use_reentrant=False)
-    )
+    has_copy = head is not None and is_cut
+    return checkpoint(score, hidden, bias, use_reentrant=False) if has_copy else score(hidden, bias)
 
 
 @replace(f"{MODULE}:{FUNCTION}", optional=True)

@@ -12,6 +12,8 @@ from gpuops.nn._quantized.layer import QuantizedLinear
 
 # A release that lacks 4-bit layers does not know the second, and so refuses the checkpoint.
 METHODS = {8: "gpuops_int8", 4: "gpuops_int4"}
+# Of a model that `load` has read in another library's format. No checkpoint has it.
+FOREIGN = "gpuops_packed"
 
 
 @register_quantization_config(METHODS[8])
@@ -25,6 +27,7 @@ class QuantizationConfig(QuantizationConfigMixin):
     # Only a checkpoint's config has these: the int8 layers, and each 4-bit layer's group size.
     layers: list[str]
     int4_layers: dict[str, int]
+    experts: dict[str, int]  # each parameter's group size, or 0 for int8
 
     def __init__(
         self,
@@ -52,7 +55,11 @@ class QuantizationConfig(QuantizationConfigMixin):
         """transformers calls this with a checkpoint's `quantization_config`, or `to_dict()`'s."""
         settings = dict(config_dict)
         settings.setdefault("bits", 4 if settings.pop("quant_method", "") == METHODS[4] else 8)
-        stored = {key: settings.pop(key) for key in ("layers", "int4_layers") if key in settings}
+        stored = {
+            key: settings.pop(key)
+            for key in ("layers", "int4_layers", "experts")
+            if key in settings
+        }
         config = cls(**settings)
         vars(config).update(stored)
         return (config, kwargs) if return_unused_kwargs else config
@@ -65,12 +72,13 @@ def listed_layer(config: QuantizationConfig, name: str, *arguments: Any) -> Quan
     return Int8Linear(*arguments) if name in config.layers else None
 
 
-def listing(layers: dict[str, QuantizedLinear]) -> dict[str, Any]:
+def listing(layers: dict[str, QuantizedLinear], experts: dict[str, int]) -> dict[str, Any]:
     """The `quantization_config` of a checkpoint that has these layers."""
     int4 = {name: each.group_size for name, each in layers.items() if isinstance(each, Int4Linear)}
     int8 = [name for name in layers if name not in int4]
-    settings = {"quant_method": METHODS[4 if int4 else 8], "layers": int8}
-    return settings | {"int4_layers": int4} if int4 else settings
+    settings = {"quant_method": METHODS[4 if int4 or any(experts.values()) else 8], "layers": int8}
+    rarer = {"int4_layers": int4, "experts": experts}
+    return settings | {name: each for name, each in rarer.items() if each}
 
 
 def method_of(model: Any) -> str | None:

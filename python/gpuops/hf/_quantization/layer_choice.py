@@ -9,7 +9,9 @@ import torch
 from torch.nn import Module
 from transformers.pytorch_utils import Conv1D
 
+from gpuops.hf._fused_layers.experts import has_interface
 from gpuops.hf._quantization.config import QuantizationConfig
+from gpuops.hf._quantization.experts import experts_in, float_experts
 from gpuops.hf._quantization.obstacles import obstacle_to_quantizing
 from gpuops.hf._quantization.task_heads import task_heads
 from gpuops.nn import Int4Linear, Int8Linear
@@ -22,7 +24,7 @@ FromFloat = Callable[[torch.nn.Linear], QuantizedLinear]
 NEEDS_NO_ROTATION = {"gpt2": "attn", "llama": "self_attn"}
 # Weights that users expect to stay float, or can choose with `skip`.
 KNOWN_LAYERS = (torch.nn.Linear, Conv1D, torch.nn.Embedding, torch.nn.modules.conv._ConvNd)
-# The share of a model in other matrices, such as fused experts, that is worth a warning.
+# The share of a model in other matrices, such as unusual experts, that is worth a warning.
 NOTABLE_SHARE = 0.05
 
 
@@ -33,7 +35,7 @@ def choose_layers(model: Any, config: QuantizationConfig) -> dict[str, FromFloat
     if skip is None:
         skipped = task_heads(model) & set(layers.values())
     else:
-        skipped = matching(model, layers, "skip", skip)
+        skipped = matching(model, layers | experts_in(model), "skip", skip)
     skipped |= kept_in_float32(model, layers)
     chosen = {
         name: layer
@@ -60,13 +62,22 @@ def choose_layers(model: Any, config: QuantizationConfig) -> dict[str, FromFloat
                 f"quantize: rotate expects layers whose in_features is a multiple of 4, "
                 f"got {name} with {in_features(layer)}"
             )
-    warn_of_float_matrices(model, set(chosen.values()))
+    experts = {model.get_submodule(key.rpartition(".")[0]) for key in choose_experts(model, config)}
+    warn_of_float_matrices(model, set(chosen.values()), experts)
     return {
         name: partial(Int8Linear.from_float, rotate=layer in rotated)
         if layer in in_8_bits
         else partial(Int4Linear.from_float, group_size=config.group_size)
         for name, layer in chosen.items()
     }
+
+
+def choose_experts(model: Any, config: QuantizationConfig) -> dict[str, int]:
+    """The group size of each 3-D parameter that is to be packed, or 0 for int8."""
+    modules = experts_in(model)
+    skipped = {each for wanted in config.skip or () for each in named_by(model, modules, wanted)}
+    size = config.group_size if config.bits == 4 else 0
+    return {key: size for key, module in float_experts(model).items() if module not in skipped}
 
 
 def kept_in_float32(model: Any, layers: dict[str, Module]) -> set[Module]:
@@ -121,12 +132,15 @@ def listed(obstacles: dict[str, str]) -> str:
     )
 
 
-def warn_of_float_matrices(model: Any, chosen: set[Module]) -> None:
+def warn_of_float_matrices(model: Any, chosen: set[Module], experts: set[Module]) -> None:
     out_of_reach = {
         parameter: f"{name}.{field}".lstrip(".")
         for name, module in model.named_modules()
         for field, parameter in module.named_parameters(recurse=False)
-        if not isinstance(module, KNOWN_LAYERS) and parameter.dim() > 1 and len(parameter) > 1
+        if not isinstance(module, KNOWN_LAYERS)
+        and not has_interface(module)
+        and parameter.dim() > 1
+        and len(parameter) > 1
     }
     total = model.num_parameters()
     if sum(parameter.numel() for parameter in out_of_reach) <= NOTABLE_SHARE * total:
@@ -135,13 +149,13 @@ def warn_of_float_matrices(model: Any, chosen: set[Module]) -> None:
         parameter
         for module in model.modules()
         for field, parameter in module.named_parameters(recurse=False)
-        if module not in chosen or field != "weight"
+        if module not in experts and (module not in chosen or field != "weight")
     }
     share = sum(parameter.numel() for parameter in staying) / total
     warnings.warn(
         f"quantize: {share:.0%} of this {type(model).__name__}'s parameters stay float. Only "
-        "Linear and Conv1D layers are quantized, not experts or other matrices that are stored as "
-        f"bare parameters, such as {out_of_reach[max(out_of_reach, key=torch.numel)]}",
+        "Linear and Conv1D layers and experts with transformers' usual interface are quantized, "
+        f"not other bare parameters, such as {out_of_reach[max(out_of_reach, key=torch.numel)]}",
         stacklevel=4,
     )
 

@@ -10,8 +10,15 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from gpuops._patches import wrap
-from gpuops.hf._quantization.swap_layers import dequantized, record_in_config, restore_conv1d
+from gpuops.hf._quantization.swap_layers import (
+    dequantize_layers,
+    dequantized,
+    has_foreign_formats,
+    record_in_config,
+    restore_conv1d,
+)
 from gpuops.nn._quantized.layer import QuantizedLinear
+from gpuops.nn._quantized.matrix import PackedMatrix
 
 # Where an adapter keeps its quantized layer while it is merged. That is no submodule of it.
 SET_ASIDE = "_gpuops_quantized_layer"
@@ -42,7 +49,7 @@ def with_float_bases(stock: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def is_or_was_quantized(module: Any) -> bool:
-    return isinstance(module, QuantizedLinear) or "_was_conv1d" in vars(module)
+    return isinstance(module, PackedMatrix) or "_was_conv1d" in vars(module)
 
 
 @wrap("peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge")
@@ -50,6 +57,8 @@ def unload(stock: Any, tuner: Any, merge: bool = True, *args: Any, **kwargs: Any
     if not any(map(is_or_was_quantized, tuner.model.modules())):
         return stock(tuner, merge, *args, **kwargs)
     model = (partial(with_float_bases, stock) if merge else stock)(tuner, merge, *args, **kwargs)
+    if merge and has_foreign_formats(model):  # no checkpoint could hold the two kinds together
+        dequantize_layers(model, model.dtype)
     restore_conv1d(model)
     if isinstance(model, PreTrainedModel):
         record_in_config(model)

@@ -10,9 +10,10 @@ from typing import Any
 
 from gpuops._patches import add, wrap
 from gpuops.hf._quantization.checkpoints import Quantizer
-from gpuops.hf._quantization.config import METHODS, QuantizationConfig, method_of
+from gpuops.hf._quantization.config import FOREIGN, METHODS, QuantizationConfig, method_of
 from gpuops.hf._subclass import modules_in
 from gpuops.nn._quantized.layer import QuantizedLinear
+from gpuops.nn._quantized.matrix import PackedMatrix
 
 
 @wrap("transformers:PreTrainedModel.num_parameters")
@@ -23,7 +24,7 @@ def num_parameters(
     if only_trainable:
         return count
     for layer in self.modules():
-        if isinstance(layer, QuantizedLinear):
+        if isinstance(layer, PackedMatrix):
             tied = getattr(layer, "_tied_in_float", ())
             count += 0 if "weight" in tied else layer.out_features * layer.in_features
             count -= layer.out_features if "bias" in tied else 0
@@ -56,18 +57,29 @@ def resize_token_embeddings(
 
 @wrap("transformers.trainer:validate_quantization_for_training")
 def refuse_to_train_without_adapters(stock: Any, model: Any) -> None:
-    is_bare = method_of(model) in METHODS.values() and not hasattr(model, "peft_config")
+    is_bare = method_of(model) in (*METHODS.values(), FOREIGN) and not hasattr(model, "peft_config")
     stock(SimpleNamespace(is_quantized=True) if is_bare else model)
 
 
 def has_quantized_layers(model: Any) -> bool:
-    return model is not None and any(isinstance(m, QuantizedLinear) for m in modules_in(model))
+    return model is not None and any(isinstance(m, PackedMatrix) for m in modules_in(model))
+
+
+class ForeignQuantizer(Quantizer):
+    def is_serializable(self) -> bool:
+        raise ValueError(
+            "save_pretrained: this model's weights are packed as hf.load read them, and cannot be "
+            "written. Keep their files and save the adapters alone, or call hf.dequantize(model) "
+            "or merge_and_unload() first"
+        )
 
 
 class QuantizerOfModel:
     def __get__(self, model: Any, _: type | None = None) -> Quantizer:
         if has_quantized_layers(model):
-            return Quantizer(QuantizationConfig())
+            return (ForeignQuantizer if method_of(model) == FOREIGN else Quantizer)(
+                QuantizationConfig()
+            )
         raise AttributeError("hf_quantizer")
 
 

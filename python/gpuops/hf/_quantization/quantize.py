@@ -7,7 +7,7 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from gpuops.hf._quantization.config import METHODS, QuantizationConfig, method_of
-from gpuops.hf._quantization.layer_choice import choose_layers
+from gpuops.hf._quantization.layer_choice import choose_experts, choose_layers
 from gpuops.hf._quantization.swap_layers import dequantize_layers, quantize_layers, record_in_config
 
 Model = TypeVar("Model", bound=Module)
@@ -21,7 +21,7 @@ def quantize(
     skip: Iterable[str] | None = None,
     rotate: Iterable[str] | None = None,
 ) -> Model:
-    """Quantizes the model's `Linear` and `Conv1D` layers, and returns the same model.
+    """Quantizes the model's `Linear` and `Conv1D` layers and its experts, and returns it.
 
     A layer that cannot be quantized stays float, and `explain` says why. If it raises, the model is
     unchanged. A name in `skip` or `rotate`, such as "down_proj" or
@@ -41,7 +41,7 @@ def quantize(
     config = QuantizationConfig(bits=bits, group_size=group_size, skip=skip, rotate=rotate)
     check_model(model)
     quantizer = getattr(model, "hf_quantizer", None) if is_expanded(model) else None
-    quantize_layers(model, choose_layers(model, config))
+    quantize_layers(model, choose_layers(model, config), choose_experts(model, config))
     if quantizer is not None:
         quantizer.remove_quantization_config(model)
         record_in_config(model)

@@ -1,7 +1,7 @@
 """Puts quantized layers into a model or takes them out, and keeps its ties and config true."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -11,9 +11,19 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from gpuops.hf._config import unshare_config
-from gpuops.hf._quantization.config import listing
+from gpuops.hf._quantization.config import FOREIGN, listing
+from gpuops.hf._quantization.embedding import packed_embeddings, restore_embedding
+from gpuops.hf._quantization.experts import (
+    dequantized_experts,
+    install_experts,
+    packed_experts,
+    quantized_experts,
+    restore_experts,
+)
 from gpuops.hf._quantization.layer_choice import FromFloat
+from gpuops.nn._formats.planes import PLANE_FORMATS
 from gpuops.nn._quantized.layer import QuantizedLinear
+from gpuops.nn._quantized.matrix import PackedMatrix
 from gpuops.nn._residency import readable
 
 
@@ -23,16 +33,35 @@ def quantized_layers(model: Module) -> dict[str, QuantizedLinear]:
     return {name: module for name, module in modules if isinstance(module, QuantizedLinear)}
 
 
-def quantize_layers(model: Any, chosen: Mapping[str, FromFloat]) -> None:
-    """Makes all the new layers before it changes the model."""
+def packed_matrices(model: Module) -> dict[str, PackedMatrix]:
+    """The quantized layers, and what experts and embeddings hold."""
+    return {name: each for name, each in model.named_modules() if isinstance(each, PackedMatrix)}
+
+
+def has_foreign_formats(model: Module) -> bool:
+    return any(each._format_name in PLANE_FORMATS for each in packed_matrices(model).values())
+
+
+def quantize_layers(
+    model: Any, chosen: Mapping[str, FromFloat], experts: Mapping[str, int]
+) -> None:
+    """Makes all the new layers before it changes the model. `experts` have their group sizes."""
+    stacks = {
+        key: quantized_experts(
+            model.get_submodule(key.rpartition(".")[0]), model.get_parameter(key), size
+        )
+        for key, size in experts.items()
+    }
     layers = {name: model.get_submodule(name) for name in chosen}
     # Keyed by the module, so that one with several names stays one.
     makers = {layers[name]: from_float for name, from_float in chosen.items()}
     made = {
         layer: make(as_linear(layer, layer.weight, layer.bias)) for layer, make in makers.items()
     }
-    if not made:
+    if not made and not stacks:
         return
+    for key, stack in stacks.items():
+        install_experts(model, key, [stack])
     holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
     for layer, replacement in made.items():
         own = dict(layer.named_parameters(recurse=False))
@@ -57,21 +86,23 @@ def note_origin(layer: QuantizedLinear, float_layer: Module, tied: list[str]) ->
     vars(layer).update(_tied_in_float=tuple(tied), _was_conv1d=isinstance(float_layer, Conv1D))
 
 
-def install_layers(model: Any, layers: Mapping[str, QuantizedLinear]) -> None:
-    """Also unties them: `tie_weights` would put a float weight in place of the codes."""
+def untie(model: Any, layers: Collection[str]) -> None:
+    """`tie_weights` would put a float weight in place of their codes."""
     for prefix, part in model.named_modules():
         if isinstance(part, PreTrainedModel):
             own_ties = part.get_expanded_tied_weights_keys()
             part._tied_weights_keys = ties_outside(layers, prefix, own_ties)
             part.all_tied_weights_keys = ties_outside(layers, prefix, part.all_tied_weights_keys)
+
+
+def install_layers(model: Any, layers: Mapping[str, QuantizedLinear]) -> None:
+    untie(model, layers)
     for name, layer in layers.items():
         vars(layer)["_is_hf_initialized"] = True  # or init_weights would try to fill the codes
         model.set_submodule(name, layer)
 
 
-def ties_outside(
-    layers: Mapping[str, QuantizedLinear], prefix: str, ties: dict[str, str]
-) -> dict[str, str]:
+def ties_outside(layers: Collection[str], prefix: str, ties: dict[str, str]) -> dict[str, str]:
     def is_replaced(key: str) -> bool:
         return f"{prefix}.{key}".lstrip(".").rpartition(".")[0] in layers
 
@@ -89,8 +120,14 @@ def record_in_config(model: Any) -> None:
         without_base_prefix(model, name).replace(".base_layer", ""): layer  # PEFT's
         for name, layer in quantized_layers(model).items()
     }
-    if layers:
-        model.config.quantization_config = listing(layers)
+    experts = {
+        without_base_prefix(model, key): each.parts[0]._setting()
+        for key, each in packed_experts(model).items()
+    }
+    if has_foreign_formats(model):
+        model.config.quantization_config = {"quant_method": FOREIGN}
+    elif layers or experts:
+        model.config.quantization_config = listing(layers, experts)
     else:
         vars(model.config).pop("quantization_config", None)
 
@@ -102,14 +139,24 @@ def without_base_prefix(model: Any, name: str) -> str:
 
 def dequantize_layers(model: Any, dtype: torch.dtype) -> None:
     """Makes all the new layers before it changes the model."""
-    layers = quantized_layers(model)
-    if not layers:
+    layers, embeddings = quantized_layers(model), packed_embeddings(model)
+    if not packed_matrices(model) and not embeddings:
         return
+    stacks = [(each, dequantized_experts(each, dtype)) for each in packed_experts(model).values()]
+    with torch.inference_mode(False):
+        tables = {
+            table: Parameter(table.dequantize(dtype))
+            for table in {each.table for each in embeddings}
+        }
     names = {layer: name for name, layer in layers.items()}
     made = {layer: dequantized(model, name, dtype) for layer, name in names.items()}
     for name, layer in layers.items():
         model.set_submodule(name, made[layer])
-    del layers, names, made
+    for packed, weights in stacks:
+        restore_experts(packed, weights)
+    for embedding in embeddings:
+        restore_embedding(embedding, tables[embedding.table])
+    del layers, names, made, stacks, tables
     restore_conv1d(model)
     record_in_config(model)
 

@@ -16,7 +16,8 @@ from gpuops.nn._int8.rotation import (
     rotated_input,
 )
 from gpuops.nn._int8.watch import assert_rotation, rotation_when_compiled, script_stamp_of
-from gpuops.nn._quantized.layer import QuantizedLinear, is_traced
+from gpuops.nn._quantized.layer import QuantizedLinear
+from gpuops.nn._quantized.matrix import is_traced
 from gpuops.nn._residency import is_resident, readable, resident
 from gpuops.ops.int8 import quantize_pack_int8
 
@@ -100,6 +101,12 @@ class Int8Linear(QuantizedLinear):
         # Rotating can make a value 16 times larger, which float16 may not hold.
         output = self._product(rotated_input(x.float(), hadamard)).half()
         return resident(output) if stays_resident else output
+
+    def _as_packed(self, x: Tensor) -> Tensor:
+        hadamard = self._current_hadamard()
+        # Rotating can make a value 16 times larger, which float16 may not hold.
+        wide = x.float() if x.dtype == torch.float16 else x
+        return x if hadamard is None else rotated_input(wide, hadamard)
 
     def _current_hadamard(self) -> Tensor | None:
         """The matrix that `format` names now, however the tensors were set."""

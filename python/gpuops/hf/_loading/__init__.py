@@ -1,0 +1,1 @@
+"""`load`, and what it reads: GGUF files, and safetensors that other libraries have quantized."""

@@ -1,0 +1,142 @@
+"""Makes a model of a checkpoint's contents.
+
+transformers loads the floats, and ties and checks them. It is given each packed weight as a view of
+one element, and the packed layers then take those places.
+"""
+
+import copy
+import warnings
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+from transformers.utils.logging import tqdm
+
+from gpuops.hf._loading.room import check_room
+from gpuops.hf._loading.weights import CheckpointError, Contents, Weight
+from gpuops.hf._quantization.embedding import pack_embedding
+from gpuops.hf._quantization.experts import by_rows, float_experts, install_experts
+from gpuops.hf._quantization.obstacles import obstacle_to_quantizing
+from gpuops.hf._quantization.swap_layers import install_layers, note_origin, record_in_config, untie
+from gpuops.nn._quantized.foreign import PackedLinear
+from gpuops.nn._quantized.matrix import PackedMatrix
+
+
+def holders_of(model: Any) -> dict[Tensor, dict[str, Any]]:
+    """For each parameter, the modules that share it, by name."""
+    holders: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+    for name, module in model.named_modules():
+        for parameter in module.parameters(recurse=False):
+            holders[parameter][name] = module
+    return holders
+
+
+def takes_packed(model: Any, name: str, module: Any, weight: Weight) -> bool:
+    if isinstance(module, torch.nn.Embedding):
+        return module.max_norm is None and weight.first.input_order is None
+    return isinstance(module, torch.nn.Linear | Conv1D) and not obstacle_to_quantizing(model, name)
+
+
+def in_stored_order(module: Any, tensor: Tensor, is_experts: bool) -> Tensor:
+    """Files give a row to each output. This also goes back."""
+    return (
+        by_rows(module, tensor)
+        if is_experts
+        else tensor.mT
+        if isinstance(module, Conv1D)
+        else tensor
+    )
+
+
+def check_shape(key: str, wanted: Tensor, parts: list[Weight]) -> None:
+    found = [sum(each.rows for each in parts), parts[0].first.columns]
+    if found != (expected := [wanted.shape[:-1].numel(), wanted.size(-1)]):
+        raise CheckpointError(
+            f"expected {key} to be {expected}, but {parts[0].first.name} makes it {found}; the "
+            "checkpoint does not fit its config, so download it again"
+        )
+
+
+def matrix_of(weight: Weight, device: torch.device, is_linear: bool) -> Any:
+    first = weight.first
+    arguments = first.format_name, weight.read_fields(device), first.columns
+    if not is_linear:
+        return PackedMatrix._holding(*arguments)
+    order = first.input_order
+    return PackedLinear.of(*arguments, None if order is None else order.to(device))
+
+
+def expanded(weight: Weight, module: Any, like: Tensor, device: torch.device) -> Tensor:
+    matrix = matrix_of(weight, device, True).dequantize(like.dtype)
+    return in_stored_order(module, matrix, False).reshape(like.shape)
+
+
+def sort_out(blank: Any, contents: Contents, device: torch.device) -> None:
+    """Checks the packed weights' shapes, and moves those that must be float among the floats."""
+    holders, experts, extra_bytes = holders_of(blank), float_experts(blank), {}
+    for key, parts in list(contents.packed.items()):
+        parameter, module = blank.get_parameter(key), blank.get_submodule(key.rpartition(".")[0])
+        check_shape(key, in_stored_order(module, parameter, key in experts), parts)
+        owners = holders[parameter].items()
+        if key not in experts and not all(takes_packed(blank, *each, parts[0]) for each in owners):
+            contents.floats[key] = partial(expanded, parts[0], module, parameter, device)
+            extra_bytes[key] = parameter.nbytes - contents.packed.pop(key)[0].count_bytes()
+    warn_of_expanding(extra_bytes, "the model does not use as plain layers")
+
+
+def warn_of_expanding(extra_bytes: dict[str, int], cause: str) -> None:
+    if extra_bytes:
+        warnings.warn(
+            f"load: {len(extra_bytes)} weights that {cause}, such as {next(iter(extra_bytes))}, "
+            f"are expanded to float. That takes {sum(extra_bytes.values()):,} more bytes",
+            stacklevel=2,
+        )
+
+
+def assemble(blank: Any, contents: Contents, device: torch.device, options: dict[str, Any]) -> Any:
+    """`blank` is the model on the meta device."""
+    sort_out(blank, contents, device)
+    sizes = {key: sum(map(Weight.count_bytes, parts)) for key, parts in contents.packed.items()}
+    check_room(blank, sizes, device)
+    state = {key: read() for key, read in tqdm(contents.floats.items(), desc="Reading floats")}
+    for key in contents.packed:
+        parameter = blank.get_parameter(key)
+        state[key] = torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
+    model = type(blank).from_pretrained(
+        None,
+        config=copy.deepcopy(blank.config),
+        state_dict=state,
+        **options | {"device_map": {"": device}},
+    )
+    del state
+    install_packed(model, contents.packed, device)
+    return model
+
+
+def install_packed(model: Any, packed: dict[str, list[Weight]], device: torch.device) -> None:
+    holders, experts = holders_of(model), float_experts(model)
+    owners = {key: holders.pop(model.get_parameter(key), {}) for key in packed}
+    layers = {}
+    embeddings: list[str] = []
+    for key, parts in tqdm(packed.items(), desc="Reading packed weights"):
+        if key in experts:
+            install_experts(model, key, [matrix_of(each, device, False) for each in parts])
+            continue
+        tables = {k: v for k, v in owners[key].items() if isinstance(v, torch.nn.Embedding)}
+        heads = {name: each for name, each in owners[key].items() if name not in tables}
+        if not owners[key]:  # the checkpoint has both of a tied pair
+            continue
+        matrix = matrix_of(parts[0], device, bool(heads)).eval()
+        for index, (name, old) in enumerate(heads.items()):
+            layers[name] = matrix if index == 0 else copy.deepcopy(matrix)
+            layers[name].bias = old.bias
+            note_origin(layers[name], old, [])
+        for index, table in enumerate(tables.values()):
+            pack_embedding(table, matrix, owns=index == 0 and not heads)
+        embeddings += tables
+    untie(model, embeddings)
+    install_layers(model, layers)
+    record_in_config(model)

@@ -1,0 +1,37 @@
+"""The layers of a model whose weights another library has packed."""
+
+import torch
+from torch import Tensor
+
+from gpuops.nn._quantized.layer import QuantizedLinear
+
+
+class PackedLinear(QuantizedLinear):
+    """Column `i` of its packed weight multiplies feature `input_order[i]`, if it has that order."""
+
+    input_order: Tensor | None
+    # TorchScript reads the annotations of this class alone.
+    _stamp: list[int] | None
+    _stamped_format: Tensor | None
+
+    @classmethod
+    def of(
+        cls, format_name: str, fields: list[Tensor], columns: int, input_order: Tensor | None = None
+    ) -> "PackedLinear":
+        layer = cls._holding(format_name, fields, columns)
+        layer.register_buffer("input_order", input_order)
+        return layer
+
+    def _as_packed(self, x: Tensor) -> Tensor:
+        order = self.input_order
+        # An input of the wrong shape goes to the op, which explains it.
+        if order is None or x.dim() == 0 or x.size(-1) != self.in_features:
+            return x
+        return x.index_select(-1, order)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        matrix = super().dequantize(dtype)
+        return matrix if self.input_order is None else matrix[:, self.input_order.argsort()]
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, format={self._format_name}"
