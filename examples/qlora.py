@@ -1,4 +1,7 @@
-"""Fine-tunes a chat model in 4 bits with TRL and LoRA, then merges, saves, reloads and asks it."""
+"""Fine-tunes a quantized chat model with TRL and LoRA, saves the result, and asks it.
+
+A GGUF file gets an adapter for llama.cpp. Another model is merged, saved and loaded again.
+"""
 
 import argparse
 import json
@@ -10,7 +13,7 @@ import torch
 import trl
 from corpus import read_text
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import gpuops.hf
 
@@ -71,14 +74,9 @@ def ask(model: Any, tokenizer: Any, question: str, tokens: int) -> str:
     return tokenizer.decode(output[0, inputs["input_ids"].size(1) :], skip_special_tokens=True)
 
 
-def train(arguments: argparse.Namespace, tokenizer: Any, examples: list[dict[str, Any]]) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(
-        arguments.model,
-        dtype=arguments.dtype,
-        quantization_config=gpuops.hf.QuantizationConfig(bits=4),
-        device_map="vulkan",
-    )
-    gpuops.hf.optimize(model)
+def train(
+    arguments: argparse.Namespace, model: Any, tokenizer: Any, examples: list[dict[str, Any]]
+) -> Any:
     fields = {field: None for example in examples for field in example}
     settings = trl.SFTConfig(
         str(arguments.output),
@@ -110,24 +108,32 @@ def run(arguments: argparse.Namespace) -> None:
     examples = [as_example({"prompt": question, "completion": ANSWER}) for question in QUESTIONS]
     if arguments.data:
         examples = read_examples(arguments.data, arguments.encoding)
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    name, file = arguments.model, {}
+    if name.lower().endswith(".gguf"):
+        folder, _, file["gguf_file"] = name.rpartition("/")
+        name = folder or "."
+    tokenizer = AutoTokenizer.from_pretrained(name, **file)
     if tokenizer.chat_template is None:
         raise ValueError(f"{arguments.model} has no chat template; choose an instruction model")
-    gpuops.hf.use_vulkan()
 
-    # Merged layers are float ones, which a small card may not hold.
-    merged = train(arguments, tokenizer, examples).to("cpu").merge_and_unload()
-    merged.save_pretrained(arguments.output)
-    tokenizer.save_pretrained(arguments.output)
-    del merged
-
-    # Int8 keeps what the adapter learned. Four bits would round most of it away.
-    model = AutoModelForCausalLM.from_pretrained(
-        arguments.output,
-        quantization_config=gpuops.hf.QuantizationConfig(bits=8),
-        device_map="vulkan",
+    is_packed = file or hasattr(AutoConfig.from_pretrained(name), "quantization_config")
+    model = gpuops.hf.load(
+        name,
+        bits=None if is_packed else 4,
+        auto_class=AutoModelForCausalLM,
+        dtype=arguments.dtype,
+        **file,
     )
-    gpuops.hf.optimize(model)
+    model = train(arguments, model, tokenizer, examples).eval()
+    if file:
+        gpuops.hf.save_gguf_adapter(model, arguments.output / "adapter.gguf")
+    else:
+        # Merged layers are float ones, which a small card may not hold.
+        model.to("cpu").merge_and_unload().save_pretrained(arguments.output)
+        tokenizer.save_pretrained(arguments.output)
+        del model
+        # Int8 keeps what the adapter learned. Four bits would round most of it away.
+        model = gpuops.hf.load(arguments.output, bits=8)
     for question in arguments.ask or [first_question(examples[0])]:
         print(f"> {question}\n{ask(model, tokenizer, question, arguments.tokens)}")
 
@@ -135,7 +141,11 @@ def run(arguments: argparse.Namespace) -> None:
 def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name, or a folder")
+    add(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a Hub name or a folder, which /FILE.gguf may follow",
+    )
     add("--data", type=Path, help="JSON lines in one of TRL's formats; default: a name")
     add("--encoding", help="that of --data; default: UTF-8")
     add("--output", type=Path, default=Path("merged-model"), help="a new or empty folder")

@@ -112,7 +112,7 @@ def settings_of(model: Any) -> dict[str, Any]:
     if "ssm.group_count" in settings:
         settings["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         settings["full_attention_interval"] = config.layer_types.index("full_attention") + 1
-        settings["rope.dimension_sections"] = [*rotation["mrope_section"], 0]
+        settings["rope.dimension_sections"] = [*config.rope_parameters["mrope_section"], 0]
     return settings
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy
+import torch
+import transformers
 
 from benchmarks.device import models
 from benchmarks.device.timing import Result
@@ -17,51 +19,24 @@ from benchmarks.device.timing import Result
 FORMATS = {"optimized": "F16", "optimized int8": "Q8_0", "optimized int4": "Q4_0"}
 
 
-def write_gguf(path: Path, config: Any, format_name: str) -> None:
+def write_model(path: Path, config: Any, format_name: str) -> None:
     import gguf  # only this peer needs it
 
-    width, inner = config.hidden_size, config.intermediate_size
-    shared = config.num_key_value_heads * config.head_dim
-    file, kind = gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType[format_name]
-    file.add_tokenizer_model("none")
-    file.add_vocab_size(config.vocab_size)
-    file.add_context_length(config.max_position_embeddings)
-    file.add_block_count(config.num_hidden_layers)
-    file.add_embedding_length(width)
-    file.add_feed_forward_length(inner)
-    file.add_head_count(config.num_attention_heads)
-    file.add_head_count_kv(config.num_key_value_heads)
-    file.add_rope_dimension_count(config.head_dim)
-    file.add_layer_norm_rms_eps(config.rms_norm_eps)
+    from benchmarks.device.gguf_files import Kind, write_gguf
 
-    def add(name: str, *shape: int, kind: Any = kind) -> None:
-        if len(shape) == 1:
-            file.add_tensor(f"{name}.weight", numpy.ones(shape, numpy.float32))
-            return
+    def encode(name: str, values: torch.Tensor) -> tuple[Any, Kind]:
+        # It is the head too, which gpuops keeps in 8 bits beside 4-bit layers.
+        is_head = (name, format_name) == ("token_embd.weight", "Q4_0")
+        kind = Kind.Q8_0 if is_head else getattr(Kind, format_name)
         # A few rows are repeated, since quantizing them all would take minutes.
-        rows = numpy.random.default_rng(0).standard_normal((61, shape[1]), numpy.float32) * 0.02
-        tiled = gguf.quantize(rows, kind)[numpy.arange(shape[0]) % len(rows)]
-        file.add_tensor(f"{name}.weight", tiled, raw_dtype=kind)
+        rows = (
+            numpy.random.default_rng(0).standard_normal((61, values.size(1)), numpy.float32) * 0.02
+        )
+        return gguf.quantize(rows, kind)[numpy.arange(len(values)) % len(rows)], kind
 
-    # It is the head too, which gpuops keeps in 8 bits beside 4-bit layers.
-    head = gguf.GGMLQuantizationType.Q8_0 if format_name == "Q4_0" else kind
-    add("token_embd", config.vocab_size, width, kind=head)
-    add("output_norm", width)
-    for layer in range(config.num_hidden_layers):
-        for name, rows in {"q": width, "k": shared, "v": shared, "output": width}.items():
-            add(f"blk.{layer}.attn_{name}", rows, width)
-        for name, shape in {
-            "gate": (inner, width),
-            "up": (inner, width),
-            "down": (width, inner),
-        }.items():
-            add(f"blk.{layer}.ffn_{name}", *shape)
-        add(f"blk.{layer}.attn_norm", width)
-        add(f"blk.{layer}.ffn_norm", width)
-    file.write_header_to_file()
-    file.write_kv_data_to_file()
-    file.write_tensors_to_file()
-    file.close()
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config)
+    write_gguf(path, model, encode)
 
 
 @functools.cache
@@ -82,12 +57,12 @@ def measure(program: Path, titles: Collection[str], small: bool) -> dict[str, Re
     results = {}
     for variant, format_name in FORMATS.items():
         works = {f"{name} ({variant})": work for name, work in models.GENERATION.items()}
-        works = {title: work for title, work in works.items() if title in titles}
+        works = {title: work for title, work in works.items() if title in titles and "1B" in title}
         if not works:
             continue
         with tempfile.TemporaryDirectory() as folder:
             model = Path(folder, "model.gguf")
-            write_gguf(model, size(models.DECODING).config, format_name)
+            write_model(model, size(models.DECODING).config, format_name)
             for title, (workload, count) in works.items():
                 seconds = quickest_seconds(program, model, size(workload).tokens, count)
                 results[title] = Result(seconds, [], 0)

@@ -56,6 +56,8 @@ HYBRID = transformers.Qwen3_5TextConfig(
     tie_word_embeddings=True,
 )
 GPT_OSS = transformers.GptOssConfig(num_hidden_layers=6, num_local_experts=32)
+MIXTURE = transformers.Qwen3MoeConfig(num_hidden_layers=8, norm_topk_prob=True)
+MIXTURE.head_dim = 128
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 TRAINING = {
     "GPT-2": Workload(gpt2(), torch.float32, 8, 512),
@@ -63,6 +65,7 @@ TRAINING = {
     "1B LoRA": Workload(LLAMA_1B, torch.bfloat16, 4, 1024, lora_rank=16),
     "hybrid LoRA": Workload(HYBRID, torch.bfloat16, 2, 1024, lora_rank=16),
     "gpt-oss LoRA": Workload(GPT_OSS, torch.bfloat16, 2, 1024, 16, ATTENTION),
+    "mixture LoRA": Workload(MIXTURE, torch.bfloat16, 4, 1024, 16, ATTENTION),
 }
 PROGRESS_TOLERANCE = 0.05
 DECODING = Workload(LLAMA_1B, torch.bfloat16, 1, 512)
@@ -94,6 +97,9 @@ def shrunk(workload: Workload) -> Workload:
         "llama": llama(64, 128, 2, 4, 2, 256),
         "qwen3_5_text": transformers.Qwen3_5TextConfig(num_hidden_layers=4, **sizes, **linear),
         "gpt_oss": transformers.GptOssConfig(num_hidden_layers=2, num_local_experts=8, **sizes),
+        "qwen3_moe": transformers.Qwen3MoeConfig(
+            num_hidden_layers=2, num_experts=8, moe_intermediate_size=32, **sizes
+        ),
     }[workload.config.model_type]
     return replace(workload, config=config, batch=min(workload.batch, 2), tokens=32)
 
@@ -202,24 +208,31 @@ def pin_routers(model: Any) -> None:
     """Random routers have near ties, where one rounding changes the logits by a third."""
     generator = torch.manual_seed(2)
     for name, router in model.named_modules():
-        if name.endswith(".router"):
+        if name.endswith(("mlp.router", "mlp.gate")):
             router.weight.zero_()
+        if name.endswith("mlp.router"):
             router.bias.copy_(torch.randperm(len(router.bias), generator=generator) / 4)
 
 
-def generate(workload: Workload, timer: Timer, count: int) -> Result:
-    """Seconds for each of `count` greedy tokens after the first. With 0, for the prompt and that.
+def checked_logits(model: Any, workload: Workload) -> list[float]:
+    """Those after three forced tokens."""
+    pin_routers(model)
+    options = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
+    prompt = random_tokens(workload, model.device)
+    output = model.generate(prompt, max_new_tokens=4, sequence_bias=[[[7], 1e4]], **options)
+    return list(output.logits[-1][0, :256].tolist())
 
-    The logits after three forced tokens are checked.
-    """
-    model = build(workload, timer.device, training=False)
+
+def generate(workload: Workload, timer: Timer, count: int, model: Any = None) -> Result:
+    """Seconds for each of `count` greedy tokens after the first. With 0, up to the first."""
+    model = model or build(workload, timer.device, training=False)
     prompt = random_tokens(workload, timer.device)
     # Each step looks for the end, but random weights must not come upon it.
     model.generation_config.eos_token_id = workload.config.vocab_size
 
-    def run(new: int, **options: Any) -> Any:
-        output = model.generate(prompt, max_new_tokens=new, pad_token_id=0, **options)
-        assert options or output.size(1) == prompt.size(1) + new, "the text ended early"
+    def run(new: int) -> Any:
+        output = model.generate(prompt, max_new_tokens=new, pad_token_id=0)
+        assert output.size(1) == prompt.size(1) + new, "the text ended early"
         return output
 
     def seconds_for(new: int) -> float:
@@ -233,9 +246,6 @@ def generate(workload: Workload, timer: Timer, count: int) -> Result:
         short, long = (timer.kernels(partial(run, new)) for new in (2, 3))
         more = {k: (n - short[k][0], us - short[k][1]) for k, (n, us) in long.items()}
         kernels = {name: each for name, each in more.items() if each[0]}
-    pin_routers(model)
-    options = {"return_dict_in_generate": True, "output_logits": True}
-    logits = run(4, sequence_bias=[[[7], 1e4]], **options).logits[-1][0, :256].tolist()
     # The peer is the bfloat16 model, and a deep model of random weights magnifies any rounding.
     tolerance = 0.2 if "int8" in workload.variant else 0.1
-    return Result(seconds, logits, tolerance, kernels=kernels)
+    return Result(seconds, checked_logits(model, workload), tolerance, kernels=kernels)

@@ -70,7 +70,7 @@ def load(folder: Path, workload: models.Workload) -> Any:
 
 def train(model: Any, workload: models.Workload) -> None:
     gpuops.hf.optimize(model).gradient_checkpointing_enable()
-    model = models.with_lora(model, workload.lora_rank).train()
+    model = models.with_lora(model, workload.lora_rank, workload.lora_targets).train()
     step = models.training_step(model, models.random_tokens(workload, "vulkan"))
     timer, losses = Timer("vulkan"), []
     seconds = [timer.seconds(lambda: losses.append(step().item())) for _ in range(4)]

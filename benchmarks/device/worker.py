@@ -29,7 +29,7 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
     ours = ["optimized", "optimized int8"] if device == "vulkan" else []
     int4 = "optimized int4" if device == "vulkan" else "rounded to int4"
     for name, workload in models.TRAINING.items():
-        quantized = [int4] if name == "1B LoRA" else []
+        quantized = [int4] if name in ("1B LoRA", "mixture LoRA") else []
         add(f"train {name}", models.train, workload, ["", *ours[:1], *quantized])
     for title, (workload, count) in models.GENERATION.items():
         measure = partial(models.generate, count=min(count, 4) if small else count)

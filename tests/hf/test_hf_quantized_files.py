@@ -16,7 +16,7 @@ from placement import same_bits
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from benchmarks.device.llama_cpp import write_gguf
+from benchmarks.device.llama_cpp import write_model
 from gpuops.hf import QuantizationConfig, dequantize, explain, quantize
 from gpuops.nn import Int4Linear, Int8Linear
 
@@ -293,7 +293,7 @@ def test_a_4_bit_scale_that_is_not_finite_is_named(tmp_path, value):
 
 def test_a_model_that_was_expanded_from_gguf_is_quantized(tmp_path):
     config = tiny_model(hidden_size=32, intermediate_size=32, head_dim=16).config
-    write_gguf(tmp_path / "model.gguf", config, "Q8_0")
+    write_model(tmp_path / "model.gguf", config, "Q8_0")
     model = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="model.gguf")
     tokens = make_batch()["input_ids"]
     expected = model(tokens).logits

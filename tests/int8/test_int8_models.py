@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import every_model
 import pytest
 import torch
 import transformers
@@ -83,10 +84,10 @@ def test_a_layer_that_cannot_be_quantized_needs_no_skip(family, task, skip):
     assert any(isinstance(each, Int8Linear) for each in model.modules())
 
 
-def test_a_mixture_of_experts_warns_with_the_share_left():
-    model = tiny_model("mixtral", num_local_experts=8)
+def test_unusual_experts_warn_with_the_share_left():
+    model = every_model.tiny_model("llama4_text")
     total = model.num_parameters()
-    with pytest.warns(UserWarning, match="of this MixtralForCausalLM's .*experts") as caught:
+    with pytest.warns(UserWarning, match="of this Llama4ForCausalLM's .*experts") as caught:
         quantize(model)
     left = sum(parameter.numel() for parameter in model.parameters())
     assert f"quantize: {left / total:.0%} of" in str(caught[0].message)

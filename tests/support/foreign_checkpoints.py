@@ -1,6 +1,6 @@
 """Writes a model as other libraries' quantizers do, with drawn codes.
 
-Each layout takes a matrix's shape, and gives its tensors and the float32 matrix that they stand for.
+Each layout takes a matrix's shape, and gives its tensors and the float32 values of those.
 """
 
 import json

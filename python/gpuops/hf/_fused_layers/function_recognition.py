@@ -13,6 +13,7 @@ from torch import nn
 from gpuops.hf._fused_layers import functions
 from gpuops.hf._fused_layers.functions import DELTA_RULES, EAGER, ROTATE, function_in
 from gpuops.hf._fused_layers.samples import agrees, result_of, sample, sampling
+from gpuops.hf._stock_code import layers_of
 from gpuops.hf._subclass import Members, home_of
 from gpuops.ops.delta_rule import plain_gated_delta_rule
 from gpuops.ops.layers import plain_rope
@@ -28,8 +29,10 @@ DELTA_RULE_PARAMETERS = {
 def stock_function(function: Any) -> Any:
     """transformers' own code, without the wrappers that choose another package's."""
     if isinstance(function, nn.Module):  # as the `kernels` package makes it
-        is_stock = type(function).__module__.startswith("transformers.")
-        return inspect.unwrap(function.forward) if is_stock else None
+        held = layers_of(function)[1:]
+        function = next(
+            (each for each in held if each.__module__ == type(function).__module__), None
+        )
     inner = function and inspect.unwrap(function)
     return inner if home_of(inner).startswith("transformers.") else None
 

@@ -20,11 +20,9 @@ GEMMAS_OF_27B = {("gemma2", 46), ("gemma3", 62)}
 
 def settings_of(file: GgufFile, name: Any, hub_options: dict[str, Any]) -> dict[str, Any]:
     if file.architecture == "gpt-oss":  # transformers fails on its rotary scaling
-        found = {own: file.setting(key) for key, own in GGUF_CONFIG_MAPPING["gpt_oss"].items()}
-        found |= {
-            own: file.value(f"tokenizer.{key}")
-            for key, own in GGUF_CONFIG_MAPPING["tokenizer"].items()
-        }
+        names: Any = GGUF_CONFIG_MAPPING
+        found = {own: file.setting(key) for key, own in names["gpt_oss"].items()}
+        found |= {own: file.value(f"tokenizer.{key}") for key, own in names["tokenizer"].items()}
         found |= {
             "model_type": "gpt_oss",
             "vocab_size": shape_of(file.tensors["token_embd.weight"])[0],
