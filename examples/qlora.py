@@ -126,6 +126,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     model = train(arguments, model, tokenizer, examples).eval()
     if file:
+        model.save_pretrained(arguments.output)
         gpuops.hf.save_gguf_adapter(model, arguments.output / "adapter.gguf")
     else:
         # Merged layers are float ones, which a small card may not hold.

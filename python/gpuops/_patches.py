@@ -39,6 +39,9 @@ PATCHES = {
     "peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge": "Merging needs floats.",
     "peft.tuners.tuners_utils:BaseTuner.merge_adapter": "Merging needs floats.",
     "peft.tuners.tuners_utils:BaseTuner.unmerge_adapter": "The quantized layers come back.",
+    "peft.utils.transformers_weight_conversion:convert_peft_config_for_transformers": (
+        "It would pass over packed experts that are to be adapted."
+    ),
     "transformers:PreTrainedModel.hf_quantizer": "A model that was unpickled needs one too.",
     "transformers:PreTrainedModel.is_loaded_in_8bit": "PEFT knows a quantized model by it alone.",
     "transformers:PreTrainedModel.num_parameters": "It would leave out packed weights.",

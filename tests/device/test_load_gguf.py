@@ -158,6 +158,7 @@ def test_a_model_that_cannot_fit_is_refused(files, monkeypatch):
 
 
 def test_options_that_cannot_apply_are_refused(files):
+    assert_refused("owner/model/file.gguf", "pass gguf_file", FileNotFoundError)
     assert_refused(files[0], "leave out bits", bits=4)
     assert_refused(files[0], "goes onto one vulkan device", device_map="cpu")
     with pytest.raises(TypeError, match="already quantized"):

@@ -87,7 +87,7 @@ def test_the_trainer_needs_adapters(tmp_path):
     assert results_of(model)[0] < before
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text", "gpt2"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text", "qwen3_moe", "gpt2"])
 def test_a_gguf_adapter_adds_to_the_files_own_tensors(tmp_path, model_type):
     packed, expanded = files_of(tmp_path, model_type, "Q4_K")
     model = adapted(load(packed), "all-linear", use_rslora=True)
@@ -120,3 +120,25 @@ def test_what_a_gguf_adapter_cannot_hold_is_refused(tmp_path, options, message):
     with pytest.raises(ValueError, match=f"and not .*{message}"):
         hf.save_gguf_adapter(adapted(model, **options), path)
     assert path.read_text() == "earlier" and len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_model_with_a_merged_adapter_is_no_longer_the_files(tmp_path):
+    merged = adapted(load(files_of(tmp_path, "qwen3", "Q4_K")[1])).merge_and_unload()
+    with pytest.raises(TypeError, match="with nothing merged"):
+        hf.save_gguf_adapter(adapted(merged), tmp_path / "adapter.gguf")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "message"),
+    [
+        ("qwen3_moe", {"targets": ["q_proj", "down_proj"]}, "down_proj is packed"),
+        ("qwen3_moe", {"target_parameters": ["experts.gate_up_proj"]}, "gate_up_proj is packed"),
+        ("llama", {"modules_to_save": ["embed_tokens"]}, "cannot be trained"),
+        ("llama", {"trainable_token_indices": [1]}, "this embedding is packed"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_training_a_packed_weight_is_refused(tmp_path, model_type, options, message):
+    model = load(files_of(tmp_path, model_type, "Q4_K")[0])
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        adapted(model, **options)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gpuops.nn._quantized.layer import QuantizedLinear
+from gpuops.nn._quantized.matrix import PackedMatrix
 
 # Each writes its first argument, if any. These read it too.
 IN_PLACE = ("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_")
@@ -108,7 +108,7 @@ def broadcast_frozen_weights_once(ddp: Any) -> None:
     @functools.wraps(find_buffers)
     def find_other_buffers(self: Any) -> None:
         find_buffers(self)
-        layers = (each for each in self.module.modules() if isinstance(each, QuantizedLinear))
+        layers = (each for each in self.module.modules() if isinstance(each, PackedMatrix))
         frozen = {buffer for layer in layers for buffer in layer.buffers()}
         self.modules_buffers = [each for each in self.modules_buffers if each not in frozen]
 

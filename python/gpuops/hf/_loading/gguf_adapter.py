@@ -48,7 +48,8 @@ def origin_of(model: Any) -> tuple[str, dict[str, Any]]:
     if not hasattr(model, "get_base_model") or not hasattr(model.get_base_model(), ORIGIN):
         raise TypeError(
             "save_gguf_adapter: expected a PEFT model of one that hf.load has read from a GGUF "
-            f"file, got another {type(model).__name__}; after training, pass trainer.model"
+            f"file, with nothing merged into it, got another {type(model).__name__}; after "
+            "training, pass trainer.model"
         )
     return getattr(model.get_base_model(), ORIGIN)
 

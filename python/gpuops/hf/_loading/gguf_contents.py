@@ -79,6 +79,12 @@ class GgufContents(Contents):
             values = self.names.converted(tensor.name, values_of(tensor))
             self.check_size(key, list(values.shape), tensor)
             self.floats[key] = lambda: values
+            if tensor.name.endswith("ffn_gate_inp.weight"):  # PEFT adapts a router too
+                self.origins[key.removesuffix(".weight")] = (
+                    tensor.name,
+                    torch.arange(shape[0]),
+                    None,
+                )
             return
         self.check_size(key, shape[::-1] if isinstance(module, Conv1D) else shape, tensor)
         row_order, input_order = self.names.orders(tensor.name, *shape)

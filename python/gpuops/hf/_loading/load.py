@@ -52,6 +52,10 @@ def load(
     use_vulkan()
     options, name = dict(from_pretrained_options), os.fspath(name)
     if name.lower().endswith(".gguf") and not options.get("gguf_file") and not os.path.isdir(name):
+        if not os.path.exists(name):
+            raise FileNotFoundError(
+                f"load: there is no file {name}; for one on the Hub, pass gguf_file beside the name"
+            )
         name, options["gguf_file"] = os.path.split(os.path.abspath(name))
     if bits is not None:
         if options.get("quantization_config") is not None:
@@ -127,7 +131,7 @@ class Source:
         if self.device is not None and is_packed:
             check_bytes(sum(map(os.path.getsize, weight_files(self.path_of))), self.device)
         elif self.device is not None and isinstance(wanted, QuantizationConfig | None):
-            blank = self.blank_model(config, torch.float32)
+            blank = self.blank_model(config, torch.bfloat16)
             check_room(blank, planned_bytes(blank, wanted) if wanted else {}, self.device)
         return (self.auto_class or class_named_by(config)).from_pretrained(
             self.name, **self.options

@@ -25,6 +25,9 @@ class PackedRows:
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
+    def __getitem__(self, index: Any) -> Any:
+        raise RuntimeError(refusal("indexing its weight"))
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(refusal(name))
 

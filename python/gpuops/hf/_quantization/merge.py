@@ -10,6 +10,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from gpuops._patches import wrap
+from gpuops.hf._loading.gguf_adapter import ORIGIN
 from gpuops.hf._quantization.swap_layers import (
     dequantize_layers,
     dequantized,
@@ -54,6 +55,8 @@ def is_or_was_quantized(module: Any) -> bool:
 
 @wrap("peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge")
 def unload(stock: Any, tuner: Any, merge: bool = True, *args: Any, **kwargs: Any) -> Any:
+    if merge:  # a later adapter would not fit the GGUF file
+        vars(tuner.model).pop(ORIGIN, None)
     if not any(map(is_or_was_quantized, tuner.model.modules())):
         return stock(tuner, merge, *args, **kwargs)
     model = (partial(with_float_bases, stock) if merge else stock)(tuner, merge, *args, **kwargs)

@@ -11,6 +11,7 @@ from typing import Any
 from gpuops._patches import add, wrap
 from gpuops.hf._quantization.checkpoints import Quantizer
 from gpuops.hf._quantization.config import FOREIGN, METHODS, QuantizationConfig, method_of
+from gpuops.hf._quantization.experts import packed_experts
 from gpuops.hf._subclass import modules_in
 from gpuops.nn._quantized.layer import QuantizedLinear
 from gpuops.nn._quantized.matrix import PackedMatrix
@@ -47,9 +48,9 @@ def resize_token_embeddings(
         wanted = layer.out_features if new_num_tokens is None else new_num_tokens
         if -(-wanted // multiple) * multiple != layer.out_features:
             raise RuntimeError(
-                f"resize_token_embeddings: the head of this {type(self).__name__} is an "
-                f"{type(layer).__name__}, which cannot be resized; resize before quantizing, or "
-                "keep 'lm_head' in skip"
+                f"resize_token_embeddings: the head of this {type(self).__name__} is a "
+                f"quantized {type(layer).__name__}, which cannot be resized; resize before "
+                "quantizing, or keep 'lm_head' in skip"
             )
         new_num_tokens = pad_to_multiple_of = None
     return stock(self, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
@@ -59,6 +60,25 @@ def resize_token_embeddings(
 def refuse_to_train_without_adapters(stock: Any, model: Any) -> None:
     is_bare = method_of(model) in (*METHODS.values(), FOREIGN) and not hasattr(model, "peft_config")
     stock(SimpleNamespace(is_quantized=True) if is_bare else model)
+
+
+@wrap(
+    "peft.utils.transformers_weight_conversion:convert_peft_config_for_transformers", optional=True
+)
+def refuse_adapters_on_packed_experts(stock: Any, config: Any, model: Any, **kwargs: Any) -> None:
+    """PEFT turns `gate_proj` and its kin into parameters here, before it changes the model."""
+    takes_what_it_can = getattr(config, "target_modules", None) == "all-linear"
+    given = set(getattr(config, "target_parameters", None) or ())
+    stock(config, model, **kwargs)
+    for target in list(getattr(config, "target_parameters", None) or ()):
+        key = next((key for key in packed_experts(model) if f".{key}".endswith(f".{target}")), None)
+        if key and takes_what_it_can and target not in given:
+            config.target_parameters.remove(target)
+        elif key:
+            raise ValueError(
+                f"gpuops: {key} is packed, and takes no adapter. Leave gate_proj, up_proj and "
+                "down_proj out of the adapter's targets, or quantize with 'experts' in skip"
+            )
 
 
 def has_quantized_layers(model: Any) -> bool:

@@ -91,7 +91,8 @@ class PlaneFormat(Format):
         terms_of: Callable[[Tensor], tuple[Tensor, Tensor | int]],
     ) -> None:
         super().__init__()
-        self.number, self.width, self.levels, self.terms_of = number, name, levels, terms_of
+        self.number, self.levels, self.terms_of = number, levels, terms_of
+        self.width = f"imported {name}"
         (self.low_bits, self.high_bits), (self.block, self.record_bytes) = bits, record
 
     def layout(self, rows: int, columns: int, setting: int) -> Layout:

@@ -17,7 +17,8 @@ def refuse_quantized_layers(method: str, refusal: Callable[[Format, Module], Run
     def checked(stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         given = (each for each in (*args, *kwargs.values()) if isinstance(each, Module))
         for layer in next(given, Module()).modules():
-            if isinstance(codes := getattr(layer, "weight", None), GuardedCodes):
+            holder = vars(layer).get("table", layer)  # a tied embedding's is no submodule
+            if isinstance(codes := getattr(holder, "weight", None), GuardedCodes):
                 raise refusal(codes._form, layer)
         return stock(self, *args, **kwargs)
 
