@@ -101,7 +101,7 @@ def negated(tensor):
 def test_negated_views_are_read_by_value_and_not_written(op, place, inference):
     case = case_of(op)
     # Gradients cannot be checked in inference mode.
-    layers = "fused_cross_entropy", "rms_norm", "gated_activation", "rope"
+    layers = "fused_cross_entropy", "rms_norm", "gated_activation", "rope", "gated_delta_rule"
     with torch.inference_mode(
         inference and op.split()[0] not in layers and not op.startswith("linear_")
     ):

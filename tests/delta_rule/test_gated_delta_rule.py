@@ -173,3 +173,10 @@ def test_drawn_shapes_and_layouts(data, tokens, batch, group):
     dims = data.draw(specializing([(7, 45), (16, 16)], st.tuples(sizes(130, 1), sizes(130, 1))))
     tensors = problem(tokens, dims, (2, 2 * group), batch)
     assert_right(lambda each: laid_out(data.draw, each), tensors, normalize_qk=True)
+
+
+def test_inference_mode_gives_the_same_bits(place):
+    tensors = [*torch.randn(3, 1, 5, 2, 8), -torch.rand(1, 5, 2), torch.rand(1, 5, 2)]
+    expected = gpuops.gated_delta_rule(*map(place, tensors))
+    with torch.inference_mode():
+        assert all(map(same_bits, gpuops.gated_delta_rule(*map(place, tensors)), expected))
