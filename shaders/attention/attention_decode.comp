@@ -12,6 +12,11 @@ const uint K_VECTORS = (K_DIM + LANES * KEY_ITEMS - 1) / (LANES * KEY_ITEMS);
 const uint V_VECTORS = (V_DIM + LANES * KEY_ITEMS - 1) / (LANES * KEY_ITEMS);
 const uint K_QUADS = K_VECTORS * KEY_QUADS;
 const uint V_QUADS = V_VECTORS * KEY_QUADS;
+// A thread that has no room for a whole share of a query or a key reads them as it goes. It has
+// one row and one key.
+const uint MOST_QUADS = K_QUADS > V_QUADS ? K_QUADS : V_QUADS;
+const bool STREAMS = (FEW_REGISTERS ? MOST_QUADS : 0) > 8;
+const bool FETCHES_LATE = !(PREFETCH || STREAMS);
 
 shared vec4 team_maxima[TEAMS];
 shared float team_sums[TEAMS];
@@ -59,18 +64,45 @@ void fetch_values(uint first, uint end) {
   FETCH(v_held, v_scale, 1, V_VECTORS, V_DIM, first, end);
 }
 
-void load_query(uint r) {
+vec4 query_quad(uint r, uint quad) {
   Address head = row_of(p.problem.own[0], row.x, row.y + min(r, rows - 1), row.z);
-  [[unroll]] for (uint j = 0; j < K_QUADS; ++j) {
-    uvec4 bits =
-        load_unit(head + min(item_of(j), (K_DIM - 1) / 4 * 4) * ITEM_BYTES, 4 * ITEM_BYTES);
-    query[r * K_QUADS + j] = item_of(j) < K_DIM ? get_quad(bits, 0) * score_scale() : vec4(0);
+  uvec4 bits =
+      load_unit(head + min(item_of(quad), (K_DIM - 1) / 4 * 4) * ITEM_BYTES, 4 * ITEM_BYTES);
+  return item_of(quad) < K_DIM ? get_quad(bits, 0) * score_scale() : vec4(0);
+}
+
+void load_query(uint r) {
+  [[unroll]] for (uint j = 0; j < K_QUADS; ++j)
+    query[r * K_QUADS + j] = query_quad(r, j);
+}
+
+float streamed_score(uint key) {
+  float sum = 0;
+  [[dont_unroll]] for (uint first = 0; item_of(first) < K_DIM; first += KEY_QUADS) {
+    uvec4 bits = load_key_vector(0, key, item_of(first));
+    [[unroll]] for (uint j = 0; j < KEY_QUADS; ++j)
+      sum += dot(query_quad(0, first + j), key_quad(bits, j));
+  }
+  return CODES ? sum * load_key_scale(0, key) : sum;
+}
+
+void accumulate_streamed(uint key, uint end) {
+  float weight = weight_of(scores[0], maxima.x);
+  sums.x += weight;
+  if (CODES && key < end) weight *= load_key_scale(1, key);
+  [[unroll]] for (uint first = 0; first < V_QUADS; first += KEY_QUADS) {
+    [[dont_flatten]] if (key < end && item_of(first) < V_DIM) {
+      uvec4 bits = load_key_vector(1, key, item_of(first));
+      [[unroll]] for (uint j = 0; j < KEY_QUADS; ++j)
+        results[first + j] = fma(vec4(weight), key_quad(bits, j), results[first + j]);
+    }
   }
 }
 
 void score(uint first, uint end) {
-  if (!PREFETCH) fetch_keys(first, end);
-  [[unroll]] for (uint u = 0; u < KEYS; ++u) {
+  if (STREAMS) scores[0] = first < end ? streamed_score(first) : 0;
+  if (FETCHES_LATE) fetch_keys(first, end);
+  [[unroll]] for (uint u = 0; u < (STREAMS ? 0 : KEYS); ++u) {
     [[unroll]] for (uint r = 0; r < ROWS; ++r)
       scores[u * ROWS + r] = 0;
     [[unroll]] for (uint j = 0; j < K_QUADS; ++j) {
@@ -145,8 +177,9 @@ void attend(uint first, uint end, uint steps) {
   [[dont_unroll]] for (; steps > 0; --steps, first += p.splits * STEP) {
     score(first, end);
     raise_maxima();
-    if (!PREFETCH) fetch_values(first, end);
-    accumulate();
+    if (FETCHES_LATE) fetch_values(first, end);
+    if (STREAMS) accumulate_streamed(first, end);
+    if (!STREAMS) accumulate();
     if (PREFETCH) fetch_values(first + p.splits * STEP, end);
   }
 }
@@ -209,7 +242,7 @@ void main() {
   row = uvec3(bundle / bundles, index % heads * p.group + first_member,
               min(unit / token_units, p.own_rows - 1));
   rows = p.group - first_member;
-  [[unroll]] for (uint r = 0; r < ROWS; ++r)
+  [[unroll]] for (uint r = 0; r < (STREAMS ? 0 : ROWS); ++r)
     load_query(r);
 
   find_keys(row.x, index % heads);

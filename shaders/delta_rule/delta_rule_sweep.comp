@@ -193,13 +193,16 @@ void take_step(uint first, uint count) {
 
 void store_first_decay(uint chunk) {
   FOR(l, LINES) {
+    uint line = first_line + team * LINES + l;
+    Address whole = value_row(p.problem.work.states, chunk);
+    Address row = at(whole, min(line, K_DIM - 1), 4 * V_DIM);
     float sum = 0;
     FOR(j, QUADS) {
       uint quad = l * QUADS + j;
-      sum += dot(state[quad], load_state_quad(value_row(p.problem.work.states, chunk), quad));
+      sum += dot(state[quad], V_DIM % 4 == 0 ? load_quad(FLOAT32, row, j * LANES + lane, V_DIM)
+                                             : load_state_quad(whole, quad));
     }
     sum = team_sum(sum);
-    uint line = first_line + team * LINES + l;
     if (lane == 0 && line < (K_DIM + 3) / 4 * 4)
       Float(value_row(p.problem.work.first_decays, chunk) + 4 * line).value = sum;
   }

@@ -30,7 +30,7 @@ const uint TERMS_SHIFT = 16;
 // What a code stands for, before it is scaled.
 const uint UNSIGNED = 0;  // itself. Only these have an offset
 const uint CENTERED = 1;  // itself, less half of its range
-const uint TABLE = 2;
+const uint IQ4 = 2;
 const uint FLOAT4 = 3;    // twice its value as E2M1
 const uint OWN_ZERO = 4;  // itself, less the lowest byte of a FLOAT, which is no part of the scale
 const uint NORMAL4 = 5;

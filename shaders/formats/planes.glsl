@@ -70,17 +70,8 @@ vec4 floats_of(uint bytes, uint one, float zero) {
   return floats;
 }
 
-// IQ4_NL's table, plus 128.
-uint look_up(uint codes) {
-  uint levels = 0;
-  [[unroll]] for (uint i = 0; i < 32; i += 8) {
-    uint code = codes >> i;
-    uvec2 eight = (code & 8u) != 0 ? uvec2(0xA6998D81, 0xF1D9C5B5) : uvec2(0x3F2D1801, 0x766A5D4F);
-    levels |= (((code & 4u) != 0 ? eight.y : eight.x) >> (code & 3u) * 8 & 255u) << i;
-  }
-  return levels;
-}
-
+const float IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                              1,    13,   25,  38,  53,  69,  89,  113};
 const float NORMAL_LEVELS[16] = {-1.0,
                                  -0.6961928009986877,
                                  -0.5250730514526367,
@@ -121,14 +112,14 @@ vec4 float8_levels(uint codes) {
 }
 
 vec4 plane_levels(Run run, uint codes) {
-  if (LEVELS == TABLE) return floats_of(look_up(codes), run.one, 128);
   if (LEVELS == FLOAT4) return float4_levels(run, codes);
   if (LEVELS == FLOAT8) return float8_levels(codes);
   if (LEVELS == OWN_ZERO) return floats_of(codes, run.one, run.terms.x & 255u);
-  if (LEVELS == NORMAL4) {
-    uvec4 i = uvec4(codes) >> uvec4(0, 8, 16, 24) & 15u;
+  uvec4 i = uvec4(codes) >> uvec4(0, 8, 16, 24) & 15u;
+  if (LEVELS == IQ4)
+    return vec4(IQ4_LEVELS[i.x], IQ4_LEVELS[i.y], IQ4_LEVELS[i.z], IQ4_LEVELS[i.w]);
+  if (LEVELS == NORMAL4)
     return vec4(NORMAL_LEVELS[i.x], NORMAL_LEVELS[i.y], NORMAL_LEVELS[i.z], NORMAL_LEVELS[i.w]);
-  }
   return floats_of(codes, run.one, LEVELS == CENTERED ? 1u << LOW_BITS + HIGH_BITS - 1 : 0);
 }
 

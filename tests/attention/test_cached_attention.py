@@ -72,6 +72,12 @@ def test_head_counts_and_sizes(kernel, heads, dims):
 
 
 @pytest.mark.kernel
+def test_a_head_that_does_not_fit_few_registers(tune):
+    tune({"attention.extensions": 0})
+    test_head_counts_and_sizes("attention_decode", (4, 2), (300, 380))
+
+
+@pytest.mark.kernel
 def test_a_prompt_takes_the_kernel_that_is_allowed(kernel):
     query, k, v = problem(2, 150, 290, dtype=torch.half)
     starts, firsts = torch.tensor([0, 131]), torch.tensor([37, 2])

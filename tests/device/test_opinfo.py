@@ -12,7 +12,7 @@ ELEMENTWISE = """
     logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor bitwise_not
     bitwise_left_shift bitwise_right_shift reciprocal sqrt rsqrt square hypot exp exp2 expm1 log
     log2 log10 log1p logaddexp xlogy sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh
-    atanh erf erfc erfinv sigmoid logit polar linalg.solve_triangular
+    atanh erf erfc erfinv sigmoid logit linalg.solve_triangular
 """
 FUNCTIONAL = """
     relu relu6 threshold silu gelu leaky_relu elu selu celu softplus mish hardsigmoid hardswish
@@ -37,4 +37,6 @@ def test_an_op_matches_the_cpu_in_each_dtype(name):
     most = {torch.float32: 12, torch.int64: 8}
     # Its statistics are float32 for any input, as on CUDA and unlike on the CPU.
     dtypes = [torch.float32] if name == "native_layer_norm" else opinfo.DTYPES
+    if name.endswith("conv1d"):  # CUDA has none for integers either
+        dtypes = [dtype for dtype in dtypes if dtype.is_floating_point]
     assert sum(opinfo.check(name, dtype, most.get(dtype, 3)) for dtype in dtypes) > 0

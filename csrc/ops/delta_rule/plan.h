@@ -43,7 +43,9 @@ inline Work plan_sweep(const DeviceInfo& device, const Shape& shape, uint32_t pa
   const int64_t k_dim = shape.constants.K_DIM;
   const int64_t v_dim = shape.constants.V_DIM;
   const auto [length, all_lines] = by_rows ? std::pair(v_dim, k_dim) : std::pair(k_dim, v_dim);
-  const int64_t lanes = team_lanes(device, ceil_div(length, tuned("delta_rule.items", 16)));
+  const bool crowded = device.tuning.few_registers || device.subgroup_size > 32;
+  const int64_t needed = ceil_div(length, tuned("delta_rule.items", crowded ? 8 : 16));
+  const int64_t lanes = team_lanes(device, std::max<int64_t>(needed, crowded ? 8 : 1));
   const int64_t items = round_up(length, 4 * lanes) / lanes;
   // More lines spare shared memory, as far as they fit the registers.
   const int64_t room = device.tuning.few_registers ? 16 : 32;
