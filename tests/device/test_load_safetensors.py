@@ -10,7 +10,7 @@ import transformers
 from foreign_checkpoints import GPTQ, LAYOUTS, change_config, compressed_settings, write_pair
 from gguf_models import small_model
 from hf_models import FLOAT32
-from loading import assert_refused, load, logits_of
+from loading import IDS, assert_refused, load, logits_of
 from torch.testing import assert_close
 
 from gpuops import hf
@@ -20,7 +20,7 @@ from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 DENSE = [("qwen2", name) for name in LAYOUTS if name != "mxfp4"]
 MIXTURES = [
     ("gpt_oss", "mxfp4"),
-    *(("qwen3_moe", name) for name in ("gptq", "awq", "compressed", "fp8")),
+    *(("qwen3_moe", name) for name in ("gptq", "gptq, reordered", "awq", "compressed", "fp8")),
 ]
 
 
@@ -33,7 +33,8 @@ def test_a_packed_checkpoint_has_exactly_its_formats_values(
     model, reference = load(packed), from_pretrained(expanded)
     size = sum(each.nbytes for each in model.state_dict().values())
     assert size < 1.1 * (packed / "model.safetensors").stat().st_size
-    assert_close(logits_of(model), logits_of(reference), **FLOAT32)
+    for ids in IDS, IDS[:1, :1]:
+        assert_close(logits_of(model, ids), logits_of(reference, ids), **FLOAT32)
     assert_close(hf.dequantize(model).cpu().state_dict(), reference.state_dict(), rtol=0, atol=0)
 
 

@@ -52,6 +52,7 @@ def files_of(folder, model_type, layout):
         ("qwen3_moe", "Q4_K", "all-linear"),
         ("gpt_oss", "mxfp4", ATTENTION),
         ("qwen2", "gptq, reordered", "all-linear"),
+        ("qwen3_moe", "gptq, reordered", ATTENTION),
     ],
 )
 def test_training_saving_and_merging(tmp_path, model_type, layout, targets):

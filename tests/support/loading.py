@@ -13,8 +13,8 @@ def load(path, **options):
 
 
 @torch.no_grad()
-def logits_of(model):
-    return model(IDS.to(model.device)).logits.cpu()
+def logits_of(model, ids=IDS):
+    return model(ids.to(model.device)).logits.cpu()
 
 
 def assert_refused(path, message, error=ValueError, **options):

@@ -17,6 +17,8 @@ PARTS = {
     "up_proj": ("packed_first",),
     "down_proj": ("packed_down",),
 }
+# A part may have this buffer, which holds `PackedLinear.input_order` for each expert.
+INPUT_ORDERS = "input_orders"
 
 
 def part_name(matrix: str, index: int) -> str:
@@ -75,9 +77,29 @@ class PackedExperts:
         for part in self.parts:
             part._check_tensors()
             weight = part._packed(), part._format_name, part.in_features, self.count
-            results.append(ExpertsProduct.apply(x, choice, weight))
+            results.append(ExpertsProduct.apply(as_packed(x, choice, part), choice, weight))
         result = self.joined(results, 1)
         return result if bias is None else result.add_(bias)
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        """[experts, outputs, inputs]"""
+        results = []
+        for part in self.parts:
+            matrices = part.dequantize(dtype).unflatten(0, (self.count, -1))
+            if (orders := part._buffers.get(INPUT_ORDERS)) is not None:
+                matrices = matrices.gather(2, orders.argsort()[:, None].expand_as(matrices))
+            results.append(matrices)
+        return self.joined(results, 1)
+
+
+def as_packed(x: Tensor, choice: Tensor, part: PackedMatrix) -> Tensor:
+    """Puts each row's features in the order of its expert's columns."""
+    if (orders := part._buffers.get(INPUT_ORDERS)) is None:
+        return x
+    if choice.dtype != torch.long:  # it holds where each expert's rows end
+        rows = torch.arange(len(x), dtype=choice.dtype, device=x.device)
+        choice = torch.searchsorted(choice[:-1], rows, right=True)
+    return x.gather(1, orders[choice])
 
 
 def join_gate_and_up(module: Any, pair: list[Tensor], dim: int) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import tqdm
 
+from gpuops.hf._fused_layers.packed_experts import INPUT_ORDERS
 from gpuops.hf._loading.room import check_room
 from gpuops.hf._loading.weights import CheckpointError, Contents, Weight
 from gpuops.hf._quantization.embedding import pack_embedding
@@ -42,13 +43,9 @@ def takes_packed(model: Any, name: str, module: Any, weight: Weight) -> bool:
 
 def in_stored_order(module: Any, tensor: Tensor, is_experts: bool) -> Tensor:
     """Files give a row to each output. This also goes back."""
-    return (
-        by_rows(module, tensor)
-        if is_experts
-        else tensor.mT
-        if isinstance(module, Conv1D)
-        else tensor
-    )
+    if is_experts:
+        return by_rows(module, tensor)
+    return tensor.mT if isinstance(module, Conv1D) else tensor
 
 
 def check_shape(key: str, wanted: Tensor, parts: list[Weight]) -> None:
@@ -61,12 +58,13 @@ def check_shape(key: str, wanted: Tensor, parts: list[Weight]) -> None:
 
 
 def matrix_of(weight: Weight, device: torch.device, is_linear: bool) -> Any:
-    first = weight.first
+    first, orders = weight.first, weight.input_orders(device)
     arguments = first.format_name, weight.read_fields(device), first.columns
-    if not is_linear:
-        return PackedMatrix._holding(*arguments)
-    order = first.input_order
-    return PackedLinear.of(*arguments, None if order is None else order.to(device))
+    if is_linear:
+        return PackedLinear.of(*arguments, None if orders is None else orders[0])
+    matrix = PackedMatrix._holding(*arguments)
+    matrix.register_buffer(INPUT_ORDERS, orders)
+    return matrix
 
 
 def expanded(weight: Weight, module: Any, like: Tensor, device: torch.device) -> Tensor:

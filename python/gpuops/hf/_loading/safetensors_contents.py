@@ -71,16 +71,23 @@ def safetensors_contents(settings: Settings, paths: list[str], blank: Any) -> Co
         )
         if operations and not is_stacked and method != "mxfp4":
             raise lacking(f"whose quantized {name} transformers would rearrange")
-        if key in experts and matrix.input_order is not None:
-            raise lacking(f"whose experts have reordered groups, as {name} has")
         expert = int(re.findall(r"\.(\d+)\.", name)[-1]) if is_stacked and operations else 0
         pieces[key][expert, source] = matrix
     floats = [checked_keys(*each, names, pieces) for each in left.items()]
     check_complete(blank, {*pieces, *(key for keys in floats for key in keys)})
     return Contents(
-        {key: [Weight([own[place] for place in sorted(own)])] for key, own in pieces.items()},
+        {key: weights_of(own) for key, own in pieces.items()},
         {name: partial(left.pop, name) for name in left if not is_spare_bias(name, left, names)},
     )
+
+
+def weights_of(pieces: dict[tuple[int, int], Stored]) -> list[Weight]:
+    """A gate and an up stay apart if their columns are reordered, since each has its own order."""
+    stay_apart = any(each.input_order is not None for each in pieces.values())
+    parts: dict[int, list[Stored]] = defaultdict(list)
+    for expert, source in sorted(pieces):
+        parts[source if stay_apart else 0].append(pieces[expert, source])
+    return [Weight(parts[source]) for source in sorted(parts)]
 
 
 def checked_keys(name: str, tensor: Tensor, names: Renamer, packed: Container[str]) -> list[str]:

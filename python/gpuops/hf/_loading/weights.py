@@ -50,6 +50,13 @@ class Weight:
         if len({(each.format_name, each.columns, each.block) for each in self.pieces}) > 1:
             raise CheckpointError(f"the experts beside {first.name} are not all stored alike")
 
+    def input_orders(self, device: torch.device) -> Tensor | None:
+        """A row for each piece, if any has an order."""
+        orders, usual = [each.input_order for each in self.pieces], torch.arange(self.first.columns)
+        if all(each is None for each in orders):
+            return None
+        return torch.stack([usual if each is None else each for each in orders]).to(device)
+
     def empty_fields(self, device: torch.device | str) -> list[Tensor]:
         form = PLANE_FORMATS[self.first.format_name]
         layout = form.layout(self.rows, self.first.columns, form.number + self.first.block)

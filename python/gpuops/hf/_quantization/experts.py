@@ -72,8 +72,7 @@ def install_experts(model: Module, key: str, parts: Sequence[PackedMatrix]) -> N
 
 def dequantized_experts(packed: PackedExperts, dtype: torch.dtype) -> Parameter:
     with torch.inference_mode(False):
-        parts = [part.dequantize(dtype).unflatten(0, (packed.count, -1)) for part in packed.parts]
-        return Parameter(by_rows(packed.module, packed.joined(parts, 1)).contiguous())
+        return Parameter(by_rows(packed.module, packed.dequantize(dtype)).contiguous())
 
 
 def restore_experts(packed: PackedExperts, weights: Parameter) -> None:
