@@ -5,8 +5,10 @@ import pickle
 
 import every_model
 import pytest
+import safetensors.torch
 import torch
 from hf_models import FLOAT32
+from paths import FIXTURES
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -48,6 +50,14 @@ def test_they_are_saved_and_pickled(tmp_path, model_type, bits):
     model.save_pretrained(tmp_path)
     for other in AutoModelForCausalLM.from_pretrained(tmp_path), pickle.loads(pickle.dumps(model)):
         assert explain(other) == explain(model) and other(IDS).logits.equal(model(IDS).logits)
+
+
+@pytest.mark.parametrize("kind", ["float", "packed"])
+def test_a_stored_mixture_loads(kind):
+    model = AutoModelForCausalLM.from_pretrained(FIXTURES / f"{kind}_experts_v1")
+    stored = safetensors.torch.load_file(FIXTURES / f"{kind}_experts_v1_outputs.safetensors")
+    assert hasattr(experts_of(model), "down_proj") == (kind == "float")
+    assert_close(model(stored["input_ids"]).logits, stored["logits"], rtol=1e-4, atol=1e-5)
 
 
 def test_skipped_experts_stay_float_until_a_second_call():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from int4_reference import assert_product
 from module_copies import reloaded, scripted_and_reloaded
+from paths import FIXTURES
 from placement import FLOATS, host
 
 import gpuops
@@ -118,3 +119,10 @@ def test_a_format_needs_no_class_of_its_own(copied, device):
 def test_an_unknown_format_is_refused():
     with pytest.raises(RuntimeError, match="no weight format named int3"):
         ops._dequantize(weight_of("int4", 2, 32)[0], "int3", 32)
+
+
+def test_stored_layers_of_other_libraries_formats_keep_their_values():
+    stored = torch.load(FIXTURES / "plane_formats_v1.pt", weights_only=False)
+    assert len(stored) == 17
+    for layer, weight in stored.values():
+        torch.testing.assert_close(layer.dequantize(), weight, rtol=2e-7, atol=0)
