@@ -16,9 +16,11 @@ Kind = gguf.GGMLQuantizationType
 Encoder = Callable[[str, Tensor], tuple[Any, Kind]]
 
 ARCHITECTURES = {
+    "qwen2_moe": "qwen2moe",
     "qwen3_moe": "qwen3moe",
     "gpt_oss": "gpt-oss",
     "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
 }
@@ -27,16 +29,19 @@ SETTINGS = {
     "embedding_length": "hidden_size",
     "block_count": "num_hidden_layers",
     "vocab_size": "vocab_size",
-    "feed_forward_length": "intermediate_size",
+    "feed_forward_length": "intermediate_size d_ff",
+    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "final_logit_softcapping": "final_logit_softcapping",
     "expert_feed_forward_length": "moe_intermediate_size intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     "expert_count": "num_experts num_local_experts",
-    "expert_used_count": "num_experts_per_tok",
+    "expert_used_count": "num_experts_per_tok top_k_experts",
     "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
+    "attention.head_count_kv": "num_key_value_heads num_kv_heads",
     "attention.key_length": "head_dim",
     "attention.value_length": "head_dim",
     "attention.sliding_window": "sliding_window",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.layer_norm_epsilon": "layer_norm_epsilon",
     "ssm.conv_kernel": "linear_conv_kernel_dim",
@@ -88,7 +93,8 @@ def as_floats(name: str, values: Tensor) -> tuple[Any, Kind]:
 
 
 def settings_of(model: Any) -> dict[str, Any]:
-    config = model.config
+    is_gemma4 = model.config.model_type == "gemma4_text"
+    config = model.config.per_layer_config[-1] if is_gemma4 else model.config
     values = {
         key: [getattr(config, name, None) for name in names.split()]
         for key, names in SETTINGS.items()
@@ -113,7 +119,20 @@ def settings_of(model: Any) -> dict[str, Any]:
         settings["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         settings["full_attention_interval"] = config.layer_types.index("full_attention") + 1
         settings["rope.dimension_sections"] = [*config.rope_parameters["mrope_section"], 0]
-    return settings
+    return settings | settings_of_gemma4(model) if is_gemma4 else settings
+
+
+def settings_of_gemma4(model: Any) -> dict[str, Any]:
+    configs, layers = model.config.per_layer_config, model.model.layers
+    return {
+        "attention.sliding_window_pattern": [each.self_attn.is_sliding for each in layers],
+        "attention.head_count_kv": [configs[i].num_key_value_heads for i in range(len(layers))],
+        "feed_forward_length": [each.mlp.intermediate_size for each in layers],
+        "attention.key_length_swa": configs[0].head_dim,
+        "attention.value_length_swa": configs[0].head_dim,
+        "rope.dimension_count_swa": configs[0].head_dim,
+        "rope.dimension_count": configs[-1].head_dim,
+    }
 
 
 def regrouped(values: Tensor, dim: int, *sizes: int) -> Tensor:
@@ -142,9 +161,13 @@ def tensors_of(model: Any, architecture: str) -> Iterator[tuple[str, Tensor]]:
     config = model.config
     number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
-    for key, parameter in model.named_parameters():
+    scalars = [each for each in model.named_buffers() if each[0].endswith("layer_scalar")]
+    for key, parameter in [*model.named_parameters(), *scalars]:
         values = parameter.detach()
-        if found := re.search(r"(\d+)\.mlp\.experts\.(gate_up|down)_proj(_bias)?", key):
+        if found := re.search(r"(\d+)\.router\.(per_expert_)?scale", key):
+            yield f"blk.{found[1]}.ffn_{'down_exps' if found[2] else 'gate_inp'}.scale", values
+            continue
+        if found := re.search(r"(\d+)(?:\.mlp)?\.experts\.(gate_up|down)_proj(_bias)?", key):
             module = model.get_submodule(key.rpartition(".")[0])
             values = values.mT if module.is_transposed and not found[3] else values
             pair = (
@@ -161,10 +184,14 @@ def tensors_of(model: Any, architecture: str) -> Iterator[tuple[str, Tensor]]:
             values = values.t()
         elif "linear_attn" in key:
             values = of_delta_rule(key, values, config)
-        elif key.endswith("norm.weight") and architecture.startswith(("gemma", "qwen35")):
+        elif key.endswith("norm.weight") and architecture.startswith(("gemma3", "qwen35")):
             values = values + 1
-        key = key.replace("dt_bias", "dt_proj.bias").replace("sinks", "sinks.weight")
-        yield str(names.get_name(key, (".weight", ".bias"))), values.squeeze(0)
+        key = key.replace("dt_bias", "dt_proj.bias")
+        key = re.sub("(sinks|layer_scalar)$", r"\1.weight", key)
+        yield str(names.get_name(key, (".weight", ".bias"))), values
+    if architecture == "gemma4":
+        rotated = model.model.rotary_emb.full_attention_inv_freq > 0
+        yield "rope_freqs.weight", torch.where(rotated, 1.0, 1e30)
     if getattr(config, "rope_parameters", {}).get("rope_type") == "llama3":
         plain = config.rope_parameters["rope_theta"] ** -(
             torch.arange(0, config.head_dim, 2) / config.head_dim
@@ -205,7 +232,7 @@ def write_gguf(
         add(f"{architecture}.{key}", value)
     add_tokenizer(file, tokenizer) if tokenizer else file.add_tokenizer_model("none")
     for name, values in tensors_of(model, architecture):
-        if values.dim() > 1 and not re.search("bias|conv1d|gate_inp|position", name):
+        if values.dim() > 1 and not re.search("bias|conv1d|gate_inp|position|rel_b", name):
             data, kind = encode(name, values)
         elif values.is_meta:
             data, kind = as_floats(

@@ -61,6 +61,50 @@ def test_a_packed_file_gives_what_its_values_do(tmp_path, model_type, captures):
     assert_close(hf.dequantize(model).state_dict(), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("is_flan", [False, True])
+def test_a_t5_gets_its_activation_and_its_own_head(tmp_path, is_flan):
+    sizes = {"d_model": 256, "d_ff": 256, "num_layers": 2, "num_heads": 4, "vocab_size": 258}
+    flan = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if is_flan else {}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, **flan)).eval()
+    if is_flan:
+        model.lm_head.weight = torch.nn.Parameter(torch.randn(258, 256) / 16)
+    else:
+        unused = torch.nn.Embedding(32, 4)
+        model.decoder.block[0].layer[1].EncDecAttention.relative_attention_bias = unused
+    floats = load(write_gguf(tmp_path / "model.gguf", model, tokenizer=byte_tokenizer()))
+    packed, expanded = map(load, packed_and_expanded(tmp_path, model, ["Q4_K"]))
+    for pair in (floats, model), (packed, expanded):
+        ids = [IDS.to(each.device) for each in pair]
+        logits = [m(x, decoder_input_ids=x).logits.cpu() for m, x in zip(pair, ids, strict=True)]
+        assert_close(*logits, **FLOAT32)
+
+
+def test_the_spare_keys_of_layers_that_share_are_left_out(tmp_path):
+    model = small_model("gemma4_text")
+    model.model.layers[3].self_attn.k_proj = torch.nn.Linear(256, 128, bias=False)
+    loaded = load(write_gguf(tmp_path / "model.gguf", model, tokenizer=byte_tokenizer()))
+    assert_close(logits_of(loaded), logits_of(model), **FLOAT32)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "ends"), [("qwen3", [259, 257, 258]), ("gpt_oss", [259, 258])]
+)
+def test_generation_stops_where_a_turn_ends(tmp_path, model_type, ends):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<turn|>"])
+    tokenizer.add_special_tokens({"eos_token": "<|return|>"})
+    model = small_model(model_type, vocab_size=260)
+    loaded = load(write_gguf(tmp_path / "model.gguf", model, tokenizer=tokenizer))
+    assert loaded.generation_config.eos_token_id == ends
+
+
+def test_a_falcon_whose_rows_transformers_would_mix_up_is_refused(tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": 9}
+    config = transformers.FalconConfig(**sizes, new_decoder_architecture=True, num_kv_heads=2)
+    path = write_gguf(tmp_path / "model.gguf", transformers.FalconForCausalLM(config))
+    assert_refused(path, "a Falcon with several heads of keys", config=config)
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     return packed_and_expanded(tmp_path_factory.mktemp("gguf"), small_model("qwen3_moe"))

@@ -52,6 +52,7 @@ MODELS = {
         "max_position_embeddings": 2**17,
     },
     "qwen2": USUAL | {"rope_parameters": YARN, "max_position_embeddings": 256},
+    "qwen2_moe": USUAL | MIXTURE | {"shared_expert_intermediate_size": 256},
     "qwen3": USUAL,
     "qwen3_moe": USUAL | MIXTURE | {"norm_topk_prob": True},
     "qwen3_5_text": HYBRID,
@@ -66,6 +67,24 @@ MODELS = {
             "full_attention": LINEAR_ROTATION,
             "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
         },
+    },
+    "gemma4_text": USUAL
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 8,
+        "global_head_dim": 128,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 258,
+        "final_logit_softcapping": 3.0,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 256,
     },
     "gpt2": SIZES,
 }
@@ -87,8 +106,10 @@ def small_model(model_type, **changes):
     ends = {"bos_token_id": 257, "eos_token_id": 257, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(model_type, **MODELS[model_type] | ends | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         parameter.data += 0.03 * torch.randn_like(parameter)
+        if model_type == "gemma4_text" and "q_norm" in name:
+            parameter.data /= 8  # nothing else scales its scores
     return model.eval()
 
 

@@ -6,7 +6,7 @@ one element, and the packed layers then take those places.
 
 import copy
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import partial
 from typing import Any
 
@@ -100,9 +100,13 @@ def assemble(blank: Any, contents: Contents, device: torch.device, options: dict
     sizes = {key: sum(map(Weight.count_bytes, parts)) for key, parts in contents.packed.items()}
     check_room(blank, sizes, device)
     state = {key: read() for key, read in tqdm(contents.floats.items(), desc="Reading floats")}
+    # transformers keeps a tied pair apart if the checkpoint gives it unequal values.
+    copies: Counter[Tensor] = Counter()
     for key in contents.packed:
         parameter = blank.get_parameter(key)
-        state[key] = torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
+        value = torch.full((), copies[parameter], dtype=parameter.dtype, device=device)
+        state[key] = value.expand(parameter.shape)
+        copies[parameter] += 1
     model = type(blank).from_pretrained(
         None,
         config=copy.deepcopy(blank.config),
@@ -116,7 +120,7 @@ def assemble(blank: Any, contents: Contents, device: torch.device, options: dict
 
 def install_packed(model: Any, packed: dict[str, list[Weight]], device: torch.device) -> None:
     holders, experts = holders_of(model), float_experts(model)
-    owners = {key: holders.pop(model.get_parameter(key), {}) for key in packed}
+    owners = {key: holders[model.get_parameter(key)] for key in packed}
     layers = {}
     embeddings: list[str] = []
     for key, parts in tqdm(packed.items(), desc="Reading packed weights"):
@@ -125,8 +129,6 @@ def install_packed(model: Any, packed: dict[str, list[Weight]], device: torch.de
             continue
         tables = {k: v for k, v in owners[key].items() if isinstance(v, torch.nn.Embedding)}
         heads = {name: each for name, each in owners[key].items() if name not in tables}
-        if not owners[key]:  # the checkpoint has both of a tied pair
-            continue
         matrix = matrix_of(parts[0], device, bool(heads)).eval()
         for index, (name, old) in enumerate(heads.items()):
             layers[name] = matrix if index == 0 else copy.deepcopy(matrix)

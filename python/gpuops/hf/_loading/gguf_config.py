@@ -4,31 +4,37 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
 
-from gpuops.hf._loading.gguf_file import GgufFile, shape_of, values_of
+from gpuops.hf._loading.gguf_families import FAMILIES
+from gpuops.hf._loading.gguf_file import GgufFile, values_of
 from gpuops.hf._loading.weights import CheckpointError
 
 ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 SIZES = {
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "attention.layer_norm_rms_epsilon": "norm_eps",
+    "attention.layer_norm_epsilon": "layer_norm_epsilon",
 }
 # llama.cpp knows by their depth the Gemmas that scale their scores by another size than a head's.
 GEMMAS_OF_27B = {("gemma2", 46), ("gemma3", 62)}
 
 
+def check_mappable(file: GgufFile) -> None:
+    """No config helps with these."""
+    is_mixtral = file.architecture == "llama" and file.setting("expert_count")
+    is_falcon = file.architecture == "falcon"
+    if is_mixtral or (is_falcon and file.setting("attention.head_count_kv") != 1):
+        kind = "Mixtral" if is_mixtral else "a Falcon with several heads of keys"
+        raise CheckpointError(
+            f"transformers cannot map the GGUF of {kind}; use a safetensors checkpoint"
+        )
+
+
 def settings_of(file: GgufFile, name: Any, hub_options: dict[str, Any]) -> dict[str, Any]:
-    if file.architecture == "gpt-oss":  # transformers fails on its rotary scaling
-        names: Any = GGUF_CONFIG_MAPPING
-        found = {own: file.setting(key) for key, own in names["gpt_oss"].items()}
-        found |= {own: file.value(f"tokenizer.{key}") for key, own in names["tokenizer"].items()}
-        found |= {
-            "model_type": "gpt_oss",
-            "vocab_size": shape_of(file.tensors["token_embd.weight"])[0],
-        }
-        return {key: value for key, value in found.items() if key and value is not None}
     try:
+        if file.architecture in FAMILIES:
+            return FAMILIES[file.architecture](file)
         return PreTrainedConfig.get_config_dict(name, gguf_file=file.name, **hub_options)[0]
     except (ValueError, KeyError) as error:
         raise CheckpointError(
@@ -40,10 +46,6 @@ def settings_of(file: GgufFile, name: Any, hub_options: dict[str, Any]) -> dict[
 def config_of(file: GgufFile, name: Any, hub_options: dict[str, Any]) -> Any:
     settings = settings_of(file, name, hub_options)
     settings["tie_word_embeddings"] = "output.weight" not in file.tensors
-    if file.architecture == "llama" and file.setting("expert_count"):
-        raise CheckpointError(
-            "transformers cannot map Mixtral's GGUF; use a safetensors checkpoint"
-        )
     config = AutoConfig.for_model(**settings)
     add_sizes(config, file)
     if getattr(config, "rope_parameters", None) and file.architecture != "gemma4":

@@ -26,6 +26,8 @@ from gpuops.hf._loading.weights import CheckpointError, Contents, Weight, check_
 from gpuops.hf._quantization.experts import by_rows, experts_in
 
 EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|gate_up|down)_exps\.(weight|bias)")
+# The first T5s were saved with a bias that nothing reads.
+NO_WEIGHTS = (*ROTARY_TENSORS, "dec.blk.0.cross_attn_rel_b.weight")
 
 
 class GgufContents(Contents):
@@ -77,6 +79,8 @@ class GgufContents(Contents):
         is_layer = isinstance(module, torch.nn.Linear | Conv1D | torch.nn.Embedding)
         if not is_layer or len(shape) != 2 or min(shape) == 1:
             values = self.names.converted(tensor.name, values_of(tensor))
+            if values.squeeze().shape == self.state[key].squeeze().shape:  # converters differ
+                values = values.reshape(self.state[key].shape)
             self.check_size(key, list(values.shape), tensor)
             self.floats[key] = lambda: values
             if tensor.name.endswith("ffn_gate_inp.weight"):  # PEFT adapts a router too
@@ -132,9 +136,12 @@ class GgufContents(Contents):
 
 
 def is_unused(name: str, key: str, model: Any) -> bool:
-    """transformers has no layers that predict several tokens."""
+    """transformers has no layers that predict several tokens, and no keys where layers share."""
+    shared = getattr(model.config, "num_kv_shared_layers", 0)
+    if shared and (found := re.fullmatch(r"blk\.(\d+)\.attn_(k|v|k_norm)\.weight", name)):
+        return bool(int(found[1]) >= model.config.num_hidden_layers - shared)
     is_spare_head = name == "output.weight" and model.get_output_embeddings() is None
-    return name in ROTARY_TENSORS or is_spare_head or key.startswith("mtp.")
+    return name in NO_WEIGHTS or is_spare_head or key.startswith("mtp.")
 
 
 def unplaced(name: str, model: Any) -> CheckpointError:

@@ -19,6 +19,9 @@ ENDS_OF_TURNS = {
     "<end_of_turn>",
     "<|endoftext|>",
     "<|call|>",
+    "<|end|>",
+    "<turn|>",
+    "<|tool_response>",
 }
 
 
@@ -66,7 +69,9 @@ class GgufFile:
         ends = known if isinstance(known, list) else [known]
         ends = [*ends, *(self.value(f"tokenizer.ggml.{name}_token_id") for name in ("eot", "eom"))]
         tokens = self.value("tokenizer.ggml.tokens") or []
-        ends += [index for index, token in enumerate(tokens) if token in ENDS_OF_TURNS]
+        # gpt-oss goes on to its answer after this one.
+        marks = ENDS_OF_TURNS - ({"<|end|>"} if self.architecture == "gpt-oss" else set())
+        ends += [index for index, token in enumerate(tokens) if token in marks]
         found = [each for each in dict.fromkeys(ends) if each is not None]
         return found if len(found) > 1 else next(iter(found), None)
 

@@ -1,5 +1,6 @@
 """Asks transformers, which has two ways to say it, where a GGUF tensor goes and how it changes."""
 
+import re
 from typing import Any
 
 import numpy
@@ -9,6 +10,10 @@ from transformers import modeling_gguf_pytorch_utils as older
 from transformers.integrations.gguf.gguf_conversion_mapping import GGUF_ARCHS
 
 from gpuops.hf._loading.renamer import Renamer
+from gpuops.hf._stand_in import StandIn
+
+# Of Gemma 4's routers, which transformers does not map.
+ROUTER_SCALES = {"scale": "ffn_gate_inp", "per_expert_scale": "ffn_down_exps"}
 
 
 class ByTransforms(Renamer):
@@ -35,10 +40,21 @@ def applied(operations: list[Any], values: Tensor) -> Tensor:
 
 class ByProcessor:
     def __init__(self, model: Any, architecture: str) -> None:
-        sizes = ("num_attention_heads", "num_key_value_heads", "n_head", "hidden_size")
         kind = older.TENSOR_PROCESSORS.get(architecture, older.TensorProcessor)
-        self.processor = kind({name: getattr(model.config, name, None) for name in sizes})
-        self.keys = older.get_gguf_hf_weights_map(model, self.processor, architecture)
+        self.processor = kind(vars(model.config))
+        self.keys: dict[str, str] = {}
+        # It would build gguf's table anew for every module, though no deeper one adds a name.
+        for name, part in [*model.named_children(), ("", model)]:
+            self.keys |= older.get_gguf_hf_weights_map(
+                StandIn(part, named_children=tuple),
+                self.processor,
+                architecture,
+                model.config.num_hidden_layers,
+                f"{name}.".lstrip("."),
+            )
+        for key in model.state_dict():
+            if found := re.search(rf"(\d+)\.router\.({'|'.join(ROUTER_SCALES)})$", key):
+                self.keys[f"blk.{found[1]}.{ROUTER_SCALES[found[2]]}.scale"] = key
 
     def key_of(self, name: str) -> str | None:
         return self.keys.get(name) or self.keys.get(name.removesuffix(".weight"))

@@ -140,12 +140,13 @@ class Source:
     def from_gguf(self, file_name: str) -> Any:
         if find_spec("gguf") is None:
             raise ModuleNotFoundError("load: GGUF files need: pip install gguf", name="gguf")
-        from gpuops.hf._loading.gguf_config import config_of
+        from gpuops.hf._loading.gguf_config import check_mappable, config_of
         from gpuops.hf._loading.gguf_contents import GgufContents
         from gpuops.hf._loading.gguf_file import GgufFile
 
         self.refuse_to_quantize()
         device, file = self.only_device(), GgufFile(file_name, self.path_of)
+        check_mappable(file)
         config = self.read_config(partial(config_of, file, self.name, self.hub))
         blank = self.blank_model(config, torch.bfloat16)
         contents = GgufContents(file, blank, device)

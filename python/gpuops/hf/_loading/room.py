@@ -7,8 +7,8 @@ import torch
 
 def check_room(blank: Any, packed_bytes: dict[str, int], device: torch.device) -> None:
     """The parameters of `blank` that are not named stay as they are."""
-    packed = {blank.get_parameter(key): size for key, size in packed_bytes.items()}
-    check_bytes(sum(packed.get(each, each.nbytes) for each in blank.parameters()), device)
+    floats = {*blank.parameters()} - {*map(blank.get_parameter, packed_bytes)}
+    check_bytes(sum(packed_bytes.values()) + sum(each.nbytes for each in floats), device)
 
 
 def check_bytes(needed: int, device: torch.device) -> None:
