@@ -192,6 +192,8 @@ void take_step(uint first, uint count) {
 }
 
 void store_first_decay(uint chunk) {
+  // An address for each element would spill.
+  const bool BY_QUADS = FEW_REGISTERS && V_DIM % 4 == 0;
   FOR(l, LINES) {
     uint line = first_line + team * LINES + l;
     Address whole = value_row(p.problem.work.states, chunk);
@@ -199,8 +201,8 @@ void store_first_decay(uint chunk) {
     float sum = 0;
     FOR(j, QUADS) {
       uint quad = l * QUADS + j;
-      sum += dot(state[quad], V_DIM % 4 == 0 ? load_quad(FLOAT32, row, j * LANES + lane, V_DIM)
-                                             : load_state_quad(whole, quad));
+      sum += dot(state[quad], BY_QUADS ? load_quad(FLOAT32, row, j * LANES + lane, V_DIM)
+                                       : load_state_quad(whole, quad));
     }
     sum = team_sum(sum);
     if (lane == 0 && line < (K_DIM + 3) / 4 * 4)

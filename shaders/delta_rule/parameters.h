@@ -26,6 +26,7 @@ CONSTANT(7, uint, BETA_TYPE, FLOAT32);
 CONSTANT(8, bool, NORMALIZES, false);
 CONSTANT(9, uint, LANES, 8);  // the threads of a team, which lie in one full subgroup
 CONSTANT(10, uint, LINES, 2);
+CONSTANT(11, bool, FEW_REGISTERS, false);
 END_CONSTANTS;
 
 struct Inputs {

@@ -62,6 +62,7 @@ inline Work plan_sweep(const DeviceInfo& device, const Shape& shape, uint32_t pa
   }
   Kernel kernel = with_teams(shader::delta_rule_sweep(shape.constants), pass, teams, lanes);
   kernel.LINES = lines;
+  kernel.FEW_REGISTERS = device.tuning.few_registers;
   return {kernel, shape.sequences * shape.v_heads * (by_rows ? shape.chunks() : 1) *
                       ceil_div(round_up(all_lines, 4), teams * lines)};
 }
