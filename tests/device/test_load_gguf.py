@@ -73,7 +73,9 @@ def test_a_t5_gets_its_activation_and_its_own_head(tmp_path, is_flan):
         model.decoder.block[0].layer[1].EncDecAttention.relative_attention_bias = unused
     floats = load(write_gguf(tmp_path / "model.gguf", model, tokenizer=byte_tokenizer()))
     packed, expanded = map(load, packed_and_expanded(tmp_path, model, ["Q4_K"]))
-    for pair in (floats, model), (packed, expanded):
+    hf.dequantize(copy.deepcopy(packed)).save_pretrained(tmp_path / "saved")
+    saved = type(model).from_pretrained(tmp_path / "saved")
+    for pair in (floats, model), (packed, expanded), (saved, expanded):
         ids = [IDS.to(each.device) for each in pair]
         logits = [m(x, decoder_input_ids=x).logits.cpu() for m, x in zip(pair, ids, strict=True)]
         assert_close(*logits, **FLOAT32)

@@ -144,10 +144,8 @@ def dequantize_layers(model: Any, dtype: torch.dtype) -> None:
         return
     stacks = [(each, dequantized_experts(each, dtype)) for each in packed_experts(model).values()]
     with torch.inference_mode(False):
-        tables = {
-            table: Parameter(table.dequantize(dtype))
-            for table in {each.table for each in embeddings}
-        }
+        # One each: their ties are gone, and save_pretrained refuses shared tensors without those.
+        tables = {each: Parameter(each.table.dequantize(dtype)) for each in embeddings}
     names = {layer: name for name, layer in layers.items()}
     made = {layer: dequantized(model, name, dtype) for layer, name in names.items()}
     for name, layer in layers.items():
@@ -155,7 +153,7 @@ def dequantize_layers(model: Any, dtype: torch.dtype) -> None:
     for packed, weights in stacks:
         restore_experts(packed, weights)
     for embedding in embeddings:
-        restore_embedding(embedding, tables[embedding.table])
+        restore_embedding(embedding, tables[embedding])
     del layers, names, made, stacks, tables
     restore_conv1d(model)
     record_in_config(model)
