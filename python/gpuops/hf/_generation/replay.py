@@ -148,7 +148,7 @@ class Decoder:
                 warn_not_replayed("its cache has a state of its own, or heads larger than 512")
             return cache
         try:
-            length = cache.get_seq_length() + tokens
+            length = int(cache.get_seq_length()) + tokens  # a hybrid's may be a tensor
             self.loan = Loan(cache, self.parts, batch, length, self.max_length)
         except ValueError as error:
             warn_of_slower_cache(error)
