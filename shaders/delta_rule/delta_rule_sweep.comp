@@ -60,8 +60,10 @@ void store_state(Address whole) {
   }
 }
 
+// Here and below, glslc 2023 cannot compile a choice between the structures themselves.
 Address chunk_state(uint token) {
-  return value_row(REVERSED ? p.problem.work.of_states : p.problem.work.states, token / CHUNK);
+  return REVERSED ? value_row(p.problem.work.of_states, token / CHUNK)
+                  : value_row(p.problem.work.states, token / CHUNK);
 }
 
 Address own_state(Address states) {
@@ -101,8 +103,9 @@ void stage_updates(uint token, float beta) {
 
 vec2 given_for(uint token, uint line) {
   if (!BY_ROWS) {
-    Heads heads = REVERSED ? p.problem.result : p.problem.inputs.v;
-    return vec2(load_float(TYPE, value_row(heads, token), line));
+    Address row =
+        REVERSED ? value_row(p.problem.result, token) : value_row(p.problem.inputs.v, token);
+    return vec2(load_float(TYPE, row, line));
   }
   return factors_of(token) * vec2(load_float(TYPE, key_row(p.problem.inputs.q, token), line),
                                   load_float(TYPE, key_row(p.problem.inputs.k, token), line));
@@ -168,10 +171,10 @@ void store_found(uint token, uint line, vec2 x) {
     if (p.problem.result.address != 0) store_float(value_row(p.problem.result, token), line, x.y);
     return;
   }
-  Heads heads = BY_ROWS    ? p.problem.work.of_keys
-                : REVERSED ? p.problem.work.of_updates
-                           : p.problem.work.residuals;
-  Float to = Float(value_row(heads, token) + 4 * line);
+  Address row = BY_ROWS    ? value_row(p.problem.work.of_keys, token)
+                : REVERSED ? value_row(p.problem.work.of_updates, token)
+                           : value_row(p.problem.work.residuals, token);
+  Float to = Float(row + 4 * line);
   to.value = PASS == WRITE_GRADIENTS ? to.value + x.x : x.x;
   if (PASS == READ_GRADIENTS)
     Float(value_row(p.problem.work.of_queries, token) + 4 * line).value = x.y;
