@@ -64,16 +64,20 @@ void fetch_values(uint first, uint end) {
   FETCH(v_held, v_scale, 1, V_VECTORS, V_DIM, first, end);
 }
 
-vec4 query_quad(uint r, uint quad) {
-  Address head = row_of(p.problem.own[0], row.x, row.y + min(r, rows - 1), row.z);
+Address query_head(uint r) {
+  return row_of(p.problem.own[0], row.x, row.y + min(r, rows - 1), row.z);
+}
+
+vec4 query_quad(Address head, uint quad) {
   uvec4 bits =
       load_unit(head + min(item_of(quad), (K_DIM - 1) / 4 * 4) * ITEM_BYTES, 4 * ITEM_BYTES);
   return item_of(quad) < K_DIM ? get_quad(bits, 0) * score_scale() : vec4(0);
 }
 
 void load_query(uint r) {
+  Address head = query_head(r);
   [[unroll]] for (uint j = 0; j < K_QUADS; ++j)
-    query[r * K_QUADS + j] = query_quad(r, j);
+    query[r * K_QUADS + j] = query_quad(head, j);
 }
 
 float streamed_score(uint key) {
@@ -81,7 +85,7 @@ float streamed_score(uint key) {
   [[dont_unroll]] for (uint first = 0; item_of(first) < K_DIM; first += KEY_QUADS) {
     uvec4 bits = load_key_vector(0, key, item_of(first));
     [[unroll]] for (uint j = 0; j < KEY_QUADS; ++j)
-      sum += dot(query_quad(0, first + j), key_quad(bits, j));
+      sum += dot(query_quad(query_head(0), first + j), key_quad(bits, j));
   }
   return CODES ? sum * load_key_scale(0, key) : sum;
 }

@@ -194,20 +194,25 @@ void take_step(uint first, uint count) {
   }
 }
 
-void store_first_decay(uint chunk) {
+vec4 load_chunk_quad(uint chunk, uint quad) {
+  Address whole = value_row(p.problem.work.states, chunk);
   // An address for each element would spill.
-  const bool BY_QUADS = FEW_REGISTERS && V_DIM % 4 == 0;
+  if (FEW_REGISTERS && V_DIM % 4 == 0) {
+    uint line = min(first_line + team * LINES + quad / QUADS, K_DIM - 1);
+    return load_quad(FLOAT32, at(whole, line, 4 * V_DIM), quad % QUADS * LANES + lane, V_DIM);
+  }
+  return load_state_quad(whole, quad);
+}
+
+void store_first_decay(uint chunk) {
   FOR(l, LINES) {
-    uint line = first_line + team * LINES + l;
-    Address whole = value_row(p.problem.work.states, chunk);
-    Address row = at(whole, min(line, K_DIM - 1), 4 * V_DIM);
     float sum = 0;
     FOR(j, QUADS) {
       uint quad = l * QUADS + j;
-      sum += dot(state[quad], BY_QUADS ? load_quad(FLOAT32, row, j * LANES + lane, V_DIM)
-                                       : load_state_quad(whole, quad));
+      sum += dot(state[quad], load_chunk_quad(chunk, quad));
     }
     sum = team_sum(sum);
+    uint line = first_line + team * LINES + l;
     if (lane == 0 && line < (K_DIM + 3) / 4 * 4)
       Float(value_row(p.problem.work.first_decays, chunk) + 4 * line).value = sum;
   }
