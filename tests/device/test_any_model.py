@@ -90,7 +90,7 @@ class Drifting(torch.nn.Module):
 
     def forward(self, x):
         self.steps = self.steps + 1 if x.size(1) == 1 else 0
-        return x * (1 + self.steps)
+        return x / (1 + self.steps)
 
 
 def test_a_layer_that_counts_its_steps_runs_in_python(monkeypatch):
