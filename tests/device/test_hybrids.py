@@ -117,6 +117,24 @@ def test_experts_are_never_copied(model_type, tokens):
     assert torch.vulkan.max_memory_allocated() - before < ours.down_proj[0].nbytes
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_experts_train_in_fewer_kernels_than_stock_ones(model_type):
+    stock = every_model.tiny_model(model_type)
+    models = stock, copy.deepcopy(stock).to("vulkan"), optimize(copy.deepcopy(stock)).to("vulkan")
+    inputs = torch.randn(40, stock.config.hidden_size), torch.rand(40, 2)
+    choices, results, kernels = torch.rand(40, 4).argsort()[:, :2], [], []
+    for model in models:
+        experts = model.model.layers[0].mlp.experts
+        x, weights = (each.to(model.device, copy=True).requires_grad_() for each in inputs)
+        with gpuops.profile() as profile:
+            result = experts(x, choices.to(model.device), weights)
+            sources = [x, weights, *experts.parameters()]
+            results.append([result, *torch.autograd.grad(result.square().sum(), sources)])
+        kernels.append(len(profile.kernels))
+    assert_close(results[2], results[0], check_device=False, **FLOAT32)
+    assert kernels[2] < kernels[1]
+
+
 def test_an_expert_that_is_not_there_raises():
     a, b = torch.ones(2, 8, device="vulkan"), torch.ones(3, 8, 8, device="vulkan")
     with pytest.raises(IndexError, match="expert 3 is outside the 3"):

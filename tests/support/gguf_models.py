@@ -110,6 +110,9 @@ def small_model(model_type, **changes):
         parameter.data += 0.03 * torch.randn_like(parameter)
         if model_type == "gemma4_text" and "q_norm" in name:
             parameter.data /= 8  # nothing else scales its scores
+        if name.endswith("A_log"):
+            # A state that forgets at once gives outputs near 0, whose error the norm magnifies.
+            parameter.data -= 5
     return model.eval()
 
 

@@ -10,11 +10,13 @@ from transformers.integrations import moe
 
 from gpuops._native import ops
 from gpuops.hf._fused_layers.layers import on_device
-from gpuops.hf._fused_layers.packed_experts import PackedExperts, grouped_forward, indexed_forward
+from gpuops.hf._fused_layers.packed_experts import PackedExperts, indexed_forward
+from gpuops.hf._fused_layers.sorted_experts import sorted_forward
 from gpuops.hf._stand_in import StandIn
-from gpuops.hf._stock_code import is_as_shipped
+from gpuops.hf._stock_code import is_as_shipped, is_foreign
 from gpuops.hf._subclass import Members, stock_class
 
+FUNCTIONS = moe.ALL_EXPERTS_FUNCTIONS
 MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 # These compute the same, and transformers chooses among them for speed.
 ALIKE = ("auto", "batched_mm", "grouped_mm")
@@ -57,21 +59,20 @@ def indexed_experts(stock: Any) -> dict[str, Any]:
                 if kwargs
                 else args
             )
-            is_indexed = given[1].numel() <= self.num_experts and len(packed) == 2
-            return (indexed_forward if is_indexed else grouped_forward)(
-                StandIn(self, **packed), *given
-            )
+            if given[1].numel() <= self.num_experts and len(packed) == 2:
+                return indexed_forward(StandIn(self, **packed), *given)
+            return sorted_forward(self, packed, *given)
         is_usual = len(args) == 3 and not kwargs and self.config._experts_implementation in ALIKE
-        if not is_usual or torch.is_grad_enabled() or not on_device(args[0]):
+        if not is_usual or not on_device(args[0]) or is_foreign(FUNCTIONS["grouped_mm"]):
             return stock.forward(self, *args, **kwargs)
         weights = {name: getattr(self, name) for name in MATRICES if hasattr(self, name)}
         if not is_as_shipped(stock) or any(map(is_unusual, weights.values())):
             return stock.forward(self, *args, **kwargs)
-        # From here on, some expert would be read twice.
-        if args[1].numel() > len(weights["down_proj"]):
-            return moe.ALL_EXPERTS_FUNCTIONS["grouped_mm"](self, *args)
+        # With more choices than experts, one of them would be read twice.
+        if torch.is_grad_enabled() or args[1].numel() > len(weights["down_proj"]):
+            return sorted_forward(self, weights, *args)
         choosable = {name: Choosable(each) for name, each in weights.items()}
-        return moe.ALL_EXPERTS_FUNCTIONS["batched_mm"](StandIn(self, **choosable), *args)
+        return FUNCTIONS["batched_mm"](StandIn(self, **choosable), *args)
 
     forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
     return {"forward": forward}
@@ -86,10 +87,7 @@ def has_interface(module: Any) -> bool:
     forward = stock_class(module).forward
     if getattr(forward, "__globals__", None) is not vars(moe):
         return False
-    return (
-        inspect.getclosurevars(forward).nonlocals.get("experts_interface")
-        is moe.ALL_EXPERTS_FUNCTIONS
-    )
+    return inspect.getclosurevars(forward).nonlocals.get("experts_interface") is FUNCTIONS
 
 
 def recognize_experts(module: Any) -> Members | None:

@@ -28,13 +28,10 @@ def part_name(matrix: str, index: int) -> str:
 
 class ExpertsProduct(torch.autograd.Function):
     @staticmethod
-    def forward(x: Tensor, choice: Tensor, weight: tuple[Any, ...]) -> Tensor:
-        return ops._packed_experts.default(x, *weight, choice, True)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, choice, (fields, *ctx.settings) = inputs
+    def forward(ctx: Any, x: Tensor, choice: Tensor, weight: tuple[Any, ...]) -> Tensor:
+        fields, *ctx.settings = weight
         ctx.save_for_backward(choice, *fields)
+        return ops._packed_experts.default(x, *weight, choice, True)
 
     @staticmethod
     @once_differentiable

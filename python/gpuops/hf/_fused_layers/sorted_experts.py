@@ -1,0 +1,74 @@
+"""Runs experts on many tokens, in half the ops of transformers' `grouped_mm` function.
+
+A prompt's time is mostly the host's, and each op left out also spares a pass over the tokens.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations import moe
+
+import gpuops
+from gpuops.hf._fused_layers.layers import ACTIVATIONS, is_fusable, on_device
+from gpuops.hf._fused_layers.packed_experts import grouped_forward, grouped_linear
+from gpuops.hf._fused_layers.samples import agrees, result_of, sample, sampling
+from gpuops.hf._stand_in import StandIn
+from gpuops.hf._subclass import has_hooks, stock_class
+
+# By class, whether transformers computes no more than `forward_in_few_ops` does.
+IS_PLAIN: dict[type, bool] = {}
+
+
+def sorted_forward(module: Any, matrices: dict[str, Any], *inputs: Tensor) -> Tensor:
+    # Hooks must see no call that the model does not make.
+    if torch.compiler.is_compiling() or any(map(has_hooks, module.children())):
+        return grouped_forward(StandIn(module, **matrices), *inputs)
+    if type(module) not in IS_PLAIN:
+        IS_PLAIN[type(module)] = agrees_on_a_sample(module)
+    forward = forward_in_few_ops if IS_PLAIN[type(module)] else grouped_forward
+    return forward(StandIn(module, **matrices), *inputs)
+
+
+def forward_in_few_ops(experts: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    """A choice past the last expert, as expert parallelism makes them, gets a product of 0."""
+    count, (tokens, each) = experts.num_experts, choices.shape
+    chosen, order = choices.reshape(-1).sort(stable=True)
+    numbers = torch.arange(count, dtype=chosen.dtype, device=x.device)
+    ends = torch.searchsorted(chosen, numbers, right=True, out_int32=True)
+
+    def project(name: str, rows: Tensor) -> Tensor:
+        bias = None
+        if experts.has_bias:
+            bias = getattr(experts, f"{name}_bias").index_select(0, chosen.clamp(max=count - 1))
+        return grouped_linear(rows, getattr(experts, name), ends, bias, experts.is_transposed)
+
+    rows = x.index_select(0, order // each)
+    if experts.has_gate:
+        rows = gated(experts._original, project("gate_up_proj", rows))
+    else:
+        rows = experts.act_fn(project("up_proj", rows))
+    rows = project("down_proj", rows)
+    rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, each, rows.size(1))
+    return (rows * weights.unsqueeze(-1)).sum(1).to(x.dtype)
+
+
+def gated(module: Any, both: Tensor) -> Tensor:
+    is_usual = getattr(module._apply_gate, "__func__", None) is moe._default_apply_gate
+    if is_usual and on_device(both) and is_fusable(module.act_fn):
+        return gpuops.gated_activation(*both.chunk(2, -1), ACTIVATIONS[stock_class(module.act_fn)])
+    return module._apply_gate(both)
+
+
+def agrees_on_a_sample(module: Any) -> bool:
+    with sampling():
+        own = {"down_proj": sample(3, 8, 8) / 8, "down_proj_bias": sample(3, 8)}
+        for name, width in ("gate_up_proj", 16), ("up_proj", 8):
+            matrices = sample(3, width, 8) / 8
+            own[name] = matrices.mT if module.is_transposed else matrices
+            own[f"{name}_bias"] = sample(3, width)
+        twin = StandIn(module, num_experts=3, **own)
+        inputs = sample(4, 8), torch.tensor([[2, 0], [0, 1], [1, 2], [2, 0]]), sample(4, 2)
+        expected = result_of(grouped_forward, twin, *inputs)
+        found = result_of(forward_in_few_ops, twin, *inputs)
+        return expected is not None and agrees(found, expected, atol=1e-4)
