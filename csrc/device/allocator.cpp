@@ -8,7 +8,7 @@
 #include "runtime/devices.h"
 #include "runtime/interrupt.h"
 #include "runtime/launch.h"
-#include "vulkan/device/instance.h"
+#include "vulkan/memory/budget.h"
 
 namespace gpuops::device {
 namespace {
@@ -57,13 +57,18 @@ class Allocator final : public c10::DeviceAllocator {
       return {reinterpret_cast<void*>(made->block.span().address()), made, &release, device};
     } catch (const c10::OutOfMemoryError& error) {
       ++failures_;
+      const uint64_t largest = context.info().max_allocation_bytes;
+      const std::string cure =
+          bytes > largest
+              ? c10::str("The driver promises only ", format_size(largest),
+                         " in one allocation, so split the tensor. from_pretrained does that for "
+                         "an embedding or a head if it is given device_map=\"vulkan\"")
+              : "Use a smaller batch or gradient checkpointing";
       TORCH_CHECK_WITH(OutOfMemoryError, false, "Vulkan out of memory. Tried to allocate ",
                        format_size(bytes), " on ", device, " (", context.info().name,
                        "), which has ", format_size(context.stream.most_reserved()),
                        ". Tensors take ", format_size(pool.allocated.current()), " of the ",
-                       format_size(pool.reserved.current()),
-                       " that are reserved. Use a smaller batch or gradient checkpointing, or "
-                       "split a very large tensor. (",
+                       format_size(pool.reserved.current()), " that are reserved. ", cure, ". (",
                        error.msg(), ")");
     }
   }
@@ -99,7 +104,7 @@ class Allocator final : public c10::DeviceAllocator {
     const runtime::Context& context = runtime::context_for(resolved(c10::Device(kType, index)));
     const uint64_t total = context.stream.most_reserved();
     const uint64_t unused = total - std::min(total, context.stream.pool.reserved.current());
-    const auto reported = free_memory(vulkan::Instance::get().api(), context.device.physical());
+    const auto reported = free_memory(context.device.physical());
     return {std::min(unused, reported.value_or(unused)), total};
   }
 

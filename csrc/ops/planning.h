@@ -40,6 +40,19 @@ inline std::optional<MatrixShape> matrices_of(const DeviceInfo& device, uint32_t
   return usable ? std::optional(shape) : std::nullopt;
 }
 
+struct Operands {
+  MatrixShape matrices;
+  uint32_t element;
+};
+
+// Those, or for bfloat16 the float16 ones. See shaders/common/scaling.glsl.
+inline std::optional<Operands> operands_for(const DeviceInfo& device, uint32_t type) {
+  for (const uint32_t element : {type, type == BFLOAT16 ? FLOAT16 : type}) {
+    if (const auto matrices = matrices_of(device, element)) return Operands{*matrices, element};
+  }
+  return std::nullopt;
+}
+
 inline std::string_view variant_for(uint32_t type) {
   return type == FLOAT16 ? "float16" : "bfloat16";
 }

@@ -91,6 +91,12 @@ PYBIND11_MODULE(_C, module) {
   module.def("register_device", &device::register_device);
   module.def("explain_missing_device", &device::explain_missing_device);
   module.def("torch_devices", &runtime::torch_devices, without_gil);
+  module.def(
+      "largest_allocation",
+      [](c10::DeviceIndex index) {
+        return runtime::device_info(c10::Device(device::kType, index)).max_allocation_bytes;
+      },
+      without_gil);
   module.def("in_forked_child", &runtime::in_forked_child);
   module.def("fallbacks", &device::fallbacks);
   py::class_<runtime::Graph, std::shared_ptr<runtime::Graph>>(module, "Graph")

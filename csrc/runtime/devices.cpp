@@ -77,6 +77,7 @@ std::vector<int> preferred_devices() {
               "gpuops: no usable Vulkan device. Vulkan lists ", describe(all), ". ",
               vulkan::kInstallAdvice);
   std::erase_if(all, [](const DeviceInfo& info) { return !info.usable(); });
+  vulkan::drop_duplicates(all);
   std::ranges::sort(all, {}, [](const DeviceInfo& info) {
     return std::tuple(info.kind, ~info.memory_bytes, info.index);
   });

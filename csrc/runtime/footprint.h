@@ -65,7 +65,7 @@ class Footprint {
 
  private:
   // Bounds the cost of comparing.
-  static constexpr size_t kMostRanges = 32;
+  static constexpr size_t kMostRanges = 48;
 
   struct Use {
     Range range;

@@ -113,6 +113,7 @@ class Launch {
                 Order order = Order::AfterEarlier) {
     static_assert(sizeof(Parameters) <= 128, "Vulkan guarantees 128 bytes of push constants");
     kernel.TRUSTED_ROUNDING = device().features.native_half;
+    kernel.FLUSHES_HALVES = !device().features.half_denormals;
     kernel.COSTLY_PRECISE = device().tuning.costly_precise;
     if (graph_ != nullptr && !meaning_.has_value())
       meaning_ = vulkan::Call<Parameters, Constants>{kernel, parameters, groups};

@@ -20,6 +20,8 @@ constexpr double kMostLoad = 0.25;
 constexpr double kEagerBytes = 128 * kMiB;
 // How far the host may run ahead, which is also how long Ctrl-C or an exit may have to wait.
 constexpr uint64_t kMostInFlight = 64;
+// What the pool may always keep beyond its need.
+constexpr uint64_t kLeastCache = 32 * kMiB;
 
 }  // namespace
 
@@ -31,11 +33,26 @@ uint64_t Stream::most_reserved() const {
   return vulkan::tuned("memory_bytes", static_cast<int64_t>(context_.info().memory_bytes));
 }
 
+// Sizes that keep changing leave idle buffers behind. Dropping them takes a wait, so a loop that
+// keeps needing more than this allows is given more.
+bool Stream::holds_too_much(uint64_t more_bytes) {
+  const uint64_t need = std::max(pool.allocated.peak(), pool.allocated.current() + more_bytes);
+  const uint64_t ample = need + need / 8 + kLeastCache + leeway_;
+  if (pool.reserved.current() + more_bytes <= ample || pool.idle_bytes() < more_bytes / 2)
+    return false;
+  leeway_ =
+      std::exchange(need_at_last_trim_, need) == need ? std::max(leeway_ * 3 / 2, need / 32) : 0;
+  return true;
+}
+
 std::shared_ptr<const vulkan::Buffer> Stream::grow(uint64_t bytes) {
   const auto lock = lock_device(context_.mutex);
-  // Sizes that keep changing leave idle buffers behind. Dropping them takes a wait.
-  const uint64_t ample = 2 * (pool.allocated.peak() + bytes) + 256 * kMiB;
-  if (pool.reserved.current() + bytes > std::min(ample, most_reserved())) context_.empty_cache();
+  if (pool.reserved.current() + bytes > most_reserved()) {
+    context_.empty_cache();
+  } else if (holds_too_much(bytes)) {
+    context_.wait_idle();
+    trim();
+  }
   TORCH_CHECK_WITH(OutOfMemoryError, pool.reserved.current() + bytes <= most_reserved(),
                    "gpuops: out of device memory");
   return context_.allocate(bytes, vulkan::Placement::Video);

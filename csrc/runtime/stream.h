@@ -82,6 +82,7 @@ class Stream final : public Link {
   };
 
   std::shared_ptr<const vulkan::Buffer> grow(uint64_t bytes);
+  bool holds_too_much(uint64_t more_bytes);
 
   Context& context_;
   bool recording_ = false;
@@ -91,6 +92,8 @@ class Stream final : public Link {
   double traffic_ = 0;
   std::deque<Held> held_;
   uint64_t held_bytes_ = 0;
+  uint64_t need_at_last_trim_ = 0;
+  uint64_t leeway_ = 0;
   std::string failure_;  // of a submission, whose ops then never ran
 };
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdint>
+#include <cstdlib>
 #include <utility>
 
 #ifdef _WIN32
@@ -36,6 +37,22 @@ std::span<const char* const> vulkan_loaders() {
   static constexpr std::array kNames{"libvulkan.so.1"};
 #endif
   return kNames;
+}
+
+std::filesystem::path cache_folder() {
+#if defined(_WIN32)
+  constexpr std::pair kUsual{"LOCALAPPDATA", ""};
+#elif defined(__APPLE__)
+  constexpr std::pair kUsual{"HOME", "Library/Caches"};
+#else
+  constexpr std::pair kUsual{"HOME", ".cache"};
+#endif
+  for (const auto& [variable, below] : {std::pair{"XDG_CACHE_HOME", ""}, kUsual}) {
+    const char* folder = std::getenv(variable);
+    if (folder != nullptr && *folder != '\0') return std::filesystem::path(folder) / below;
+  }
+  std::error_code none;
+  return std::filesystem::temp_directory_path(none);
 }
 
 #ifdef _WIN32

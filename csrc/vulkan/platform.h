@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
 #include <span>
 
 // Marks what the Python module and torch's CUDA allocator take from the library.
@@ -29,6 +30,9 @@ bool is_write_protected(const void* address);
 // Addresses that nothing else gets, with no memory behind them. Null if none are left.
 void* reserve_addresses(size_t bytes);
 void release_addresses(void* start, size_t bytes);
+
+// Where this user's programs keep what they can make again.
+std::filesystem::path cache_folder();
 
 void call_in_forked_children(void (*function)());
 

@@ -9,6 +9,7 @@
 // A head too wide for that is taken a PART at a time, own rows too, and a step is then one block.
 #include "matrices.glsl"
 #include "tiles.glsl"
+#include "../common/scaling.glsl"
 
 #define LOAD_FOR_ROWS(matrix, values, first) coopMatLoad(matrix, values, first, 0, BY_COLUMNS)
 #define LOAD_FOR_COLUMNS(matrix, values, first) coopMatLoad(matrix, values, first, 0, BY_ROWS)
@@ -70,7 +71,7 @@ uint column_of(uint j, int e) {
 #ifdef CONVERTS_MATRICES
 MatrixA as_operand(Sums weights) {
   // NVIDIA's conversion to bfloat16 truncates, so half a unit in the last place is added first.
-  if (TYPE == BFLOAT16) {
+  if (TYPE == BFLOAT16 && !SCALED) {
     FOR_ELEMENTS(e) {
       float power = uintBitsToFloat(floatBitsToUint(weights[e]) & 0xFF800000u);
       weights[e] =
@@ -93,7 +94,11 @@ MatrixA as_operand(Sums weights) {
     uint line = start + gl_SubgroupInvocationID % SHAPE_M * PASSING_LINE;
     uint vector = gl_SubgroupInvocationID / SHAPE_M;
     uvec4 bits = uvec4(0);
-    FOR(quad, 2) set_quad(bits, quad, uintBitsToFloat(passing[line + 2 * vector + quad]));
+    vec4 low = uintBitsToFloat(passing[line + 2 * vector]);
+    vec4 high = uintBitsToFloat(passing[line + 2 * vector + 1]);
+    set_quad(bits, 0, low);
+    set_quad(bits, 1, high);
+    if (SCALED) bits = uvec4(as_halves(low), as_halves(high));
     passing[line + SHAPE_N / 4 + vector] = bits;
   }
   subgroup_barrier();
@@ -102,6 +107,8 @@ MatrixA as_operand(Sums weights) {
   return operand;
 }
 #endif
+
+#include "scaled_tiles.glsl"
 
 // The line and the vector that a thread moves in its `i`th turn. Surplus turns repeat the last.
 uvec2 moved(uint i, uint lines) {
@@ -134,6 +141,7 @@ void fetch(uint operand, uint other_first, uint column) {
     fetched[operand * FETCHES + i] = load_items(TYPE, other[operand], other_first + place.x,
                                                 column + 8 * place.y, 8, dim_of(operand));
   }
+  fetch_unit(operand, other_first);
   if (OWNS_KEYS && operand == 0) fetched_statistics = fetch_statistics(other_first);
 }
 
@@ -142,6 +150,7 @@ void stage(uint operand) {
     uvec2 place = moved(i, STEP);
     staged[(operand * STEP + place.x) * LINE + place.y] = fetched[operand * FETCHES + i];
   }
+  stage_unit(operand);
   if (OWNS_KEYS && operand == 0) share_statistics(fetched_statistics);
 }
 
@@ -165,10 +174,16 @@ void bring_part(uint operand, uint other_first, uint column, bool with_own) {
       coopMatLoad(b, staged, line * LINE + k * SHAPE_K / 8, LINE, BY_COLUMNS);            \
       products[j] = coopMatMulAdd(own[operand * DEPTH + k], b, products[j]);              \
     }                                                                                     \
+  }                                                                                       \
+  {                                                                                       \
+    UNSCALE(products, operand);                                                           \
   }
 
 // Adds the weights times the block's rows of an operand to its result.
 #define ACCUMULATE(weights, operand)                                     \
+  {                                                                      \
+    SCALE(weights, operand);                                             \
+  }                                                                      \
   FOR(part, WIDTH / PART_WIDTH) {                                        \
     bring_part(operand, other_first, first_column + part * PART, false); \
     FOR(k, ACROSS) {                                                     \
@@ -201,6 +216,7 @@ void raise_references() {
       references[e] = top;
       weight_sums[e] *= factor;
       FOR(j, WIDTH) results[WIDTH + j][e] *= factor;
+      if (factor == 0) forget_range(1, tile_row(e));
     }
     subgroup_barrier();
   }
@@ -313,7 +329,8 @@ void store_result(uint operand) {
     for (uint row = gl_LocalInvocationIndex / 4; row < TILE; row += THREADS / 4) {
       uvec4 bits = uvec4(0);
       FOR(quad, 2) {
-        set_quad(bits, quad, published(row, 2 * vector + quad) * result_factor(operand, row));
+        vec4 sums = published(row, 2 * vector + quad) * result_factor(operand, row);
+        set_quad(bits, quad, unscaled_result(sums, operand, row));
       }
       store_items(lines, row, first_column + 32 * part + 8 * vector, 8, dim_of(operand), bits);
     }
@@ -328,6 +345,7 @@ void main() {
   visit_head(0);
   FOR(operand, PREFETCH ? 2 : 0) fetch(operand, seen.x, 0);
   start_rows();
+  start_scaling();
   FOR(operand, IN_PARTS ? 0 : BACKWARD ? 2 : 1) load_own(operand, 0);
   if (IN_PARTS) barrier();
   FOR(j, 2 * WIDTH) results[j] = Sums(0);

@@ -42,6 +42,7 @@ CONSTANT(26, uint, BLOCK, 32);
 CONSTANT(27, bool, SOFTWARE, false);  // a subgroup is one vector of a CPU
 CONSTANT(28, uint, SINK_TYPE, ABSENT);
 CONSTANT(29, uint, PART, 64);
+CONSTANT(30, bool, SCALED, false);  // TYPE is bfloat16, and the matrices are float16
 END_CONSTANTS;
 
 // An index for each sequence. Without an address, `otherwise` serves for all.
@@ -80,6 +81,8 @@ READ_ONLY IN_MEMORY(8, Problem) {
   Address mask_gradient;  // contiguous float32 [sequence, query head, query, key], zeroed
   Address saved_seed;     // the forward pass writes these two, and the others read them
   Address saved_offset;
+  // With SCALED, of `own` and then of `other`, or of what was gathered. See attention_scale.comp.
+  Address units[4];
 };
 
 struct Parameters {
@@ -110,6 +113,16 @@ SHADER(attention_gather, Parameters);
 SHADER(attention_mask_ranges, Parameters);
 SHADER(attention_tiles, Parameters);
 SHADER(attention_tiles_khr, Parameters);
+
+struct ScaleParameters {
+  Heads from;
+  Heads to;       // may be the same
+  Address units;  // contiguous float32 [sequence, head, row]
+  Groups groups;
+  uint heads;
+  uint rows;
+};
+SHADER(attention_scale, ScaleParameters);
 
 END_FAMILY;
 #endif

@@ -86,6 +86,15 @@ uint heads_to_visit() {
   return OWNS_KEYS ? p.group : 1;
 }
 
+float unit_of(bool is_own, uint operand, uint row) {
+  bool of_queries = is_own != OWNS_KEYS;
+  uint head = is_own ? own_head : OWNS_KEYS ? query_head : own_head / p.group;
+  uint plane = sequence * (of_queries ? p.query_heads : p.query_heads / p.group) + head;
+  row = min(row, is_own ? p.own_rows - 1 : other[operand].last);
+  uint64_t index = uint64_t(plane) * (is_own ? p.own_rows : p.other_rows) + row;
+  return Float(p.problem.units[(is_own ? 0 : 2) + operand] + 4 * index).value;
+}
+
 // False for a surplus workgroup.
 bool find_tile() {
   uint index;
@@ -220,6 +229,7 @@ void start_rows() {
   Address attended = item_address(own_lines(p.problem.attended), query, 0);
   log_sums[row] = Float(p.log_sum_exp + query_index(query) * 4).value;
   const uint VECTORS = (V_DIM + VECTOR_ITEMS - 1) / VECTOR_ITEMS;
+  float unit = SCALED ? unit_of(true, 1, query) : 1;
   vec4 total = vec4(0);
   [[dont_unroll]] for (uint first = 0; first < VECTORS; first += 4) {
     [[unroll]] for (uint i = 0; i < 4; ++i) {
@@ -227,7 +237,9 @@ void start_rows() {
       uvec4 a = Vector(gradients + bytes).value;
       uvec4 b = Vector(attended + bytes).value;
       [[unroll]] for (uint quad = 0; quad < VECTOR_QUADS; ++quad)
-        total += first + i < VECTORS ? get_quad(a, quad) * get_quad(b, quad) : vec4(0);
+        total += first + i < VECTORS
+                     ? get_quad(SCALED ? FLOAT16 : TYPE, a, quad) * unit * get_quad(b, quad)
+                     : vec4(0);
     }
   }
   deltas[row] = sum_of(total);

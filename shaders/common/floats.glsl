@@ -9,8 +9,18 @@ const uint VECTOR_QUADS = VECTOR_ITEMS / 4;
 const float FLOAT_MAX = 3.4028234664e38;
 const float LOG2_E = 1.44269504089;
 
+// Where unpackHalf2x16 may flush a denormal, it becomes the last bits of a float near 0.5 instead.
+vec2 unpack_halves(uint word) {
+  vec2 unpacked = unpackHalf2x16(word);
+  if (!FLUSHES_HALVES) return unpacked;
+  uvec2 bits = uvec2(word, word >> 16);
+  precise vec2 size = uintBitsToFloat(bits & 0x3FFu | 0x3F000000u) - 0.5;
+  vec2 small = uintBitsToFloat(floatBitsToUint(size) | bits << 16 & 0x80000000u);
+  return mix(unpacked, small, equal(bits & 0x7C00u, uvec2(0)));
+}
+
 vec2 unpack_pair(uint type, uint word) {
-  if (type == FLOAT16) return unpackHalf2x16(word);
+  if (type == FLOAT16) return unpack_halves(word);
   return uintBitsToFloat(uvec2(word << 16, word & 0xFFFF0000u));
 }
 
@@ -38,7 +48,7 @@ uint round_to_float16(float x) {
 
 // What x would be after a store and a load. NVIDIA drops a packHalf2x16 that is unpacked again.
 float as_stored(uint type, float x) {
-  return type == FLOAT16 ? unpackHalf2x16(round_to_float16(x)).x : rounded_for(type, x);
+  return type == FLOAT16 ? unpack_halves(round_to_float16(x)).x : rounded_for(type, x);
 }
 
 uint pack_pair(vec2 x) {

@@ -37,9 +37,10 @@ namespace gpuops::shaders::common { using uint = uint32_t; using Address = uint6
   void check_parameters(Parameters given) { THIS_SHADER_TAKES(given); }
 #endif
 
-// The workgroup size, the floating type, and two traits of the driver, which Launch sets.
+// The workgroup size, the floating type, and three traits of the driver, which Launch sets.
 #define COMMON_CONSTANTS CONSTANT(0, uint, THREADS, 1); CONSTANT(1, uint, TYPE, FLOAT32); \
-  CONSTANT(2, bool, TRUSTED_ROUNDING, false); CONSTANT(39, bool, COSTLY_PRECISE, false)
+  CONSTANT(2, bool, TRUSTED_ROUNDING, false); CONSTANT(38, bool, FLUSHES_HALVES, false); \
+  CONSTANT(39, bool, COSTLY_PRECISE, false)
 // clang-format on
 
 BEGIN_FAMILY(common);

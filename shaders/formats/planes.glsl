@@ -41,19 +41,12 @@ uint quad_in_plane(uvec4 words, uint first_quad, uint quad, uint bits) {
   return words[quad / quads % 4] >> place * bits & ((1u << bits) - 1) * 0x01010101u;
 }
 
-// unpackHalf2x16 may flush the small ones, which K-quants are full of.
-float half_of(uint bits) {
-  float small = uintBitsToFloat(bits & 0x3FFu | 0x3F000000u) - 0.5;
-  float normal = unpackHalf2x16(bits).x;
-  return (bits & 0x7C00u) != 0 ? normal : (bits & 0x8000u) != 0 ? -small : small;
-}
-
 // The scale and the offset. Both products are exact.
 vec2 terms_of(Run run, uint quad) {
   if (TERMS == FLOAT)
     return vec2(uintBitsToFloat(run.terms.x & (LEVELS == OWN_ZERO ? ~255u : ~0u)), 0);
   if (TERMS == EXPONENT) return vec2(uintBitsToFloat(max(run.terms.x, 2) - 1 << 23), 0);
-  vec2 own = vec2(half_of(run.terms.x), half_of(run.terms.x >> 16));
+  vec2 own = unpack_halves(run.terms.x);
   uint part = run.terms.y;
   if (TERMS == BYTE_FOR_16 || TERMS == NIBBLE_PAIRS) part >>= (run.first_quad + quad & 4u) * 2;
   if (TERMS == NIBBLE_PAIRS) return own * vec2(part & 15u, -float(part >> 4 & 15u));
@@ -123,9 +116,23 @@ vec4 plane_levels(Run run, uint codes) {
   return floats_of(codes, run.one, LEVELS == CENTERED ? 1u << LOW_BITS + HIGH_BITS - 1 : 0);
 }
 
+uint codes_of(Run run, uint quad) {
+  return quad_in_plane(run.codes, run.first_quad, quad, LOW_BITS) |
+         quad_in_plane(run.high.xyxy, run.first_quad, quad, HIGH_BITS) << LOW_BITS;
+}
+
+// The levels as signed bytes, where they are UNSIGNED, CENTERED or IQ4.
+uint level_bytes(Run run, uint quad) {
+  uint codes = codes_of(run, quad);
+  if (LEVELS == UNSIGNED) return codes;
+  if (LEVELS == CENTERED)
+    return codes + (128 - (1u << LOW_BITS + HIGH_BITS - 1)) * 0x01010101u ^ 0x80808080u;
+  uvec4 bytes = (uvec4(ivec4(plane_levels(run, codes))) & 255u) << uvec4(0, 8, 16, 24);
+  return bytes.x | bytes.y | bytes.z | bytes.w;
+}
+
 vec4 decode_planes(Run run, uint quad) {
-  uint codes = quad_in_plane(run.codes, run.first_quad, quad, LOW_BITS) |
-               quad_in_plane(run.high.xyxy, run.first_quad, quad, HIGH_BITS) << LOW_BITS;
+  uint codes = codes_of(run, quad);
   vec2 terms = terms_of(run, quad);
   precise vec4 scaled = plane_levels(run, codes) * terms.x;
   return LEVELS == UNSIGNED ? fma(plane_levels(run, codes), terms.xxxx, terms.yyyy) : scaled;

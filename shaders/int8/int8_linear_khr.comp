@@ -75,7 +75,11 @@ void stage(bool of_b, uint k) {
   FOR_OWN_VECTORS(stage_vector(of_b, own + step, fetched[i]));
 }
 
-void finish(bool quick, uint row, uvec4 bits) {
+uvec4 fetch_for_row(uint row) {
+  return uvec4(0);
+}
+
+void finish(bool quick, uint row, uvec4 bits, uvec4 early) {
   if (corner.x + row >= p.m) return;
   vec4 y;
   [[unroll]] for (uint i = 0; i < 4; ++i)
@@ -112,6 +116,7 @@ void main() {
   if (!find_tile(corner)) return;
   fetch_first(p.k);
   load_terms(corner);
+  clear_sums();
   multiply(p.k);
   if (OWN_SUMS) gather_own_sums();
   barrier();

@@ -18,7 +18,8 @@ CONSTANT(8, uint, HELD, 4);
 // Subgroups are full, and LANES vectors are one row of a tile. Else int8_tile_sums.comp follows.
 CONSTANT(9, bool, SUMS, false);
 CONSTANT(10, bool, WHOLE_VECTORS, true);  // rows are aligned and end with a vector
-// A row is one whole batch of whole tiles. Instructions bound the kernel, and many are checks.
+// A row is whole batches of whole tiles, and just one unless the scales are given. Instructions
+// bound the kernel, and many are checks.
 CONSTANT(11, bool, EXACT, false);
 CONSTANT(12, bool, C4, false);  // a row's quads lie `quad_stride` apart
 END_CONSTANTS;

@@ -3,7 +3,8 @@
 // Grid: a workgroup for each GROUP_ROWS rows of the padded matrix. LANES neighbouring threads read
 // consecutive vectors of one row, and the next LANES threads the next row, which is the order of
 // the bytes in a tile. Rows of up to HELD vectors a thread stay in registers between finding the
-// range and writing the codes; longer ones are read again, backwards.
+// range and writing the codes; longer ones are read again, backwards. With given scales
+// nothing needs a whole row, so each batch of HELD vectors has a workgroup of its own.
 #include "packing.h"
 #include "../common/floats.glsl"
 #include "codes.glsl"
@@ -137,13 +138,22 @@ void main() {
   uint lane = thread % LANES;
   uint local_row = thread / LANES % GROUP_ROWS;
   uint own_vector = thread / (LANES * GROUP_ROWS) * LANES + lane;
-  uint row = group_index() * GROUP_ROWS + local_row;
-  bool real = row < p.rows;
-
-  Address x = row_address(p.x, row);
   uint batches =
-      EXACT ? 1
-            : ceil_div(ceil_div(p.tiles.column_tiles * TILE_COLUMNS, VECTOR_ITEMS), BATCH_VECTORS);
+      EXACT && SCALES != GIVEN
+          ? 1
+          : ceil_div(ceil_div(p.tiles.column_tiles * TILE_COLUMNS, VECTOR_ITEMS), BATCH_VECTORS);
+  // Neighbouring workgroups read neighbouring memory.
+  uvec2 place = uvec2(group_index(), 0);
+  if (SCALES == GIVEN) {
+    batches = max(batches, 1);
+    uint row_groups = ceil_div(p.tiles.padded_rows, GROUP_ROWS);
+    place = C4 ? uvec2(place.x % row_groups, place.x / row_groups)
+               : uvec2(place.x / batches, place.x % batches);
+    if (place.y >= batches) return;
+  }
+  uint row = place.x * GROUP_ROWS + local_row;
+  bool real = row < p.rows;
+  Address x = row_address(p.x, row);
 
   vec2 scale_offset = vec2(0);
   vec2 ends = vec2(0);
@@ -170,7 +180,7 @@ void main() {
     scale_offset.y =
         load_optional(at(p.given_offset, given_row, p.given_offset_stride), p.given_scale, 0);
   }
-  if (real && own_vector == 0) {
+  if (real && own_vector == 0 && place.y == 0) {
     Float(at(p.scale, row, 4)).value = scale_offset.x;
     Float(at(p.offset, row, 4)).value = scale_offset.y;
   }
@@ -179,8 +189,8 @@ void main() {
   Tiles tiles =
       Tiles(p.tiles.data, TILE_ROWS, TILE_COLUMNS, p.tiles.column_tiles, p.tiles.padded_rows);
   bool plain = SCALES != GIVEN && is_plain(quantizer, ends);
-  for (uint left = batches; left > 0; --left) {
-    uint first = (left - 1) * BATCH_VECTORS + own_vector;
+  for (uint left = SCALES == GIVEN ? min(p.columns, 1) : batches; left > 0; --left) {
+    uint first = (SCALES == GIVEN ? place.y : left - 1) * BATCH_VECTORS + own_vector;
     [[unroll]] for (uint i = 0; i < HELD; ++i) {
       words[i] = uvec2(0);
       sums[i] = 0;

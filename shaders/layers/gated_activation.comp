@@ -29,12 +29,9 @@ END_FAMILY;
 // After floats.glsl
 #include "../common/row_items.glsl"
 #include "../common/hadamard.glsl"
+#include "gate.glsl"
 
 PUSH_CONSTANTS(Parameters);
-
-// Both activations are x sigmoid(x (LINEAR + CUBIC x^2)).
-#define LINEAR (GELU ? 1.5957691216 : 1.0)
-#define CUBIC (1.5957691216 * 0.044715)
 
 void main() {
   uint vectors = ceil_div(p.width, VECTOR_ITEMS);
@@ -55,10 +52,8 @@ void main() {
 
   FOR_QUADS(q) {
     vec4 x = gate[q];
-    // The sigmoid is exactly 0 or 1 long before the square could overflow.
-    vec4 cubic = GELU ? CUBIC * min(x * x, 1e4) : vec4(0);
-    vec4 open = 1 / (1 + exp2(-LOG2_E * x * (LINEAR + cubic)));
-    vec4 slope = open + x * open * (1 - open) * (LINEAR + 3 * cubic);
+    vec4 slope;
+    vec4 open = opening(GELU, x, slope);
     gate[q] = BACKWARD ? upstream[q] * up[q] * slope : x * open * up[q];
     up[q] = upstream[q] * (x * open);
   }

@@ -10,6 +10,7 @@
 #include "result.glsl"
 #include "bands.glsl"
 #include "../common/fault.glsl"
+#include "../common/scaling.glsl"
 #include "../formats/decoder.glsl"
 
 const bool PACKED = FORMAT != FLOATS;
@@ -20,21 +21,23 @@ struct Tile {
   Address b;
   uint depth;
   uvec2 start;  // its column and k
+  uint row;
+  uint batch;
   uint first_weight_row;
   Target target;
 };
 
 // The end of the group before `group`. One more group takes what is left after the last offset.
 uint group_start(uint group, uint size) {
-  int offset = int(Word(at(p.grouping.offsets, clamp(group, 1, p.batches) - 1, 4)).value);
+  int offset = int(Word(at(p.extras.offsets, clamp(group, 1, p.batches) - 1, 4)).value);
   return group == 0 ? 0 : group > p.batches ? size : uint(clamp(offset, 0, int(size)));
 }
 
 void check_offsets(uint size) {
   for (uint group = gl_LocalInvocationIndex; group < p.batches; group += THREADS) {
-    int offset = int(Word(at(p.grouping.offsets, group, 4)).value);
+    int offset = int(Word(at(p.extras.offsets, group, 4)).value);
     if (offset < int(group_start(group, size)) || offset > int(size))
-      raise_fault(p.grouping.fault, offset, size);
+      raise_fault(p.extras.fault, offset, size);
   }
 }
 
@@ -53,9 +56,9 @@ uint group_of(uint tile_row) {
 
 uint b_of(uint batch) {
   if (GROUPING != INDEXED) return batch;
-  int64_t index = Long(at(p.grouping.offsets, batch, 8)).value;
-  if (uint64_t(index) < p.grouping.choices) return uint(index);
-  raise_fault(p.grouping.fault, index, p.grouping.choices);
+  int64_t index = Long(at(p.extras.offsets, batch, 8)).value;
+  if (uint64_t(index) < p.extras.choices) return uint(index);
+  raise_fault(p.extras.fault, index, p.extras.choices);
   return 0;
 }
 
@@ -65,6 +68,13 @@ Address operand_at(bool of_b, uint batch, uint side, uint k) {
                    wide_product(along_k ? side : k, of_b ? p.b_line : p.a_line) +
                    (along_k ? k : side);
   return (of_b ? p.b : p.a) + index * ITEM_BYTES;
+}
+
+// `chosen` is the matrix of `b`, and `corner` a row and a column.
+Tile tile_at(uint batch, uint chosen, uvec2 corner, uint k, uint k_end, Target target) {
+  return Tile(operand_at(false, batch, corner.x, k), operand_at(true, chosen, corner.y, k),
+              k_end - k, uvec2(corner.y, k), corner.x, batch,
+              PACKED && GROUPING != UNGROUPED ? chosen * p.extras.rows : 0, target);
 }
 
 // False for a surplus workgroup.
@@ -97,9 +107,8 @@ bool find_tile(out Tile tile) {
     k = group_start(batch, p.k);
     k_end = max(k, group_start(batch + 1, p.k));
   }
-  uint chosen = b_of(batch);
-  tile = Tile(operand_at(false, batch, row, k), operand_at(true, chosen, column, k), k_end - k,
-              uvec2(column, k), PACKED && GROUPING != UNGROUPED ? chosen * p.grouping.rows : 0,
+  tile =
+      tile_at(batch, b_of(batch), uvec2(row, column), k, k_end,
               target_at(layer, row, column, min(row_end - row, TILE_M), min(p.n - column, TILE_N)));
   return true;
 }
@@ -119,6 +128,37 @@ Reader reader_of(Tile tile, bool of_b) {
   return Reader(corner, stride, of_b ? tile.target.columns : tile.target.rows,
                 of_b ? B_ALONG_K : A_ALONG_K,
                 ALIGNED || ((uint(corner) | stride * ITEM_BYTES) & 15u) == 0);
+}
+
+Reader adapter_of(Tile tile, bool of_b) {
+  Reader reader = reader_of(tile, of_b);
+  uint side = of_b ? tile.start.x : tile.row;
+  reader.stride = p.extras.adapter_lines[uint(of_b)];
+  reader.corner = p.extras.adapters[uint(of_b)] +
+                  wide_product(side, reader.along_k ? reader.stride : 1) * ITEM_BYTES;
+  reader.aligned = false;
+  return reader;
+}
+
+// The first split takes all of the adapter.
+uint rank_of(Tile tile) {
+  return tile.start.y == 0 ? p.extras.rank : 0;
+}
+
+// The groups of an operand that the offsets cut share its ranges.
+uint count_matrices(bool of_b) {
+  return GROUPING == UNGROUPED || (GROUPING == GROUPED_ROWS && of_b) ? p.batches : 1;
+}
+
+uint count_parts(bool of_b) {
+  return RANGE_PARTS(p.k, of_b ? B_ALONG_K : A_ALONG_K);
+}
+
+Address range_address(bool of_b, uint batch, uint part, uint side) {
+  Address all = ADAPTED || GROUPING != UNGROUPED ? p.extras.ranges : Address(p.extras);
+  if (of_b) all += 4 * wide_product(count_matrices(false) * count_parts(false), p.m);
+  uint line = min(batch, count_matrices(of_b) - 1) * count_parts(of_b) + part;
+  return all + 4 * (wide_product(line, of_b ? p.n : p.m) + side);
 }
 
 // A place is a line and an element of it, counted from the start of the step at `k`.

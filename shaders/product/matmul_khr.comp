@@ -2,7 +2,7 @@
 //
 // Operands are staged in the order that they have in global memory. Those that need shifting are
 // read when their step comes, since the products would wait for that. A packed `b` is fetched as
-// codes, and decoded as it is staged.
+// codes, and decoded as it is staged. That is also when a SCALED product's operands become float16.
 #include "matmul.glsl"
 
 #define Sum float
@@ -13,9 +13,47 @@ const bool OWN_SUMS = false;
 const uint RUN_VECTORS = (RUN + ITEMS - 1) / ITEMS;
 const uint RUNS = B_FETCHES / RUN_VECTORS;
 
+// With SCALED, those of the tile's rows, and then of its columns.
+shared vec4 factors[SCALED ? (TILE_M + TILE_N) / 4 : 1];
+
 Tile tile;
 vec4 bias;
 Run runs[RUNS];
+
+void load_factors() {
+  for (uint quad = gl_LocalInvocationIndex; quad < factors.length(); quad += THREADS) {
+    bool of_b = quad >= TILE_M / 4;
+    uint first = of_b ? tile.start.x + 4 * quad - TILE_M : tile.row + 4 * quad;
+    uvec4 ranges = uvec4(0);
+    for (uint part = 0; part < count_parts(of_b); ++part) {
+      [[unroll]] for (uint i = 0; i < 4; ++i) {
+        uint side = min(first + i, (of_b ? p.n : p.m) - 1);
+        ranges[i] = max(ranges[i], Word(range_address(of_b, tile.batch, part, side)).value);
+      }
+    }
+    factors[quad] = vec4(factor_for(ranges.x, 15), factor_for(ranges.y, 15),
+                         factor_for(ranges.z, 15), factor_for(ranges.w, 15));
+  }
+}
+
+// For the vector at a place of the step.
+mat2x4 factors_at(bool of_b, uvec2 place) {
+  uint first = of_b ? TILE_M / 4 : 0;
+  if (!SCALED) return mat2x4(0);
+  if (of_b ? B_ALONG_K : A_ALONG_K) {
+    vec4 factor = vec4(factors[first + place.x / 4][place.x % 4]);
+    return mat2x4(factor, factor);
+  }
+  return mat2x4(factors[first + 2 * place.y], factors[first + 2 * place.y + 1]);
+}
+
+uvec4 scaled(vec4 low, vec4 high, mat2x4 by) {
+  return uvec4(as_halves(low * by[0]), as_halves(high * by[1]));
+}
+
+uvec4 as_elements(uvec4 vector, mat2x4 by) {
+  return SCALED ? scaled(get_quad(vector, 0), get_quad(vector, 1), by) : vector;
+}
 
 // The line of a thread's `r`th run of a packed `b`, and its first vector there.
 uvec2 place_of_run(uint r) {
@@ -37,9 +75,14 @@ void fetch_runs(uint k) {
 void stage_runs() {
   [[unroll]] for (uint i = 0; i < B_FETCHES; ++i) {
     uvec4 vector = uvec4(0);
-    [[unroll]] for (uint quad = 0; quad < 2; ++quad)
-      set_moderate_quad(vector, quad, decode(runs[i / RUN_VECTORS], i % RUN_VECTORS * 2 + quad));
-    stage_vector(true, place_of_run(i / RUN_VECTORS) + uvec2(0, i % RUN_VECTORS), vector);
+    uvec2 place = place_of_run(i / RUN_VECTORS) + uvec2(0, i % RUN_VECTORS);
+    vec4 quads[2];
+    [[unroll]] for (uint quad = 0; quad < 2; ++quad) {
+      quads[quad] = decode(runs[i / RUN_VECTORS], i % RUN_VECTORS * 2 + quad);
+      set_moderate_quad(vector, quad, quads[quad]);
+    }
+    if (SCALED) vector = scaled(quads[0], quads[1], factors_at(true, place));
+    stage_vector(true, place, vector);
   }
 }
 
@@ -114,21 +157,61 @@ void stage(bool of_b, uint k) {
   [[dont_flatten]] if (!reader.aligned) {
     FOR_OWN_VECTORS(of_b, fetched[i] = load_checked(reader, k, tile.depth, place, ITEMS));
   }
+  // Apart from the stores, past which no load of a factor could be shared.
+  if (SCALED) {
+    FOR_OWN_VECTORS(of_b,
+                    fetched[i] = as_elements(fetched[i], factors_at(of_b, own + uvec2(down, 0))));
+  }
   FOR_OWN_VECTORS(of_b, stage_vector(of_b, own + uvec2(down, 0), fetched[i]));
 }
 
-void finish(bool quick, uint row, uvec4 bits) {
+// One matrix's depth of it, as the first slice of a step.
+void stage_adapter(bool of_b, uint k) {
+  Reader reader = adapter_of(tile, of_b);
+  uint sides = of_b ? TILE_N : TILE_M;
+  uint line = (reader.along_k ? SHAPE_K : sides) / ITEMS;
+  uint vectors = sides * SHAPE_K / ITEMS;
+  [[unroll]] for (uint first = 0; first < vectors; first += THREADS) {
+    uint i = first + gl_LocalInvocationIndex;
+    uvec2 place = uvec2(i / line, i % line);
+    uvec4 vector = load_checked(reader, k, p.extras.rank, place * uvec2(1, ITEMS), ITEMS);
+    if (vectors >= THREADS || i < vectors)
+      stage_vector(of_b, place, as_elements(vector, factors_at(of_b, place)));
+  }
+}
+
+void multiply_adapter() {
+  [[dont_unroll]] for (uint k = 0; k < rank_of(tile); k += SHAPE_K) {
+    barrier();
+    stage_adapter(false, k);
+    stage_adapter(true, k);
+    barrier();
+    multiply_slice(0);
+  }
+}
+
+uvec4 fetch_for_row(uint row) {
+  return ROW_ADDENDS ? fetch_addend(tile.target, row, own_column()) : uvec4(0);
+}
+
+void finish(bool quick, uint row, uvec4 bits, uvec4 early) {
+  vec4 sums = uintBitsToFloat(bits);
+  if (SCALED)
+    sums = unscaled(sums, factors[row / 4][row % 4], factors[(TILE_M + own_column()) / 4]);
   if (quick) {
-    store_plain(tile.target, row, own_column(), uintBitsToFloat(bits), bias);
+    store_plain(tile.target, row, own_column(), sums, ROW_ADDENDS ? scaled_addend(early) : bias);
   } else {
-    store_checked(tile.target, row, own_column(), uintBitsToFloat(bits));
+    store_checked(tile.target, row, own_column(), sums);
   }
 }
 
 void main() {
   if (!find_tile(tile)) return;
   fetch_first(tile.depth);
+  if (SCALED) load_factors();
+  clear_sums();
+  if (ADAPTED) multiply_adapter();
   multiply(tile.depth);
-  bias = scaled_addend(tile.target, 0, own_column());
+  if (!ROW_ADDENDS) bias = scaled_addend(tile.target, 0, own_column());
   finish_tile(PLAIN || is_plain(tile.target));
 }

@@ -51,6 +51,21 @@ void multiply(bool quick, uint column, uint k) {
   }
 }
 
+void multiply_adapter(uint column, uint lane) {
+  Reader a = adapter_of(tile, false);
+  Reader b = adapter_of(tile, true);
+  for (uint k = lane; k < rank_of(tile); k += LANES) {
+    vec4 weights;
+    [[unroll]] for (uint i = 0; i < 4; ++i) {
+      uint side = min(column + i, b.sides - 1);
+      weights[i] =
+          load_float(TYPE, address_of(b, k, B_ALONG_K ? uvec2(side, 0) : uvec2(0, side)), 0);
+    }
+    [[unroll]] for (uint row = 0; row < TILE_M; ++row)
+      sums[row] += load_float(TYPE, address_of(a, k, uvec2(min(row, a.sides - 1), 0)), 0) * weights;
+  }
+}
+
 void main() {
   if (!find_tile(tile)) return;
   uint thread = THREAD_INDEX(SHUFFLED > 1);
@@ -59,6 +74,7 @@ void main() {
   [[unroll]] for (uint row = 0; row < TILE_M; ++row)
     sums[row] = vec4(0);
 
+  if (ADAPTED) multiply_adapter(4 * quad, lane);
   uint k = lane * STEP_ITEMS;
   if (PACKED ? WHOLE_TILES : reader_of(tile, false).aligned && reader_of(tile, true).aligned) {
     for (; k + STEP_ITEMS <= tile.depth; k += TILE_K) multiply(true, 4 * quad, k);

@@ -2,8 +2,9 @@
 //
 // Full subgroups form a GRID_M x GRID_N grid over the tile, and WAYS of them share each square's
 // steps along k. Operands pass through `fetched`, and then through shared memory as lines of
-// vectors. The next step's are fetched while this step's are multiplied. The last step along k goes
-// first, which keeps its trimming out of the loop, where NVIDIA has no registers to spare.
+// vectors. The next step's are fetched while this step's are multiplied. The sum runs backwards
+// along k. That keeps the last step's trimming out of the loop, where NVIDIA has no registers to
+// spare, and gives the same bits for any TILE_K.
 //
 // The includer has tile_constants.h, and defines ELEMENT_BYTES, A_ALONG_K, B_ALONG_K, OWN_SUMS and
 // these functions. Fetching must not look at what it has read, or the products would wait for it.
@@ -15,8 +16,10 @@ void fetch_last(bool of_b, uint k);
 void trim(bool of_b, uint k);
 // Calls `stage_vector` for each of a thread's vectors.
 void stage(bool of_b, uint k);
-// The epilogue. It takes the bits of four sums, from `own_column()` on.
-void finish(bool quick, uint row, uvec4 bits);
+// The epilogue. It takes the bits of four sums, from `own_column()` on. If it is `quick`, it also
+// gets what `fetch_for_row` gave, which was asked before any of those rows' stores.
+uvec4 fetch_for_row(uint row);
+void finish(bool quick, uint row, uvec4 bits, uvec4 early);
 
 #define MatrixA coopmat<Element, gl_ScopeSubgroup, SHAPE_M, SHAPE_K, gl_MatrixUseA>
 #define MatrixB coopmat<Element, gl_ScopeSubgroup, SHAPE_K, SHAPE_N, gl_MatrixUseB>
@@ -66,25 +69,28 @@ uvec2 corner_of_square(uint square) {
   return uvec2(square / GRID_N * (TILE_M / GRID_M), square % GRID_N * (TILE_N / GRID_N));
 }
 
-void multiply_staged() {
+void multiply_slice(uint k) {
   uvec2 own = corner_of_square(gl_SubgroupID / WAYS);
-  [[unroll]] for (uint step = 0; step < TILE_K / SHAPE_K / WAYS; ++step) {
-    uint k = (step * WAYS + gl_SubgroupID % WAYS) * SHAPE_K;
-    MatrixB b[SPAN_N];
-    [[unroll]] for (uint j = 0; j < SPAN_N; ++j) {
-      LOAD(b[j], B_START, B_LINE, B_ALONG_K, own.y + j * SHAPE_N, k,
-           gl_CooperativeMatrixLayoutColumnMajor, gl_CooperativeMatrixLayoutRowMajor);
-      if (OWN_SUMS) column_sums[j] = coopMatMulAdd(MatrixA(1), b[j], column_sums[j]);
-    }
-    [[unroll]] for (uint i = 0; i < SPAN_M; ++i) {
-      MatrixA a;
-      LOAD(a, 0, A_LINE, A_ALONG_K, own.x + i * SHAPE_M, k, gl_CooperativeMatrixLayoutRowMajor,
-           gl_CooperativeMatrixLayoutColumnMajor);
-      if (OWN_SUMS) row_sums[i] = coopMatMulAdd(a, MatrixB(1), row_sums[i]);
-      [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
-        sums[SPAN_N * i + j] = coopMatMulAdd(a, b[j], sums[SPAN_N * i + j]);
-    }
+  MatrixB b[SPAN_N];
+  [[unroll]] for (uint j = 0; j < SPAN_N; ++j) {
+    LOAD(b[j], B_START, B_LINE, B_ALONG_K, own.y + j * SHAPE_N, k,
+         gl_CooperativeMatrixLayoutColumnMajor, gl_CooperativeMatrixLayoutRowMajor);
+    if (OWN_SUMS) column_sums[j] = coopMatMulAdd(MatrixA(1), b[j], column_sums[j]);
   }
+  [[unroll]] for (uint i = 0; i < SPAN_M; ++i) {
+    MatrixA a;
+    LOAD(a, 0, A_LINE, A_ALONG_K, own.x + i * SHAPE_M, k, gl_CooperativeMatrixLayoutRowMajor,
+         gl_CooperativeMatrixLayoutColumnMajor);
+    if (OWN_SUMS) row_sums[i] = coopMatMulAdd(a, MatrixB(1), row_sums[i]);
+    [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
+      sums[SPAN_N * i + j] = coopMatMulAdd(a, b[j], sums[SPAN_N * i + j]);
+  }
+}
+
+void multiply_staged() {
+  const uint SLICES = TILE_K / SHAPE_K / WAYS;
+  [[unroll]] for (uint i = 0; i < SLICES; ++i)
+    multiply_slice(((SLICES - 1 - i) * WAYS + gl_SubgroupID % WAYS) * SHAPE_K);
 }
 
 void clear_sums() {
@@ -125,7 +131,7 @@ uint last_step(uint depth) {
 void fetch_first(uint depth) {
   [[unroll]] for (uint operand = 0; operand < 2; ++operand) {
     if (WHOLE_TILES) {
-      fetch(operand == 1, 0, true);
+      fetch(operand == 1, depth - TILE_K, true);
     } else {
       fetch_last(operand == 1, last_step(depth));
     }
@@ -142,22 +148,24 @@ void take_step(uint k, uint next, bool wanted) {
   multiply_staged();
 }
 
+// Adds to the sums, which must have been cleared.
 void multiply(uint depth) {
   uint last = last_step(depth);
   [[dont_flatten]] if (!WHOLE_TILES && last + TILE_K > depth) {
     trim(false, last);
     trim(true, last);
   }
-  clear_sums();
-  for (uint k = 0; WHOLE_TILES && k < depth; k += TILE_K)
-    take_step(k, min(k + TILE_K, depth - TILE_K), true);
-  for (uint next = 0; !WHOLE_TILES && next <= last; next += TILE_K)
-    take_step(next == 0 ? last : next - TILE_K, next, next < last);
+  for (uint end = last + TILE_K; end > 0; end -= TILE_K)
+    take_step(end - TILE_K, max(end, 2 * TILE_K) - 2 * TILE_K, WHOLE_TILES || end > TILE_K);
 }
 
-void finish_line(bool quick, uint i, uint line) {
-  finish(quick, (line / SHAPE_M * SPAN_M + i) * SHAPE_M + line % SHAPE_M,
-         published(line, own_column() / 4));
+// Of a line of the `i`th published sums.
+uint row_of_line(uint i, uint line) {
+  return (line / SHAPE_M * SPAN_M + i) * SHAPE_M + line % SHAPE_M;
+}
+
+void finish_line(bool quick, uint i, uint line, uvec4 early) {
+  finish(quick, row_of_line(i, line), published(line, own_column() / 4), early);
 }
 
 // NVIDIA's compiler does not unroll the outer loop. If its counter chose the sums, they would live
@@ -165,8 +173,12 @@ void finish_line(bool quick, uint i, uint line) {
 // epilogue is `quick`, the unrolled inner loop would be too long to fetch.
 void finish_tile(bool quick) {
   const uint LINES = THREADS / (TILE_N / 4);
+  const uint TURNS = (SUM_ROWS + LINES - 1) / LINES;
   uint own = gl_LocalInvocationIndex / (TILE_N / 4);
   [[dont_unroll]] for (uint i = 0; i < SPAN_M; ++i) {
+    uvec4 early[TURNS];
+    [[unroll]] for (uint turn = 0; turn < TURNS; ++turn)
+      early[turn] = fetch_for_row(row_of_line(i, turn * LINES + own));
     barrier();
     [[unroll]] for (uint j = 0; j < SPAN_N; ++j)
       publish(sums[j], j);
@@ -174,12 +186,13 @@ void finish_tile(bool quick) {
       sums[j - SPAN_N] = sums[j];
     barrier();
     [[dont_flatten]] if (quick) {
-      [[unroll]] for (uint first = 0; first < SUM_ROWS; first += LINES) {
-        if (LINES <= SUM_ROWS || first + own < SUM_ROWS) finish_line(true, i, first + own);
+      [[unroll]] for (uint turn = 0; turn < TURNS; ++turn) {
+        uint line = turn * LINES + own;
+        if (LINES <= SUM_ROWS || line < SUM_ROWS) finish_line(true, i, line, early[turn]);
       }
     } else {
       [[dont_unroll]] for (uint line = own; line < SUM_ROWS; line += LINES)
-        finish_line(false, i, line);
+        finish_line(false, i, line, uvec4(0));
     }
   }
 }

@@ -1,7 +1,8 @@
 // The epilogue, which turns the sums of a matrix product into its result: alpha * sums + beta *
-// addend.
+// addend, or as EPILOGUE says.
 #include "parameters.h"
 #include "../common/floats.glsl"
+#include "../layers/gate.glsl"
 
 PUSH_CONSTANTS(Parameters);
 
@@ -56,6 +57,28 @@ vec4 scaled_addend(Target target, uint row, uint column) {
   return p.beta * x;
 }
 
+// A gate multiplies the product as it would have been stored, which gives gated_activation's bits.
+vec4 combined(vec4 sums, vec4 addend) {
+  if (EPILOGUE == ADDED || !has(ADDEND)) return fma(vec4(p.alpha), sums, addend);
+  [[unroll]] for (uint i = 0; i < 4; ++i)
+    sums[i] = as_stored(TYPE, sums[i]);
+  vec4 slope;
+  return addend * opening(EPILOGUE == GELU_GATE, addend, slope) * sums;
+}
+
+// With ROW_ADDENDS. A place outside the target gives another's.
+uvec4 fetch_addend(Target target, uint row, uint column) {
+  uint64_t index =
+      wide_product(min(row, target.rows - 1), p.addend_row) + min(column, target.columns - 4);
+  if (has(FLOAT_ADDEND)) return Vector(target.addend + index * 4).value;
+  return Pair(target.addend + index * 2).value.xyxy;
+}
+
+vec4 scaled_addend(uvec4 fetched) {
+  if (!has(ADDEND)) return vec4(0);
+  return p.beta * (has(FLOAT_ADDEND) ? uintBitsToFloat(fetched) : get_quad(fetched, 0));
+}
+
 // Whether the target is whole, aligned quads, and has the same addend in every row.
 bool is_plain(Target target) {
   uint skew = (uint(target.result) | p.result_row * result_bytes()) & (4 * result_bytes() - 1);
@@ -65,7 +88,7 @@ bool is_plain(Target target) {
 // Into a plain target. `bias` is the scaled addend of these columns.
 void store_plain(Target target, uint row, uint column, vec4 sums, vec4 bias) {
   if (row >= target.rows || column >= target.columns) return;
-  vec4 x = p.alpha * sums + bias;
+  vec4 x = combined(sums, bias);
   uint64_t index = wide_product(row, p.result_row) + column;
   if (TYPE != FLOAT32 && !has(FLOAT_RESULT)) {
     Pair(target.result + index * 2).value = uvec2(pack_pair(x.xy), pack_pair(x.zw));
@@ -77,7 +100,7 @@ void store_plain(Target target, uint row, uint column, vec4 sums, vec4 bias) {
 // Into any target.
 void store_checked(Target target, uint row, uint column, vec4 sums) {
   if (row >= target.rows || column >= target.columns) return;
-  vec4 x = p.alpha * sums + scaled_addend(target, row, column);
+  vec4 x = combined(sums, scaled_addend(target, row, column));
   uint64_t index = wide_product(row, p.result_row) + wide_product(column, p.result_column);
   [[unroll]] for (uint i = 0; i < 4; ++i, index += p.result_column) {
     if (column + i >= target.columns) continue;

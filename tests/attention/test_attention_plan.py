@@ -15,7 +15,7 @@ STEP = {"tokens": 1, "group": 4, "dim": 128, "keys": 8192}
         ("hopper", BFLOAT16, BFLOAT16, {"dim": 256}, "attention_decode"),
         ("hopper", FLOAT16, FLOAT32, {}, "attention_decode"),
         ("rdna3", FLOAT16, FLOAT16, {"tokens": 512}, "attention_tiles_khr_float16"),
-        ("rdna3", BFLOAT16, BFLOAT16, {"tokens": 512}, "attention_tiles"),
+        ("rdna3", BFLOAT16, BFLOAT16, {"tokens": 512}, "attention_tiles_khr_scaled"),
         ("iris-xe", FLOAT16, FLOAT16, {"tokens": 512}, "attention_tiles"),
         ("lavapipe", FLOAT16, FLOAT16, {}, "attention_decode"),
     ],

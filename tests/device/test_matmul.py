@@ -112,7 +112,7 @@ def test_the_addend_broadcasts_with_no_pass_of_its_own(shape, splits, dtype, tun
     on_device = [laid_out(x) for x in inputs]
     with gpuops.profile() as profile:
         result = torch.baddbmm(*on_device, alpha=0.25)
-    assert len(profile.kernels) == splits
+    assert len([each for each in profile.kernels if each.name != "matmul_ranges"]) == splits
     assert_rounded(result, torch.baddbmm, inputs, alpha=0.25)
 
 

@@ -41,7 +41,7 @@ def test_without_resizable_bar_the_small_window_is_left_alone(choose):
 def test_an_apu_is_not_held_to_its_carve_out(choose):
     types = [(LOCAL, 0), (MAPPED, 1), (LOCAL | MAPPED, 0), (MAPPED | CACHED, 1)]
     chosen = choose("renoir", [256, 5120], types)
-    assert chosen.memory_bytes == 5120 * MIB
+    assert chosen.memory_bytes == (256 + 5120) * MIB
     assert [types[i][1] for i in chosen.video] == [0, 1]
     assert chosen.resident == [3, 2] and chosen.reads_resident_quickly
 

@@ -94,10 +94,10 @@ def test_float16_takes_the_kernel_that_is_allowed(kernel):
     assert kernel in [k.name.removesuffix("_float16") for k in profile.kernels]
 
 
-@pytest.mark.parametrize(("m", "n"), [(64, 64), (128, 64), (128, 128)])
-def test_each_portable_tile_and_more_than_one_band(m, n, tune):
-    tune({"matmul.m": m, "matmul.n": n})
-    a, b = torch.randn(17 * m + 5, 49), torch.randn(49, n + 3)
+@pytest.mark.parametrize("rival", range(5))
+def test_each_portable_tile_and_more_than_one_band(rival, tune):
+    tune({"tuner.least_flops": 0, "tuner.rival": rival})
+    a, b = torch.randn(17 * 128 + 5, 49), torch.randn(49, 131)
     assert_product(matmul(a, b), a, b)
 
 

@@ -11,7 +11,7 @@ from described_devices import BFLOAT16, FLOAT16, FLOAT32, each_device
         ("hopper", FLOAT32, "matmul"),
         ("pascal", FLOAT16, "matmul"),
         ("rdna3", FLOAT16, "matmul_khr_float16"),
-        ("rdna3", BFLOAT16, "matmul"),
+        ("rdna3", BFLOAT16, "matmul_khr_float16"),
         ("rdna4", BFLOAT16, "matmul_khr_bfloat16"),
         ("m1", FLOAT16, "matmul"),
     ],
@@ -38,6 +38,13 @@ def test_the_splits_cover_k_and_none_is_empty(planner, name):
 def test_a_long_sum_of_few_tiles_is_split_on_a_gpu(planner, name):
     plan = planner("matmul", name, type=FLOAT16, m=64, n=64, k=65536)
     assert (plan.splits > 1) == (name != "lavapipe")
+
+
+def test_a_gpu_of_more_cores_splits_more(planner):
+    few, many = (
+        planner("matmul", "rdna3", type=FLOAT16, m=512, n=512, k=8192, cores=n) for n in (8, 96)
+    )
+    assert few.splits == 1 < many.splits
 
 
 @each_device

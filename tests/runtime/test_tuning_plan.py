@@ -9,6 +9,7 @@ from described_devices import (
     MOLTENVK,
     NVIDIA,
     NVK,
+    RADV,
     each_device,
 )
 
@@ -48,6 +49,21 @@ def test_mesa_on_an_nvidia_card_is_not_taken_for_nvidia_s_driver(planner):
 @pytest.mark.parametrize(("name", "lanes"), [("iris-xe", 8), ("lunar-lake", 16), ("rdna3", 64)])
 def test_intel_takes_its_narrowest_subgroups(planner, name, lanes):
     assert planner("traits", name).subgroup_size == lanes
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "kept"),
+    [
+        ("rdna3", {"other_driver": AMDVLK}, "0,"),
+        ("rdna3", {"driver_id": AMDVLK, "other_driver": RADV}, "1,"),
+        ("rdna3", {"other_driver": AMDVLK, "other_uuid": 1}, "0,1,"),
+        ("rdna3", {"other_driver": RADV}, "0,1,"),
+        ("hopper", {"other_driver": NVK}, "0,"),
+        ("lavapipe", {"other_driver": RADV}, "0,1,"),
+    ],
+)
+def test_a_gpu_that_two_drivers_list_counts_once(planner, name, changes, kept):
+    assert planner("distinct", name, **changes).kept == kept
 
 
 def test_precise_is_costly_under_moltenvk_alone(planner):

@@ -32,7 +32,7 @@ NVIDIA_MATRICES = {"float16": CUBE, "bfloat16": CUBE, "int8": (16, 16, 32)}
 RDNA4_MATRICES = {"float16": CUBE, "bfloat16": CUBE, "int8": CUBE}
 XE2_MATRICES = {"float16": (8, 16, 16), "bfloat16": (8, 16, 16), "int8": (8, 16, 32)}
 DEVICES = {
-    "hopper": device(DISCRETE, NVIDIA, 32, 48, NVIDIA_MATRICES, cooperative_matrix2=1),
+    "hopper": device(DISCRETE, NVIDIA, 32, 48, NVIDIA_MATRICES, cooperative_matrix2=1, cores=132),
     "pascal": device(DISCRETE, NVIDIA, 32, 48),
     "renoir": device(INTEGRATED, AMD, 64, 64),
     "rdna3": device(DISCRETE, AMD, 64, 64, {"float16": CUBE, "int8": CUBE}, mixed_sign_dot=1),

@@ -21,6 +21,7 @@ struct Faults {
   int64_t max_threads;
 
   int64_t memory_bytes;  // allocations fail beyond this total
+  int64_t budget_bytes;  // is reported, and allocations pass it without a word
   int64_t refuse_imports;
   // Of the calls that can run out of memory, `failures` fail once `successes` more have passed.
   std::atomic<int64_t> successes;
@@ -85,6 +86,15 @@ void get_properties2(VkPhysicalDevice device, VkPhysicalDeviceProperties2* all) 
           all->pNext, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES)) {
     lower(v11->maxMemoryAllocationSize, faults.max_allocation_bytes);
   }
+}
+
+void get_memory2(VkPhysicalDevice device, VkPhysicalDeviceMemoryProperties2* all) {
+  next<get_memory2>(device, all);
+  auto* budget = find_link<VkPhysicalDeviceMemoryBudgetPropertiesEXT>(
+      all->pNext, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT);
+  if (budget == nullptr || faults.budget_bytes == 0) return;
+  std::ranges::fill(budget->heapBudget, faults.budget_bytes);
+  std::ranges::fill(budget->heapUsage, faults.bytes_allocated);
 }
 
 void get_features(VkPhysicalDevice device, VkPhysicalDeviceFeatures2* all) {
@@ -169,6 +179,7 @@ VkResult read_timeline(VkDevice device, VkSemaphore semaphore, uint64_t* value) 
 void for_instance_hooks(const auto& visit) {
   HOOK("vkGetPhysicalDeviceProperties", get_properties);
   HOOK("vkGetPhysicalDeviceProperties2", get_properties2);
+  HOOK("vkGetPhysicalDeviceMemoryProperties2", get_memory2);
   HOOK("vkGetPhysicalDeviceFeatures2", get_features);
   HOOK("vkGetPhysicalDeviceExternalBufferProperties", get_buffer_sharing);
 }

@@ -26,6 +26,7 @@ class Faults(ctypes.Structure):
             "max_shared_bytes",
             "max_threads",
             "memory_bytes",
+            "budget_bytes",
             "refuse_imports",
             "successes",
             "failures",

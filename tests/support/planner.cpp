@@ -42,6 +42,7 @@ DeviceInfo described_device() {
                     .narrowest_subgroup = word("narrowest_subgroup"),
                     .quick_dot = word("quick_dot") != 0,
                     .mixed_sign_dot = word("mixed_sign_dot") != 0,
+                    .cores = word("cores"),
                     .max_threads = word("max_threads"),
                     .max_shared_bytes = word("max_shared_bytes"),
                     .float16_shape = shape("float16"),
@@ -65,6 +66,17 @@ void show_traits(const DeviceInfo& device) {
   SHOW(device.features, cooperative_matrix);
   SHOW(device.features, cooperative_matrix2);
   SHOW(device.tuning, costly_precise);
+}
+
+// Of the device and a second with `other_driver` and `other_uuid`, shows those that count.
+void show_distinct(const DeviceInfo& device) {
+  std::vector devices{device, device};
+  devices[1].index = 1;
+  devices[1].driver_id = word("other_driver");
+  devices[1].uuid[0] = word("other_uuid");
+  vulkan::drop_duplicates(devices);
+  std::cout << "kept=";
+  for (const DeviceInfo& kept : devices) std::cout << kept.index << ',';
 }
 
 // Takes `heapN` in MiB, and `flagsN` and `heap_ofN` for each type. Shows the types to try in turn.
@@ -160,7 +172,7 @@ void plan_attention(const DeviceInfo& device) {
     SHOW(plan, splits);
     return;
   }
-  const auto kernel = attention::plan_tiles(device, shape, word("stage")).kernel;
+  const auto kernel = attention::plan_tiled_kernel(device, shape, word("stage"));
   show(kernel);
   SHOW(kernel, TILE);
   SHOW(kernel, STEP);
@@ -176,14 +188,10 @@ int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape): t
     given[pair.substr(0, pair.find('='))] = std::stoll(pair.substr(pair.find('=') + 1));
   }
   const std::map<std::string, void (*)(const DeviceInfo&)> families{
-      {"attention", plan_attention},
-      {"int8_linear", plan_int8_linear},
-      {"loss", plan_loss},
-      {"matmul", plan_matmul},
-      {"memory", plan_memory},
-      {"quantize", plan_quantize},
-      {"sdpa", plan_attention},
-      {"traits", show_traits},
-      {"delta_rule", plan_delta_rule}};
+      {"attention", plan_attention},     {"distinct", show_distinct},
+      {"int8_linear", plan_int8_linear}, {"loss", plan_loss},
+      {"matmul", plan_matmul},           {"memory", plan_memory},
+      {"quantize", plan_quantize},       {"sdpa", plan_attention},
+      {"traits", show_traits},           {"delta_rule", plan_delta_rule}};
   families.at(arguments[1])(described_device());
 }

@@ -1,6 +1,7 @@
 """Compiles the pipelines that the self-check's cases choose on each chip, and checks their cost."""
 
 import argparse
+import math
 import os
 import re
 import sys
@@ -13,7 +14,10 @@ from gpuops import _C
 
 MAX_SECONDS = 3
 # The others are bound by memory, and may not spill at all.
-COMPUTE_BOUND = re.compile(r"(matmul|int8_linear|attention)(?!_(sum_splits|gather|mask_ranges))")
+COMPUTE_BOUND = re.compile(
+    r"(matmul|matrix_probe|int8_linear|attention)(?!_(sum_splits|ranges|gather|mask_ranges|scale$))"
+)
+TILE_SIDES = slice(3, 6)  # of shaders/product/tile_constants.h
 NVIDIA_ONLY = re.compile(r"_nv2_")
 
 
@@ -23,16 +27,25 @@ def excesses(pipeline, driver):
     return [name for name, exceeded in over.items() if exceeded]
 
 
+def cost_of_a_term(pipeline, driver):
+    """For each term that a thread adds in one step of a tiled product. It compares inner loops."""
+    if pipeline.kernel not in ("matmul", "matmul_dots"):
+        return ""
+    terms = math.prod(pipeline.constants[TILE_SIDES]) / pipeline.constants[0]
+    return f"{pipeline.statistics[driver.cost] / terms:.1f}"
+
+
 def report(chip, found, verbose):
     """Prints a chip's table, and returns its failures."""
     driver = CHIPS[chip][0]
     print(f"== {chip}", *found.device[: None if verbose else 1], sep="\n")
-    print(f"{'':4}{'kernel':30} threads lanes registers spills seconds")
+    print(f"{'':4}{'kernel':30} threads lanes registers spills    cost  a term seconds")
     failures = list(found.errors)
     for number, p in sorted(found.pipelines.items(), key=lambda entry: entry[1].kernel):
         over = " ".join(excesses(p, driver))
         print(
             f"{number:3} {p.kernel:30} {p.constants[0]:7} {p.lanes:5} {p.registers:9} {p.spills:6} "
+            f"{p.statistics[driver.cost]:7} {cost_of_a_term(p, driver):7} "
             f"{p.seconds:7.2f} {over:11} {p.case}"
         )
         if verbose:

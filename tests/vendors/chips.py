@@ -16,13 +16,17 @@ class Driver:
     # The names of its statistics.
     registers: str
     spills: tuple[str, ...]
+    cost: str  # an estimate of the time, or else a count of instructions
     # The most spills allowed in the products and attention.
     spill_budget: int
 
 
-AMD = Driver("radeon", "amdgpu", "VGPRs", ("Spilled VGPRs", "Spilled SGPRs"), 0)
-INTEL = Driver("intel", "intel", "Max live registers", ("Spills",), 49)
-APPLE = Driver("asahi", "asahi", "GPRs", ("Spills",), 49)
+AMD = Driver(
+    "radeon", "amdgpu", "VGPRs", ("Spilled VGPRs", "Spilled SGPRs"), "Inverse Throughput", 0
+)
+INTEL = Driver("intel", "intel", "Max live registers", ("Spills",), "Cycles", 49)
+APPLE = Driver("asahi", "asahi", "GPRs", ("Spills",), "Instructions", 49)
+ADRENO = Driver("freedreno", "freedreno", "Registers used", ("STP Count",), "Instruction Count", 49)
 
 CHIPS = {
     "renoir": (AMD, {"AMDGPU_GPU_ID": "renoir"}),
@@ -33,6 +37,7 @@ CHIPS = {
     "arc": (INTEL, {"INTEL_STUB_GPU_PLATFORM": "dg2"}),
     "lunar-lake": (INTEL, {"INTEL_STUB_GPU_PLATFORM": "lnl"}),
     "m1": (APPLE, {}),
+    "adreno": (ADRENO, {"FD_GPU_ID": "740"}),
     # All of those have dot products, so none would choose the kernels that do without.
     "renoir-no-dot": (AMD, {"AMDGPU_GPU_ID": "renoir", "GPUOPS_DISABLE": "integer_dot"}),
 }

@@ -1,11 +1,15 @@
 // Describes a problem to attention's kernels, and records those that the plans choose.
+#include <ATen/ops/empty_like.h>
+
 #include <cmath>
 
 #include "device/generator.h"
-#include "ops/attention/plan.h"
 #include "ops/attention/problem.h"
+#include "ops/attention/rivals.h"
 #include "ops/head_binder.h"
 #include "ops/sliced_dispatch.h"
+#include "ops/tuner.h"
+#include "runtime/devices.h"
 
 namespace gpuops::ops::attention {
 namespace {
@@ -29,28 +33,33 @@ View as_heads(const Tensor& tensor, size_t d) {
   return view;
 }
 
+Shape shape_of(const Problem& problem) {
+  const auto& [k, v] = problem.keys;
+  const int64_t head_dim = problem.cached ? 2 : 1;
+  const bool masked = problem.mask.defined() && problem.mask.numel() > 0;
+  return {.type = float_type(problem.query),
+          .key_type = problem.scales[0].defined() ? INT8 : float_type(k),
+          .mask_type = !masked          ? ABSENT
+                       : problem.cached ? BOOL
+                                        : float_type(problem.mask),
+          .sink_type = float_type(problem.sinks),
+          .sequences = problem.batch(),
+          .heads = k.size(head_dim),
+          .group = problem.query.size(head_dim) / k.size(head_dim),
+          .queries = problem.tokens(),
+          .keys = problem.capacity(),
+          .k_dim = k.size(3),
+          .v_dim = v.size(3),
+          .dropout = problem.dropout > 0,
+          .cached = problem.cached,
+          .capped = problem.softcap != 0,
+          .textures = problem.textures != nullptr ? problem.textures->variant() : ""};
+}
+
 struct Recorder {
-  Recorder(Launch& launch, const Problem& problem) : launch(launch), bind(launch, problem.cached) {
+  Recorder(Launch& launch, const Problem& problem)
+      : launch(launch), bind(launch, problem.cached), shape(shape_of(problem)) {
     const auto& [k, v] = problem.keys;
-    const int64_t head_dim = problem.cached ? 2 : 1;
-    const bool masked = problem.mask.defined() && problem.mask.numel() > 0;
-    shape = {.type = float_type(problem.query),
-             .key_type = problem.scales[0].defined() ? INT8 : float_type(k),
-             .mask_type = !masked          ? ABSENT
-                          : problem.cached ? BOOL
-                                           : float_type(problem.mask),
-             .sink_type = float_type(problem.sinks),
-             .sequences = problem.batch(),
-             .heads = k.size(head_dim),
-             .group = problem.query.size(head_dim) / k.size(head_dim),
-             .queries = problem.tokens(),
-             .keys = problem.capacity(),
-             .k_dim = k.size(3),
-             .v_dim = v.size(3),
-             .dropout = problem.dropout > 0,
-             .cached = problem.cached,
-             .capped = problem.softcap != 0,
-             .textures = problem.textures != nullptr ? problem.textures->variant() : ""};
     p = {.query_heads = u32(shape.query_heads()),
          .group = u32(shape.group),
          .lookahead = problem.causal ? 0 : kSeesAll,
@@ -58,7 +67,8 @@ struct Recorder {
          .scale = static_cast<float>(problem.scale),
          .softcap = static_cast<float>(problem.softcap),
          .kept_scale = static_cast<float>(problem.dropout < 1 ? 1 / (1 - problem.dropout) : 0)};
-    if (masked) operands.mask = bind.as_it_lies(as_heads(problem.mask, problem.cached ? 1 : 0));
+    if (shape.mask_type != ABSENT)
+      operands.mask = bind.as_it_lies(as_heads(problem.mask, problem.cached ? 1 : 0));
     operands.sinks = launch.dense(runtime::read(problem.sinks));
     if (problem.cached) return;
     operands.own[0] = bind.read(problem.query);
@@ -93,7 +103,41 @@ struct Recorder {
     p.sharers = 0;
   }
 
-  void take_tiles(const TilePlan& plan) {
+  // Replaces an operand of a SCALED kernel with its float16 copy, and gives the units.
+  Address scale(Heads& rows, int64_t heads, int64_t count, int64_t dim, bool in_place) {
+    const int64_t vectors = ceil_div(dim, 8);
+    const int64_t planes = shape.sequences * heads;
+    const auto head_bytes = static_cast<uint64_t>(count * vectors * 16);
+    const Heads copy = in_place ? rows
+                                : Heads{launch.scratch(planes * count * vectors * 16),
+                                        heads * head_bytes, head_bytes, head_bytes / count, 2};
+    const auto kernel = shader::attention_scale(
+        {.THREADS = workgroup_size(launch.device(), 256), .TYPE = BFLOAT16, .LANES = vectors});
+    const shader::ScaleParameters parameters{.from = std::exchange(rows, copy),
+                                             .to = copy,
+                                             .units = launch.scratch(planes * count * 4),
+                                             .heads = u32(heads),
+                                             .rows = u32(count)};
+    dispatch_sliced(launch, kernel, parameters, planes * ceil_div(count, kernel.THREADS / vectors),
+                    int64_t{32} * kernel.THREADS);
+    return parameters.units;
+  }
+
+  void scale_operands(uint32_t pass) {
+    for (const size_t i : {0, 1}) {
+      const int64_t dim = i == 0 ? shape.k_dim : shape.v_dim;
+      if (i == 0 || pass != shader::FORWARD)
+        operands.units[i] = scale(operands.own[i], shape.query_heads(), shape.queries, dim, false);
+      operands.units[2 + i] = scale(shape.cached ? operands.cache.gathered[i] : operands.other[i],
+                                    shape.heads, shape.keys, dim, shape.cached);
+    }
+  }
+
+  // Both backward passes are SCALED, or neither.
+  void take_tiles(const Kernel& kernel, int repeats = 1) {
+    const TilePlan plan = plan_tiles(launch.device(), shape, kernel);
+    if (kernel.SCALED && kernel.PASS != shader::KEY_GRADIENTS) scale_operands(kernel.PASS);
+    describe(kernel.PASS);
     TORCH_CHECK(plan.fits_loops, "scaled_dot_product_attention: a sequence of ", p.other_rows,
                 " is too long for this device, whose driver may cut long loops short; shorten it, "
                 "or use the CPU");
@@ -110,7 +154,7 @@ struct Recorder {
       p.sequences = whole.sequences;
       p.query_heads = whole.query_heads;
     }
-    dispatch(plan);
+    for (int i = 0; i < repeats; ++i) dispatch(plan);
   }
 
   Launch& launch;
@@ -161,15 +205,81 @@ void bind_cache(Recorder& recorder, const Problem& problem, KeyRange keys) {
       .pages = problem.textures != nullptr ? problem.textures->pages() : Pages{}};
 }
 
+// `trial` is as the tuner takes it.
+Kernel choose_tiles(const Problem& problem, const Shape& shape, uint32_t pass,
+                    tuner::Trial<const Kernel&> trial) {
+  const c10::Device device = problem.query.device();
+  const DeviceInfo& info = runtime::device_info(device);
+  const Kernel first = plan_tiled_kernel(info, shape, pass);
+  const int64_t heads = shape.sequences * shape.query_heads();
+  if (problem.textures != nullptr ||
+      !tuner::is_worth_choosing(4.0 * static_cast<double>(heads * shape.dim()) *
+                                static_cast<double>(shape.queries * shape.keys))) {
+    return first;
+  }
+  const std::array kind{tuner::bucket(heads), tuner::bucket(shape.queries),
+                        tuner::bucket(shape.keys), shape.group, int64_t{problem.causal}};
+  return tuner::choose(device, rivals_of(first, info), kind, trial);
+}
+
+// Without a `tiled` kernel, it decodes.
+void record_forward(const Problem& problem, const Attended& attended, device::Philox random,
+                    const std::optional<Kernel>& tiled, int repeats = 1) {
+  Launch launch(problem.query.device());
+  Recorder recorder(launch, problem);
+  auto& [_, bind, shape, operands, p] = recorder;
+  operands.results[1] = bind.write(attended.result);
+  operands.saved_seed = launch.dense(runtime::write(attended.seed));
+  operands.saved_offset = launch.dense(runtime::write(attended.offset));
+  p.log_sum_exp = launch.dense(runtime::write(attended.log_sum_exp));
+  p.seed = random.seed;
+  p.offset = random.offset;
+  tiled ? recorder.take_tiles(*tiled, repeats) : recorder.decode();
+  bind.copy_back();
+  launch.finish();
+}
+
+// The last of the `passes` is repeated.
+void record_backward(const Problem& problem, const Attended& attended, const Tensor& grad_result,
+                     const Gradients& gradients, std::span<const Kernel> passes, int repeats = 1) {
+  Launch launch(problem.query.device());
+  Recorder recorder(launch, problem);
+  auto& [_, bind, shape, operands, p] = recorder;
+  operands.own[1] = bind.read(grad_result);
+  operands.results[0] = bind.write(gradients.query);
+  operands.attended = bind.read(attended.result);
+  operands.mask_gradient = launch.dense(runtime::update(gradients.scores));
+  if (shape.dropout) {
+    operands.saved_seed = launch.dense(runtime::read(attended.seed));
+    operands.saved_offset = launch.dense(runtime::read(attended.offset));
+  }
+  p.log_sum_exp = launch.dense(runtime::read(attended.log_sum_exp));
+  p.statistics = launch.dense(runtime::write(gradients.statistics));
+  Kernel for_queries = passes[0];
+  for_queries.MASK_GRADIENT = gradients.scores.defined();
+  recorder.take_tiles(for_queries, passes.size() == 1 ? repeats : 1);
+  if (passes.size() > 1) {
+    std::swap(operands.own, operands.other);
+    std::swap(operands.mask.row, operands.mask.item);
+    std::ranges::rotate(operands.units, operands.units + 2);
+    operands.results[0] = bind.write(gradients.key);
+    operands.results[1] = bind.write(gradients.value);
+    recorder.take_tiles(passes[1], repeats);
+  }
+  bind.copy_back();
+  launch.finish();
+}
+
 }  // namespace
 
-void record_cached(Launch& launch, const Problem& problem, KeyRange keys, const Tensor& result) {
+void record_cached(Launch& launch, const Problem& problem, KeyRange keys, const Tensor& result,
+                   const std::optional<Kernel>& tiled, int repeats) {
   Recorder recorder(launch, problem);
   bind_cache(recorder, problem, keys);
   Shape& shape = recorder.shape;
   shader::Cache& cache = recorder.operands.cache;
   int64_t max_rows = std::max<int64_t>(1, (1 << 22) / shape.query_heads());
-  const auto copy_type = gathered_type(launch.device(), shape);
+  const auto copy_type = tiled ? std::optional<uint32_t>(tiled->KEY_TYPE) : std::nullopt;
   if (copy_type) {
     // Makes room to gather as many sequences as the budget allows, and limits the chunks to those.
     const int64_t head_bytes = shape.keys * shape.gathered_row(*copy_type, shape.dim());
@@ -198,7 +308,7 @@ void record_cached(Launch& launch, const Problem& problem, KeyRange keys, const 
     if (copy_type) {
       recorder.describe(shader::FORWARD);
       recorder.dispatch(plan_gather(launch.device(), shape, *copy_type));
-      recorder.take_tiles(plan_tiles(launch.device(), shape, shader::FORWARD));
+      recorder.take_tiles(*tiled, repeats);
     } else {
       recorder.decode();
     }
@@ -207,58 +317,61 @@ void record_cached(Launch& launch, const Problem& problem, KeyRange keys, const 
   launch.for_token_boxes(query, {query, out}, attend_box, {.max_rows = max_rows});
 }
 
+std::optional<Kernel> choose_for_prompt(const Problem& problem, KeyRange keys,
+                                        const Tensor& result) {
+  if (result.numel() == 0) return std::nullopt;
+  Shape shape = shape_of(problem);
+  shape.keys = keys.longest;
+  if (!gathered_type(runtime::device_info(result.device()), shape)) return std::nullopt;
+  // A trial reads the cache as it is before the call's keys are written.
+  return choose_tiles(problem, shape, shader::FORWARD, [&](const Kernel& rival, int repeats) {
+    const Tensor own = at::empty_like(result);
+    Launch launch(result.device());
+    record_cached(launch, problem, keys, own, rival, repeats);
+    launch.finish();
+    return std::vector{own};
+  });
+}
+
 void launch_forward(const Problem& problem, const Attended& attended) {
-  const c10::Device device = problem.query.device();
-  const auto random = problem.dropout > 0 ? device::reserve_philox({}, device) : device::Philox{};
-  Launch launch(device);
-  Recorder recorder(launch, problem);
-  auto& [_, bind, shape, operands, p] = recorder;
-  operands.results[1] = bind.write(attended.result);
-  operands.saved_seed = launch.dense(runtime::write(attended.seed));
-  operands.saved_offset = launch.dense(runtime::write(attended.offset));
-  p.log_sum_exp = launch.dense(runtime::write(attended.log_sum_exp));
-  p.seed = random.seed;
-  p.offset = random.offset;
-  if (shape.queries == 1 && !shape.dropout) {
-    recorder.decode();
-  } else {
-    recorder.describe(shader::FORWARD);
-    recorder.take_tiles(plan_tiles(launch.device(), shape, shader::FORWARD));
+  const auto random =
+      problem.dropout > 0 ? device::reserve_philox({}, problem.query.device()) : device::Philox{};
+  const Shape shape = shape_of(problem);
+  std::optional<Kernel> tiled;
+  if (shape.queries > 1 || shape.dropout) {
+    tiled = choose_tiles(problem, shape, shader::FORWARD, [&](const Kernel& rival, int repeats) {
+      Attended own = attended;
+      own.result = at::empty_like(attended.result);
+      own.log_sum_exp = at::empty_like(attended.log_sum_exp);
+      record_forward(problem, own, random, rival, repeats);
+      return std::vector{own.result, own.log_sum_exp};
+    });
   }
-  bind.copy_back();
-  launch.finish();
+  record_forward(problem, attended, random, tiled);
 }
 
 void launch_backward(const Problem& problem, const Attended& attended, const Tensor& grad_result,
                      const Gradients& gradients) {
-  Launch launch(problem.query.device());
-  Recorder recorder(launch, problem);
-  auto& [_, bind, shape, operands, p] = recorder;
-  operands.own[1] = bind.read(grad_result);
-  operands.results[0] = bind.write(gradients.query);
-  operands.attended = bind.read(attended.result);
-  operands.mask_gradient = launch.dense(runtime::update(gradients.scores));
-  if (shape.dropout) {
-    operands.saved_seed = launch.dense(runtime::read(attended.seed));
-    operands.saved_offset = launch.dense(runtime::read(attended.offset));
-  }
-  p.log_sum_exp = launch.dense(runtime::read(attended.log_sum_exp));
-  p.statistics = launch.dense(runtime::write(gradients.statistics));
-  TilePlan for_queries = plan_tiles(launch.device(), shape, shader::QUERY_GRADIENT);
-  for_queries.kernel.MASK_GRADIENT = gradients.scores.defined();
-  recorder.describe(shader::QUERY_GRADIENT);
-  recorder.take_tiles(for_queries);
-
-  if (gradients.key.defined()) {
-    std::swap(operands.own, operands.other);
-    std::swap(operands.mask.row, operands.mask.item);
-    operands.results[0] = bind.write(gradients.key);
-    operands.results[1] = bind.write(gradients.value);
-    recorder.describe(shader::KEY_GRADIENTS);
-    recorder.take_tiles(plan_tiles(launch.device(), shape, shader::KEY_GRADIENTS));
-  }
-  bind.copy_back();
-  launch.finish();
+  const Shape shape = shape_of(problem);
+  std::vector<Kernel> passes;
+  const auto trial = [&](const Kernel& rival, int repeats) {
+    std::vector<Kernel> tried = passes;
+    tried.push_back(rival);
+    Gradients own = gradients;
+    own.scores = Tensor();
+    if (passes.empty()) {
+      own.query = at::empty_like(gradients.query);
+    } else {
+      own.key = at::empty_like(gradients.key);
+      own.value = at::empty_like(gradients.value);
+    }
+    record_backward(problem, attended, grad_result, own, tried, repeats);
+    return passes.empty() ? std::vector{own.query} : std::vector{own.key, own.value};
+  };
+  passes.push_back(choose_tiles(problem, shape, shader::QUERY_GRADIENT, trial));
+  if (gradients.key.defined())
+    passes.push_back(choose_tiles(problem, shape, shader::KEY_GRADIENTS, trial));
+  record_backward(problem, attended, grad_result, gradients, passes);
 }
 
 }  // namespace gpuops::ops::attention

@@ -153,11 +153,12 @@ void run(const Checker& check, const Problem& problem, const std::array<Tensor, 
       update.reset();
     }
   }
+  const auto tiled = choose_for_prompt(problem, keys, result);
   runtime::Launch launch(result.device());
   if (update) update->record(launch);
   if (problem.textures != nullptr)
     problem.textures->record_write(launch, fresh, problem.positions.start);
-  if (result.numel() > 0) record_cached(launch, problem, keys, result);
+  if (result.numel() > 0) record_cached(launch, problem, keys, result, tiled);
   launch.finish();
 }
 

@@ -83,9 +83,31 @@ inline void slice_head(Kernel& kernel, int64_t dim, int64_t unit, int64_t widest
   kernel.DIM = slices * kernel.SLICE;
 }
 
+inline std::string_view matrix_variant(uint32_t type, uint32_t element, bool converts) {
+  if (element != type) return converts ? "nv2_scaled" : "scaled";
+  if (type == FLOAT16) return converts ? "nv2_float16" : "float16";
+  return converts ? "nv2_bfloat16" : "bfloat16";
+}
+
+inline void plan_steps(Kernel& kernel, const DeviceInfo& device, uint32_t pass, int64_t dim,
+                       bool converts) {
+  const bool forward = pass == shader::FORWARD;
+  const bool is_long = pass == shader::KEY_GRADIENTS && dim <= 64 && kernel.THREADS >= 64;
+  kernel.STEP = tuned("attention.step", is_long ? 64 : 32);
+  const int64_t block = forward ? u32(kernel.STEP) : dim <= 64 ? 32 : 16;
+  kernel.BLOCK = device.tuning.slow_compiler ? u32(kernel.SHAPE_N) : block;
+  // Two blocks to a step save a fifth of the time, in the registers that a prefetch would take.
+  if (converts && forward && dim == 128 && !kernel.SCALED && device.max_shared_bytes >= 48 * kKiB) {
+    kernel.STEP = tuned("attention.step", 64);
+    kernel.PREFETCH = false;
+  }
+}
+
 inline std::optional<Kernel> plan_matrix_tiles(const DeviceInfo& device, const Shape& shape,
                                                uint32_t pass) {
-  const auto matrices = find_matrices(device, shape, shape.type);
+  const uint32_t element =
+      operands_for(device, shape.type).value_or(Operands{{}, shape.type}).element;
+  const auto matrices = find_matrices(device, shape, element);
   if (!matrices || matrices->n != matrices->k ||
       matrices->m * matrices->n > 8 * device.subgroup_size) {
     return std::nullopt;
@@ -95,32 +117,32 @@ inline std::optional<Kernel> plan_matrix_tiles(const DeviceInfo& device, const S
   const int64_t dim = round_up(shape.dim(), 32);
   // AMD's operands take twice the registers of NVIDIA's.
   if (!converts && !forward && dim > 128) return std::nullopt;
+  const int64_t part = tuned("attention.part", dim > 256 ? 128 : dim);
+  if (element != shape.type && part < dim) return std::nullopt;
 
-  const std::string_view converting = shape.type == FLOAT16 ? "nv2_float16" : "nv2_bfloat16";
+  const std::string_view variant = matrix_variant(shape.type, element, converts);
   Kernel kernel =
-      with_matrices(shader::attention_tiles_khr(shape.constants(device),
-                                                converts ? converting : variant_for(shape.type)),
-                    *matrices);
+      with_matrices(shader::attention_tiles_khr(shape.constants(device), variant), *matrices);
   const int64_t subgroups = 4;
+  kernel.SCALED = element != shape.type;
   kernel.KEY_TYPE = shape.type;
   kernel.THREADS = subgroups * device.subgroup_size;
   kernel.TILE = subgroups * matrices->m;
   const bool two_results = pass == shader::KEY_GRADIENTS;
-  kernel.STEP = tuned("attention.step", two_results && dim <= 64 && kernel.THREADS >= 64 ? 64 : 32);
-  const int64_t block = forward ? u32(kernel.STEP) : dim <= 64 ? 32 : 16;
-  kernel.BLOCK = device.tuning.slow_compiler ? matrices->n : block;
   const bool crowded = dim > (converts ? 128 : 64);
   kernel.PREFETCH = !crowded;
+  plan_steps(kernel, device, pass, dim, converts);
   slice_head(kernel, dim, 32, two_results && crowded ? 64 : 128);
   kernel.PART = u32(kernel.DIM);
-  if (const int64_t part = tuned("attention.part", dim > 256 ? 128 : dim); part < dim) {
+  if (part < dim) {
     kernel.PART = part;
     kernel.STEP = tuned("attention.step", converts ? 64 : 32);
     kernel.BLOCK = u32(kernel.STEP);
     kernel.PREFETCH = false;
     slice_head(kernel, dim, part, converts && !two_results ? 256 : 128);
   }
-  const int64_t lines = std::max<int64_t>(64, 2 * kernel.STEP);
+  // The same for both backward passes.
+  const int64_t lines = std::max<int64_t>(dim <= 64 && !forward ? 128 : 64, 2 * kernel.STEP);
   if (lines * (2 * kernel.PART + 16) + 12 * kKiB > device.max_shared_bytes) return std::nullopt;
   return kernel;
 }
@@ -154,10 +176,16 @@ struct TilePlan : Work {
   bool fits_loops;  // of a driver that cuts long ones short
 };
 
-inline TilePlan plan_tiles(const DeviceInfo& device, const Shape& shape, uint32_t pass) {
+inline Kernel plan_tiled_kernel(const DeviceInfo& device, const Shape& shape, uint32_t pass) {
   const auto on_matrices = plan_matrix_tiles(device, shape, pass);
   Kernel kernel = on_matrices ? *on_matrices : plan_portable_tiles(device, shape, pass);
   kernel.PASS = pass;
+  return kernel;
+}
+
+// The kernel is that one, or one of its rivals.
+inline TilePlan plan_tiles(const DeviceInfo& device, const Shape& shape, const Kernel& kernel) {
+  const uint32_t pass = kernel.PASS;
   const bool owns_keys = pass == shader::KEY_GRADIENTS;
   const int64_t heads = shape.sequences * (owns_keys ? shape.heads : shape.query_heads());
   const int64_t tiles = ceil_div(shape.own_rows(pass), kernel.TILE);
@@ -194,7 +222,8 @@ inline Work plan_mask_ranges(const DeviceInfo& device, const Shape& shape, const
 // The type of the copy through which a prompt takes the tiled kernel, if the call is one.
 inline std::optional<uint32_t> gathered_type(const DeviceInfo& device, const Shape& shape) {
   if (shape.queries < tuned("attention.least_tokens", 32)) return std::nullopt;
-  const TilePlan plan = plan_tiles(device, shape, shader::FORWARD);
+  const TilePlan plan =
+      plan_tiles(device, shape, plan_tiled_kernel(device, shape, shader::FORWARD));
   const uint32_t type = plan.kernel.KEY_TYPE;
   const uint64_t bytes = shape.heads * shape.keys * shape.gathered_row(type, shape.dim());
   const bool fits =

@@ -1,6 +1,7 @@
 // Attention as its kernels see it, for training, prompts and decoding.
 #pragma once
 
+#include "ops/attention/plan.h"
 #include "ops/kv_cache/op.h"
 #include "ops/kv_cache/textures.h"
 
@@ -68,8 +69,11 @@ Tensor solve(Problem problem, const std::array<Tensor, 2>& fresh, std::optional<
 
 // kernels.cpp: the arguments have been checked, except for positions on a GPU, and none is empty.
 
+// The tiled kernel, unless the call decodes. It comes before the launch, as it may run the tuner.
+std::optional<Kernel> choose_for_prompt(const Problem& problem, KeyRange keys,
+                                        const Tensor& result);
 void record_cached(runtime::Launch& launch, const Problem& problem, KeyRange keys,
-                   const Tensor& result);
+                   const Tensor& result, const std::optional<Kernel>& tiled, int repeats = 1);
 void launch_forward(const Problem& problem, const Attended& attended);
 void launch_backward(const Problem& problem, const Attended& attended, const Tensor& grad_result,
                      const Gradients& gradients);

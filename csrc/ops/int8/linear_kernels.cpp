@@ -118,7 +118,7 @@ class Multiplier {
         .offset = launch_.scratch(padded_rows * 4),
         .rows = p.m,
         .columns = p.k};
-    dispatch_quantize(launch_, linear_.x, packing::FROM_RANGE, q);
+    dispatch_quantize(launch_, float_type(linear_.x), packing::FROM_RANGE, q);
     return {q.tiles.data, with_sums ? row_sums(q.sums, q.sums_stride, padded_rows) : 0, q.scale,
             q.offset};
   }

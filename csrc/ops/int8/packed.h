@@ -43,8 +43,8 @@ inline c10::SymInt tiles_for(const c10::SymInt& size, int64_t side) {
 
 extern const product::Format kFormat;
 
-// Quantizes some bound rows of `x`.
-void dispatch_quantize(runtime::Launch& launch, const Tensor& x, uint32_t scales,
+// Quantizes some bound rows of that type.
+void dispatch_quantize(runtime::Launch& launch, uint32_t type, uint32_t scales,
                        const packing::QuantizeParameters& p, bool c4 = false);
 
 // Fills `packed`. `scale` and `offset` are float32 or undefined. With `c4_columns`, `x` is

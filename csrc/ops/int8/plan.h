@@ -15,14 +15,15 @@ constexpr int64_t kPackRows = linear::PACK_ROWS;
 constexpr int64_t kPackColumns = linear::PACK_COLUMNS;
 constexpr uint32_t kLeastKhrStep = 64;  // the padded rows must hold one
 
-inline auto plan_quantize(const DeviceInfo& device, uint32_t type, int64_t rows, int64_t columns,
-                          int64_t tile_columns, bool c4 = false) {
-  const int64_t row_bytes = columns * item_bytes(type);
-  const int64_t vectors = ceil_div(row_bytes, 16);
-  const uint32_t tile_bytes = u32(tile_columns * item_bytes(type));
-  const bool sums = device.features.full_subgroups && std::has_single_bit(tile_bytes) &&
-                    tile_bytes >= 16 && tile_bytes / 16 <= device.subgroup_size;
-  const uint32_t lanes = sums ? tile_bytes / 16 : 4;
+// The quantizer's threads, the rows that they share, and the vectors that each holds.
+struct Share {
+  int64_t threads;
+  int64_t rows;
+  int64_t held;
+};
+
+inline Share share_whole_rows(const DeviceInfo& device, uint32_t type, int64_t rows,
+                              int64_t vectors, int64_t lanes, bool c4) {
   // A few rows wait mostly for the kernel's code, which grows with what a thread holds.
   const bool brief = device.tuning.few_cores || rows <= 64;
   // Many rows fill a GPU even with few threads for each.
@@ -41,17 +42,37 @@ inline auto plan_quantize(const DeviceInfo& device, uint32_t type, int64_t rows,
   const int64_t wanted_rows = c4 ? (ample ? 32 : 16) / item_bytes(type) : roomy ? 4 : 2;
   const int64_t wanted = std::max<int64_t>(tuned("quantize.rows", wanted_rows) * row_threads, 256);
   const int64_t threads = workgroup_size(device, wanted, device.tuning.widest_group);
-  const int64_t group_rows = std::max<int64_t>(1, threads / row_threads);
-  auto kernel = packing::quantize_pack_int8(
-      {.THREADS = threads,
-       .TYPE = type,
-       .TILE_COLUMNS = tile_columns,
-       .GROUP_ROWS = group_rows,
-       .LANES = lanes,
-       .HELD = held,
-       .SUMS = sums,
-       .EXACT = row_bytes == 16 * held * (threads / group_rows) && columns % tile_columns == 0,
-       .C4 = c4});
+  return {threads, std::max<int64_t>(1, threads / row_threads), held};
+}
+
+// With given scales. Many rows make the sums adjoin, and in the c4 layout the reads too.
+inline Share share_tiles(const DeviceInfo& device, int64_t rows, int64_t lanes) {
+  const int64_t threads = workgroup_size(device, 64, device.tuning.widest_group);
+  return {threads, std::clamp<int64_t>(threads / lanes, 1, std::bit_ceil(u32(rows))),
+          device.tuning.few_cores ? 2 : 8};
+}
+
+inline auto plan_quantize(const DeviceInfo& device, uint32_t type, int64_t rows, int64_t columns,
+                          int64_t tile_columns, bool c4 = false, bool given = false) {
+  const int64_t row_bytes = columns * item_bytes(type);
+  const uint32_t tile_bytes = u32(tile_columns * item_bytes(type));
+  const bool sums = device.features.full_subgroups && std::has_single_bit(tile_bytes) &&
+                    tile_bytes >= 16 && tile_bytes / 16 <= device.subgroup_size;
+  const uint32_t lanes = sums ? tile_bytes / 16 : 4;
+  const auto [threads, group_rows, held] =
+      given ? share_tiles(device, rows, lanes)
+            : share_whole_rows(device, type, rows, ceil_div(row_bytes, 16), lanes, c4);
+  const int64_t batch_bytes = 16 * held * (threads / group_rows);
+  const bool whole = given ? row_bytes % batch_bytes == 0 : row_bytes == batch_bytes;
+  auto kernel = packing::quantize_pack_int8({.THREADS = threads,
+                                             .TYPE = type,
+                                             .TILE_COLUMNS = tile_columns,
+                                             .GROUP_ROWS = group_rows,
+                                             .LANES = lanes,
+                                             .HELD = held,
+                                             .SUMS = sums,
+                                             .EXACT = whole && columns % tile_columns == 0,
+                                             .C4 = c4});
   kernel.full_subgroups = sums;
   return kernel;
 }
@@ -75,7 +96,8 @@ inline LinearKernel plan_few_rows(const DeviceInfo& device, const LinearShape& s
                                     : std::clamp(std::bit_floor(shape.n / (narrow ? 256 : 128)), 8U,
                                                  narrow ? 16U : 64U);
   const bool large_groups = rows == 1 ? wanted == 8 && shape.k >= 8192 : wanted == 64;
-  const uint32_t threads = workgroup_size(device, few_cores ? 32 : large_groups ? 512 : 256);
+  const uint32_t wanted_threads = large_groups && !device.tuning.few_registers ? 512 : 256;
+  const uint32_t threads = workgroup_size(device, few_cores ? 32 : wanted_threads);
   const bool large_weight =
       rows == 1 && int64_t{shape.n} * shape.k > 32 * kMiB && !device.tuning.few_registers;
   const uint32_t staged_vectors = round_up(ceil_div(shape.k, 16), 64);

@@ -105,16 +105,20 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize(const Tensor& x, const Optio
 
 }  // namespace
 
-void dispatch_quantize(runtime::Launch& launch, const Tensor& x, uint32_t scales,
+void dispatch_quantize(runtime::Launch& launch, uint32_t type, uint32_t scales,
                        const packing::QuantizeParameters& p, bool c4) {
   const packing::Tiles& tiles = p.tiles;
-  auto kernel =
-      plan_quantize(launch.device(), float_type(x), p.rows, p.columns, tiles.tile_columns, c4);
+  auto kernel = plan_quantize(launch.device(), type, p.rows, p.columns, tiles.tile_columns, c4,
+                              scales == packing::GIVEN);
   kernel.SCALES = scales;
   kernel.TILE_ROWS = tiles.tile_rows;
   kernel.WHOLE_VECTORS =
-      has_whole_vectors(c4 ? runtime::Rows{} : p.x, p.columns * x.element_size());
-  launch.dispatch(kernel, p, ceil_div(tiles.padded_rows, kernel.GROUP_ROWS));
+      has_whole_vectors(c4 ? runtime::Rows{} : p.x, p.columns * item_bytes(type));
+  const int64_t batch_bytes = int64_t{16} * kernel.HELD * kernel.THREADS / kernel.GROUP_ROWS;
+  const int64_t row_bytes = item_bytes(type) * tiles.column_tiles * tiles.tile_columns;
+  const int64_t across = scales == packing::GIVEN ? ceil_div(row_bytes, batch_bytes) : 1;
+  launch.dispatch(kernel, p,
+                  ceil_div(tiles.padded_rows, kernel.GROUP_ROWS) * std::max<int64_t>(across, 1));
   if (kernel.SUMS) return;
   const uint32_t threads = workgroup_size(launch.device(), 64);
   launch.dispatch(packing::int8_tile_sums({.THREADS = threads}),
@@ -163,7 +167,7 @@ void record_quantize(runtime::Launch& launch, const Tensor& x, const Tensor& sca
         .given_offset_stride = stride_of(offset),
         .rows = u32(chunk.count),
         .columns = u32(c4_columns.value_or(x.size(-1)))};
-    dispatch_quantize(launch, x, mode, p, c4);
+    dispatch_quantize(launch, float_type(x), mode, p, c4);
   };
   launch.for_chunks(rows, {input, data, sums}, quantize_chunk, {.multiple = packed.data.size(2)});
 }

@@ -12,6 +12,12 @@ using Matrices = runtime::View;
 Matrices matrices(const Tensor& tensor, runtime::Access access = runtime::Access::Read);
 Matrices transposed(Matrices matrices);
 
+// More of a product's sum: `a` and `b` go on along k with these floats. Neither has a batch.
+struct Adapter {
+  Matrices a;
+  Matrices b;
+};
+
 // result = alpha * a @ b + beta * addend, summed in float32. Any of them may have any strides, but
 // must lie where kernels can address it.
 struct Product {
@@ -27,11 +33,15 @@ struct Product {
   runtime::View offsets;
   // It stands for `b`. The others are then staged if they must be.
   std::optional<PackedOperand> packed;
+  std::optional<Adapter> adapter;
+  uint32_t epilogue = shaders::product::ADDED;
 
   // The same sums, as result^T = b^T @ a^T.
   void transpose();
 };
 
 void launch_product(c10::Device device, Product product);
+// Side by side. None may write what another touches.
+void launch_products(c10::Device device, std::span<Product> products);
 
 }  // namespace gpuops::ops::product

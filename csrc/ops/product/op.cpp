@@ -103,7 +103,8 @@ void multiply(const Tensor& result, const Tensor& a, const RightOperand& b, cons
                   .result = matrices(target, runtime::Access::Write),
                   .a = matrices(left),
                   .b = matrices(right)};
-  if (packed != nullptr) product.packed = {packed->weight.aligned(), packed->transposed};
+  if (packed != nullptr)
+    product.packed = {packed->weight.aligned(), packed->transposed, packed->may_quantize_a};
   if (added.defined()) {
     added = prepared(added);
     product.addend = matrices(added);

@@ -9,7 +9,8 @@ namespace gpuops::ops::product {
 
 struct PackedOperand {
   Packed weight;
-  bool transposed;  // as in a linear layer
+  bool transposed;              // as in a linear layer
+  bool may_quantize_a = false;  // by blocks, where that is quicker; see matmul_dots.comp
 };
 using RightOperand = std::variant<Tensor, PackedOperand>;
 

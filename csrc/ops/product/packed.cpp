@@ -81,7 +81,7 @@ void launch_dequantize(const Packed& given, const Tensor& result) {
 }
 
 void multiply_packed(const Tensor& result, const Tensor& a, const Packed& weight, bool linear,
-                     const Tensor& bias) {
+                     const Tensor& bias, bool may_quantize_a) {
   if (result.numel() == 0) return;
   const Tensor rows = as_matrix(a);
   const Tensor results = result.view({-1, result.size(-1)});
@@ -95,7 +95,7 @@ void multiply_packed(const Tensor& result, const Tensor& a, const Packed& weight
     const Tensor output = part_of(results, 0, own);
     ProductSum sum(output, linear ? 1 : std::ssize(weight_pieces));
     for (const Chunk piece : weight_pieces) {
-      const PackedOperand b{weight.part(piece), linear};
+      const PackedOperand b{weight.part(piece), linear, may_quantize_a};
       linear ? multiply(part_of(output, 1, piece), input, b, part_of(bias, 0, piece))
              : sum.add(part_of(input, 1, piece), b);
     }

@@ -43,7 +43,7 @@ void launch_dequantize(const Packed& weight, const Tensor& result);
 // result = a @ weight^T + bias if it is `linear`, and otherwise a @ weight. `a` and the contiguous
 // `result` may have leading dimensions.
 void multiply_packed(const Tensor& result, const Tensor& a, const Packed& weight, bool linear,
-                     const Tensor& bias = {});
+                     const Tensor& bias = {}, bool may_quantize_a = false);
 
 // packed_ops.cpp: with `meta`, these give only the shape.
 
@@ -53,7 +53,8 @@ void check_linear(const Checker& check, const Packed& weight, const c10::SymInt&
 Tensor dequantize(const Checker& check, const Packed& weight, std::optional<at::ScalarType> dtype,
                   bool meta);
 Tensor linear(const char* op, const Format& format, const Tensor& x, at::TensorList fields,
-              const c10::SymInt& columns, const OptionalTensor& bias, bool meta);
+              const c10::SymInt& columns, const OptionalTensor& bias, bool meta,
+              bool may_quantize_x = false);
 // The autograd kernel of a linear op, whose weight gets no gradient. `compute` calls the op again.
 Tensor frozen_linear(const char* op, const Format& format, const OptionalTensor& x,
                      at::TensorList fields, const OptionalTensor& bias,

@@ -13,7 +13,8 @@ constexpr const char* kOp = "_packed_experts";
 // A `linear` product is x @ weight^T, and the other is x @ weight, as for the gradient.
 template <bool kMeta>
 Tensor packed_experts(const Tensor& x, at::TensorList fields, std::string_view format,
-                      c10::SymInt columns, int64_t experts, const Tensor& choice, bool linear) {
+                      c10::SymInt columns, int64_t experts, const Tensor& choice, bool linear,
+                      bool may_quantize_x) {
   const Checker check(kOp, "x", x);
   check.floating("x", x);
   const Packed weight = Format::named(format).describe(check, fields, columns);
@@ -37,7 +38,7 @@ Tensor packed_experts(const Tensor& x, at::TensorList fields, std::string_view f
       .batched = true,
       .grouping = is_indexed ? shader::INDEXED : shader::GROUPED_ROWS,
       .offsets = runtime::read(choice),
-      .packed = PackedOperand{weight.aligned(), linear}};
+      .packed = PackedOperand{weight.aligned(), linear, may_quantize_x}};
   product.b.sizes.front() = experts;
   launch_product(x.device(), std::move(product));
   return result;
@@ -48,7 +49,7 @@ Tensor packed_experts(const Tensor& x, at::TensorList fields, std::string_view f
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   m.def(
       "_packed_experts(Tensor x, Tensor[] weight, str format, SymInt columns, int experts, "
-      "Tensor choice, bool linear) -> Tensor");
+      "Tensor choice, bool linear, bool may_quantize_x=False) -> Tensor");
   implement<&packed_experts<false>, &packed_experts<true>>(m, kOp);
 }
 

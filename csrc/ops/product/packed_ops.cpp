@@ -81,15 +81,15 @@ struct FrozenLinear : torch::autograd::Function<FrozenLinear> {
 
 template <bool kMeta>
 Tensor linear_op(const Tensor& x, at::TensorList fields, std::string_view format,
-                 c10::SymInt columns, const OptionalTensor& bias) {
-  return linear(kOp, Format::named(format), x, fields, columns, bias, kMeta);
+                 c10::SymInt columns, const OptionalTensor& bias, bool may_quantize_x) {
+  return linear(kOp, Format::named(format), x, fields, columns, bias, kMeta, may_quantize_x);
 }
 
 Tensor linear_autograd(const Tensor& x, at::TensorList fields, std::string_view format,
-                       c10::SymInt columns, const OptionalTensor& bias) {
+                       c10::SymInt columns, const OptionalTensor& bias, bool may_quantize_x) {
   static const auto op = find_op<decltype(linear_op<false>)>("gpuops::_packed_linear");
   return frozen_linear(kOp, Format::named(format), x, fields, bias,
-                       [&] { return op.call(x, fields, format, columns, bias); });
+                       [&] { return op.call(x, fields, format, columns, bias, may_quantize_x); });
 }
 
 template <bool kMeta>
@@ -150,7 +150,8 @@ Tensor dequantize(const Checker& check, const Packed& weight, std::optional<at::
 }
 
 Tensor linear(const char* op, const Format& format, const Tensor& x, at::TensorList fields,
-              const c10::SymInt& columns, const OptionalTensor& bias, bool meta) {
+              const c10::SymInt& columns, const OptionalTensor& bias, bool meta,
+              bool may_quantize_x) {
   const Checker check(op, "x", x);
   check.floating("x", x);
   TORCH_CHECK(x.dim() >= 1, op, ": expected x to have shape [..., K], got a scalar");
@@ -158,7 +159,7 @@ Tensor linear(const char* op, const Format& format, const Tensor& x, at::TensorL
   check_linear(check, weight, x.sym_size(-1), bias);
   Tensor result = result_for(check, weight, x, with_last_size(x, weight.terms[0].sym_size(0)),
                              x.scalar_type(), meta);
-  if (!meta) multiply_packed(result, x, weight, true, or_undefined(bias));
+  if (!meta) multiply_packed(result, x, weight, true, or_undefined(bias), may_quantize_x);
   return result;
 }
 
@@ -190,7 +191,8 @@ void follow_autocast(torch::Library& library, const char* name) {
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   const std::string weight = "Tensor[] weight, str format, SymInt columns";
   m.def(schema("_dequantize(", weight, ", ScalarType? dtype=None) -> Tensor"));
-  m.def(schema("_packed_linear(Tensor x, ", weight, ", Tensor? bias=None) -> Tensor"));
+  m.def(schema("_packed_linear(Tensor x, ", weight,
+               ", Tensor? bias=None, bool may_quantize_x=False) -> Tensor"));
   m.def(schema("_packed_linear_backward(Tensor upstream, ", weight, ") -> Tensor"));
   implement<&dequantize_op<false>, &dequantize_op<true>>(m, "_dequantize");
   implement<&linear_op<false>, &linear_op<true>>(m, kOp, torch::CppFunction(&linear_autograd));

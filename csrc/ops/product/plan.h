@@ -1,68 +1,15 @@
 // Chooses the matrix product's kernel. See shaders/product/matmul.glsl.
-//
-// A new sequence length must not compile a pipeline. So a tile's shape follows only the sizes that
-// are a model's own: n, and m where `a` is transposed, as in a weight's gradient. The number of
-// splits, which is no constant of a pipeline, fits the work to the GPU.
 #pragma once
 
-#include "ops/planning.h"
-#include "shaders/product/parameters.h"
+#include "ops/product/tiles.h"
 
 namespace gpuops::ops::product {
-
-namespace shader = shaders::product;
-using Kernel = vulkan::Kernel<shader::Parameters, shader::Constants>;
-
-constexpr int64_t kFewRows = 8;
-constexpr int64_t kFewPackedRows = 16;
-constexpr int64_t kNarrowSide = 16;
-
-// How a weight's format lays it out. See shaders/formats/formats.h.
-struct Packing {
-  uint32_t format = FLOATS;
-  int64_t longest_run = 4;  // that its decoder takes
-  int64_t group = 4;
-  int64_t band = 1;
-
-  int64_t run(int64_t most) const { return std::min({most, longest_run, group & -group}); }
-};
-
-struct Shape {
-  uint32_t type;
-  int64_t m;
-  int64_t n;
-  int64_t k;
-  bool a_along_k = true;
-  bool b_along_k = true;
-  bool batched = false;  // as in attention, where n is a length too
-  int64_t batches = 1;   // or groups
-  uint32_t grouping = shader::UNGROUPED;
-  Packing packing;  // of b
-
-  bool is_packed() const { return packing.format != FLOATS; }
-  bool has_few_rows() const {
-    return is_packed() ? m <= kFewPackedRows && b_along_k && packing.run(8) == 8
-                       : m <= kFewRows && a_along_k;
-  }
-  bool has_narrow_n() const { return !batched && !is_packed() && n <= 2 * kNarrowSide; }
-  bool has_narrow_m() const {
-    return !batched && !a_along_k && m <= 2 * kNarrowSide && !has_narrow_n();
-  }
-  // Whether tiles of this width would waste a fifth of their columns, and half as wide ones not.
-  bool wastes(int64_t width) const {
-    return !batched && 5 * round_up(n, width / 2) <= 4 * round_up(n, width);
-  }
-};
 
 struct Plan {
   Kernel kernel;
   int64_t splits;
   int64_t split_k;  // each workgroup's share of k
 };
-
-inline bool uses_matrices(const Kernel& kernel) {
-  return kernel.shader == shader::matmul_khr.name;
-}
 
 inline int64_t count_tiles(const Kernel& kernel, const Shape& shape) {
   const int64_t columns = ceil_div(shape.n, kernel.TILE_N);
@@ -112,81 +59,24 @@ inline Kernel plan_rows(const DeviceInfo& device, const Shape& shape) {
   return kernel;
 }
 
-// NVIDIA's workgroup-wide matrices are slower here on Hopper, so there is no kernel for them.
-inline Kernel plan_khr(const DeviceInfo& device, const Shape& shape, MatrixShape matrices) {
-  const vulkan::Tuning& tuning = device.tuning;
-  // Subgroups down and across the tile, and each one's matrices down and across.
-  struct {
-    int64_t grid_m, grid_n, span_m, span_n;
-  } tile{2, 2, 4, 4};
-  // Steps of a whole cache line are a quarter faster.
-  const int64_t step = device.max_shared_bytes >= 40 * kKiB && !tuning.few_registers ? 64 : 32;
-  if (shape.has_narrow_n()) {
-    tile = {4, 1, 1, kNarrowSide / matrices.n};
-  } else if (shape.has_narrow_m()) {
-    tile = {1, 4, kNarrowSide / matrices.m, 1};
-  } else if (tuning.few_registers && device.max_threads >= 16 * device.subgroup_size) {
-    // Four times the subgroups, each with a quarter of the sums and of the fetches.
-    tile = {4, 4, 2, 2};
-  } else if (tuning.slow_compiler || device.max_shared_bytes < 24 * kKiB) {
-    tile = {2, 2, 2, 2};
-  } else if (shape.wastes(int64_t{8} * matrices.n)) {
-    tile.span_n = 2;
+inline Kernel plan_tiles(const DeviceInfo& device, const Shape& shape) {
+  const auto operands =
+      tuned("matmul.extensions", 1) > 0 ? operands_for(device, shape.type) : std::nullopt;
+  // An indexed product would need the ranges of matrices that no row has chosen.
+  const bool gains =
+      operands && (operands->element == shape.type || shape.grouping != shader::INDEXED);
+  if (gains && (!shape.is_packed() || shape.packing.run(8) == 8))
+    return plan_khr(device, shape, *operands);
+  const bool has_dots = device.features.integer_dot && tuned("matmul.dots", device.quick_dot) != 0;
+  if (has_dots && shape.may_quantize_a && shape.packing.integer_block != 0 &&
+      shape.type != FLOAT32 && shape.b_along_k) {
+    return plan_dots(device, shape);
   }
-  Kernel kernel =
-      with_matrices(shader::matmul_khr({.THREADS = tile.grid_m * tile.grid_n * device.subgroup_size,
-                                        .TYPE = shape.type,
-                                        .TILE_M = tile.grid_m * tile.span_m * matrices.m,
-                                        .TILE_N = tile.grid_n * tile.span_n * matrices.n,
-                                        .TILE_K = step,
-                                        .GRID_M = tile.grid_m,
-                                        .GRID_N = tile.grid_n},
-                                       variant_for(shape.type)),
-                    matrices);
-  kernel.RUN = shape.packing.run(kernel.TILE_N * kernel.TILE_K / kernel.THREADS);
-  return kernel;
-}
-
-inline Kernel plan_portable(const DeviceInfo& device, const Shape& shape) {
-  const vulkan::Tuning& tuning = device.tuning;
-  // The tile, and each thread's quads down and across.
-  struct {
-    int64_t m, n, k, row_quads, column_quads;
-  } tile{128, 128, 16, 2, 2};
-  const int64_t narrow_step = tuning.few_registers ? 16 : 32;
-  if (shape.has_narrow_n()) {
-    tile = {64, kNarrowSide, narrow_step, 1, 1};
-  } else if (shape.has_narrow_m()) {
-    tile = {kNarrowSide, 64, narrow_step, 1, 1};
-  } else if (tuning.few_registers) {
-    tile = {64, 64, 16, 2, 1};
-  } else if (tuning.slow_compiler || device.max_threads < 256 ||
-             device.max_shared_bytes < 32 * kKiB) {
-    tile = {64, 64, 16, 2, 2};
-  } else if (shape.wastes(tile.n)) {
-    tile.n = 64;
-  } else if (device.subgroup_size <= 32 && device.max_shared_bytes >= 40 * kKiB) {
-    // With wider subgroups, a core that has room for one such workgroup would have too few.
-    tile.k = 32;
-  }
-  tile = {tuned("matmul.m", tile.m), tuned("matmul.n", tile.n), tuning.slow_compiler ? 8 : tile.k,
-          tile.row_quads, tile.column_quads};
-  return shader::matmul({.THREADS = tile.m * tile.n / (16 * tile.row_quads * tile.column_quads),
-                         .TYPE = shape.type,
-                         .TILE_M = tile.m,
-                         .TILE_N = tile.n,
-                         .TILE_K = tile.k,
-                         .ROW_QUADS = tile.row_quads,
-                         .COLUMN_QUADS = tile.column_quads});
+  return plan_portable(device, shape);
 }
 
 inline Kernel plan_kernel(const DeviceInfo& device, const Shape& shape) {
-  const auto matrices = matrices_of(device, shape.type);
-  Kernel kernel = shape.has_few_rows() ? plan_rows(device, shape)
-                  : matrices && tuned("matmul.extensions", 1) > 0 &&
-                          (!shape.is_packed() || shape.packing.run(8) == 8)
-                      ? plan_khr(device, shape, *matrices)
-                      : plan_portable(device, shape);
+  Kernel kernel = shape.has_few_rows() ? plan_rows(device, shape) : plan_tiles(device, shape);
   kernel.FORMAT = shape.packing.format;
   kernel.GROUP = shape.packing.group;
   kernel.BAND = shape.packing.band;
@@ -196,26 +86,43 @@ inline Kernel plan_kernel(const DeviceInfo& device, const Shape& shape) {
   return kernel;
 }
 
-// Several workgroups may share a tile's sum, where whole tiles would leave cores idle. This finds
-// the quickest number for a large GPU. On a smaller one, a product that it splits costs a little.
-inline int64_t quickest_splits(const Kernel& kernel, const Shape& shape) {
-  // Vulkan does not say how many cores there are. Times are one core's, in nanoseconds.
-  constexpr int64_t kCores = 132;
+// For a SCALED kernel.
+inline Kernel plan_ranges(const DeviceInfo& device, const Kernel& product) {
+  const uint32_t threads = workgroup_size(device, 256, device.tuning.widest_group);
+  return shader::matmul_ranges({.THREADS = threads,
+                                .TYPE = BFLOAT16,
+                                .TILE_M = threads / shader::RANGE_LANES,
+                                .TILE_N = 8 * shader::RANGE_LANES,
+                                .GROUPING = product.GROUPING,
+                                .A_ALONG_K = product.A_ALONG_K,
+                                .B_ALONG_K = product.B_ALONG_K,
+                                .ALIGNED = product.ALIGNED,
+                                .ADAPTED = product.ADAPTED,
+                                .FORMAT = product.FORMAT,
+                                .RUN = 8,
+                                .GROUP = product.GROUP,
+                                .BAND = product.BAND});
+}
+
+// Several workgroups may share a tile's sum, where whole tiles would leave cores idle. The number
+// is no constant of a pipeline. It changes the bits, so it is worked out, and never timed.
+inline int64_t quickest_splits(const Kernel& kernel, const Shape& shape, int64_t cores) {
+  // Times are one core's, in nanoseconds.
   constexpr double kByteTime = 0.04;
   constexpr double kDispatchTime = 3000;
   constexpr double kLoadTime = 600;
-  const double product_time = uses_matrices(kernel) ? 0.0007 : 0.0055;
+  const double product_time = uses_matrices(kernel) ? 0.0007 : uses_dots(kernel) ? 0.003 : 0.0055;
 
-  const int64_t tiles = count_tiles(kernel, shape);
+  const int64_t tiles = count_tiles(kernel, shape) + shape.tiles_beside;
   const int64_t steps = ceil_div(shape.k, kernel.TILE_K);
-  if (tiles >= 8 * kCores) return 1;
+  if (tiles >= 8 * cores) return 1;
   const auto rows = static_cast<double>(std::min<int64_t>(kernel.TILE_M, shape.m));
   const double sums = rows * kernel.TILE_N;
   const double line_bytes = (rows + kernel.TILE_N) * static_cast<double>(item_bytes(shape.type));
   const double step_time =
       kernel.TILE_K * std::max(sums * product_time, line_bytes * kByteTime / 2);
   const auto time_of = [&](int64_t splits) {
-    const auto turns = static_cast<double>(ceil_div(tiles * splits, kCores));
+    const auto turns = static_cast<double>(ceil_div(tiles * splits, cores));
     // A core's workgroups hide each other's waits.
     const double each_step = std::max(turns * step_time, step_time + kLoadTime);
     const double summing = splits > 1 ? kDispatchTime + turns * sums * 8 * kByteTime : 0;
@@ -235,7 +142,7 @@ inline Plan plan(const DeviceInfo& device, const Shape& shape) {
   const int64_t k = std::max<int64_t>(shape.k, 1);
   int64_t splits = device.tuning.few_cores || (shape.is_packed() && shape.has_few_rows())
                        ? 1
-                       : quickest_splits(kernel, shape);
+                       : quickest_splits(kernel, shape, device.cores);
   if (device.tuning.short_loops) splits = std::max(splits, ceil_div(k, 65536));
   splits = shape.grouping == shader::UNGROUPED ? tuned("matmul.splits", splits) : 1;
   const int64_t split_k = round_up(ceil_div(k, splits), kernel.TILE_K);

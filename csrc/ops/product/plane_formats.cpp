@@ -29,11 +29,15 @@ Packed describe(const Checker& check, at::TensorList fields, const c10::SymInt& 
               {data.sym_size(0), columns / block, kGrouped ? 4 : int64_t{RECORD_BYTES(kTerms)}});
   const uint32_t format = kLowBits << LOW_SHIFT | kHighBits << HIGH_SHIFT |
                           kLevels << LEVELS_SHIFT | kTerms << TERMS_SHIFT;
-  return {
-      {.format = format, .longest_run = kLowBits == 8 ? 16 : 32, .group = kGrouped ? block : 32},
-      data,
-      {scale},
-      columns};
+  const bool has_integers = !kGrouped && kLevels <= IQ4;
+  const int64_t scaled_together = kTerms == BYTE_FOR_16 || kTerms == NIBBLE_PAIRS ? 16 : 32;
+  return {{.format = format,
+           .longest_run = kLowBits == 8 ? 16 : 32,
+           .group = kGrouped ? block : 32,
+           .integer_block = has_integers ? scaled_together : 0},
+          data,
+          {scale},
+          columns};
 }
 
 const Format kFormats[]{

@@ -52,6 +52,7 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
                                   VkPhysicalDevice handle, const std::set<std::string>& extensions,
                                   DeviceInfo& info) {
   const bool wants_nv2 = std::exchange(info.features.cooperative_matrix2, false);
+  const bool wants_bfloat16 = std::exchange(info.features.bfloat16_matrices, false);
   if (!std::exchange(info.features.cooperative_matrix, false) || !is_built("cooperative_matrix") ||
       !extensions.contains(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME)) {
     return;
@@ -62,7 +63,8 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
                                            VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
   chain(core, v12);
   chain(core, supported.khr);
-  if (extensions.contains(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME)) chain(core, supported.bfloat16);
+  if (wants_bfloat16 && extensions.contains(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME))
+    chain(core, supported.bfloat16);
   if (wants_nv2 && extensions.contains(VK_NV_COOPERATIVE_MATRIX_2_EXTENSION_NAME))
     chain(core, supported.nv2);
   api.GetPhysicalDeviceFeatures2(handle, &core);
@@ -79,6 +81,7 @@ void inspect_cooperative_matrices(VkInstance instance, const InstanceApi& api,
   if (v12.shaderInt8 != VK_FALSE)
     info.int8_shape = subgroup_shape(shapes, VK_COMPONENT_TYPE_SINT8_KHR);
   info.features.cooperative_matrix = info.float16_shape.m != 0;
+  info.features.bfloat16_matrices = info.features.cooperative_matrix && info.bfloat16_shape.m != 0;
   info.features.cooperative_matrix2 = info.features.cooperative_matrix &&
                                       is_built("cooperative_matrix2") &&
                                       supported.nv2.cooperativeMatrixConversions != VK_FALSE;
@@ -113,6 +116,7 @@ void inspect_cooperative_matrices(VkInstance /*instance*/, const InstanceApi& /*
                                   VkPhysicalDevice /*handle*/,
                                   const std::set<std::string>& /*extensions*/, DeviceInfo& info) {
   info.features.cooperative_matrix = info.features.cooperative_matrix2 = false;
+  info.features.bfloat16_matrices = false;
 }
 
 void CooperativeMatrixFeatures::enable(const DeviceInfo& /*info*/,

@@ -29,7 +29,10 @@ struct Features {
   bool concurrent_groups = false;    // workgroups launched together run at the same time
   bool integer_dot = false;          // one instruction multiplies and sums four pairs of bytes
   bool cooperative_matrix = false;   // KHR: a subgroup multiplies small matrices
+  bool bfloat16_matrices = false;    // those take bfloat16 too
   bool cooperative_matrix2 = false;  // NV: a sum becomes an operand in registers
+  bool float_controls = false;       // every instruction can be made to keep infinities and NaN
+  bool half_denormals = false;       // unpacking float16 can be made to keep them
   bool timestamps = false;
 
   GPUOPS_API std::vector<std::pair<std::string, bool*>> by_name();
@@ -62,6 +65,7 @@ struct DeviceInfo {
   uint32_t narrowest_subgroup = 0;      // that a pipeline may ask for; 0 if it may not
   bool quick_dot = false;               // `integer_dot` is not emulated
   bool mixed_sign_dot = false;          // nor is its form for signed times unsigned bytes
+  uint32_t cores = 0;                   // a guess, where the driver does not tell
   uint32_t max_threads = 0;
   uint32_t max_shared_bytes = 0;
   float timestamp_period_ns = 0;

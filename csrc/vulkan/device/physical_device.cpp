@@ -23,6 +23,10 @@ struct FeatureChain {
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES_EXT};
   VkPhysicalDeviceShaderIntegerDotProductFeaturesKHR dot{
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_FEATURES_KHR};
+#ifdef VK_KHR_shader_float_controls2
+  VkPhysicalDeviceShaderFloatControls2FeaturesKHR controls{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_FLOAT_CONTROLS_2_FEATURES_KHR};
+#endif
 
   FeatureChain() {
     chain(core, v11);
@@ -110,9 +114,29 @@ void inspect_properties(const InstanceApi& api, PhysicalDevice& physical) {
       v11.subgroupSize < 4) {
     info.missing.emplace_back("subgroups of 4 or more with arithmetic, ballot and shuffle");
   }
+  info.features.half_denormals &=
+      v12.shaderDenormPreserveFloat16 != VK_FALSE &&
+      v12.denormBehaviorIndependence != VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
   if (v12.shaderSignedZeroInfNanPreserveFloat32 == VK_FALSE) {
     info.missing.emplace_back("shaderSignedZeroInfNanPreserveFloat32");
   }
+}
+
+// 0 unless one of the vendors' extensions tells.
+uint32_t count_cores(const InstanceApi& api, VkPhysicalDevice handle,
+                     const std::set<std::string>& extensions) {
+  VkPhysicalDeviceProperties2 all{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2};
+  VkPhysicalDeviceShaderSMBuiltinsPropertiesNV nvidia{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV};
+  VkPhysicalDeviceShaderCoreProperties2AMD amd{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD};
+  VkPhysicalDeviceShaderCoreBuiltinsPropertiesARM arm{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_BUILTINS_PROPERTIES_ARM};
+  if (extensions.contains(VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME)) chain(all, nvidia);
+  if (extensions.contains(VK_AMD_SHADER_CORE_PROPERTIES_2_EXTENSION_NAME)) chain(all, amd);
+  if (extensions.contains(VK_ARM_SHADER_CORE_BUILTINS_EXTENSION_NAME)) chain(all, arm);
+  api.GetPhysicalDeviceProperties2(handle, &all);
+  return std::max({nvidia.shaderSMCount, amd.activeComputeUnitCount, arm.shaderCoreCount});
 }
 
 void inspect_vulkan13(const InstanceApi& api, uint32_t version, PhysicalDevice& physical) {
@@ -170,7 +194,16 @@ void inspect_features(const InstanceApi& api, const std::set<std::string>& exten
       extensions.contains(VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME)) {
     chain(supported.core, supported.dot);
   }
+#ifdef VK_KHR_shader_float_controls2
+  if (features.float_controls && extensions.contains(VK_KHR_SHADER_FLOAT_CONTROLS_2_EXTENSION_NAME))
+    chain(supported.core, supported.controls);
+#endif
   api.GetPhysicalDeviceFeatures2(physical.handle, &supported.core);
+#ifdef VK_KHR_shader_float_controls2
+  features.float_controls = supported.controls.shaderFloatControls2 != VK_FALSE;
+#else
+  features.float_controls = false;
+#endif
   for (const auto& [name, present] : supported.required()) {
     if (*present == VK_FALSE) physical.info.missing.emplace_back(name);
   }
@@ -255,7 +288,10 @@ std::vector<std::pair<std::string, bool*>> Features::by_name() {
           {"concurrent_groups", &concurrent_groups},
           {"integer_dot", &integer_dot},
           {"cooperative_matrix", &cooperative_matrix},
+          {"bfloat16_matrices", &bfloat16_matrices},
           {"cooperative_matrix2", &cooperative_matrix2},
+          {"float_controls", &float_controls},
+          {"half_denormals", &half_denormals},
           {"timestamps", &timestamps}};
 }
 
@@ -282,6 +318,7 @@ PhysicalDevice inspect(VkInstance instance, const InstanceApi& api, VkPhysicalDe
   inspect_properties(api, physical);
   inspect_vulkan13(api, basic.apiVersion, physical);
   choose_queue_family(api, physical);
+  info.cores = count_cores(api, handle, extensions);
   tune(info);
   if (info.subgroup_size != physical.default_subgroup_size) {
     info.max_threads = std::min(info.max_threads, info.subgroup_size * physical.max_subgroups);
@@ -290,22 +327,6 @@ PhysicalDevice inspect(VkInstance instance, const InstanceApi& api, VkPhysicalDe
   describe_memory(physical.memory, info);
   inspect_cooperative_matrices(instance, api, handle, extensions, info);
   return physical;
-}
-
-std::optional<uint64_t> free_memory(const InstanceApi& api, const PhysicalDevice& physical) {
-  if (!physical.reports_budget) return std::nullopt;
-  VkPhysicalDeviceMemoryBudgetPropertiesEXT budget{
-      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
-  VkPhysicalDeviceMemoryProperties2 memory{
-      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2, .pNext = &budget};
-  api.GetPhysicalDeviceMemoryProperties2(physical.handle, &memory);
-  uint64_t bytes = 0;
-  for (const uint32_t type :
-       memory_types(physical.memory, physical.info.features, Placement::Video)) {
-    const uint32_t heap = physical.memory.memoryTypes[type].heapIndex;
-    bytes += budget.heapBudget[heap] - std::min(budget.heapBudget[heap], budget.heapUsage[heap]);
-  }
-  return bytes;
 }
 
 VkDevice create_device(const InstanceApi& api, const PhysicalDevice& physical) {
@@ -331,6 +352,13 @@ VkDevice create_device(const InstanceApi& api, const PhysicalDevice& physical) {
     enabled.dot.shaderIntegerDotProduct = VK_TRUE;
     chain(enabled.core, enabled.dot);
   }
+#ifdef VK_KHR_shader_float_controls2
+  if (features.float_controls) {
+    extensions.push_back(VK_KHR_SHADER_FLOAT_CONTROLS_2_EXTENSION_NAME);
+    enabled.controls.shaderFloatControls2 = VK_TRUE;
+    chain(enabled.core, enabled.controls);
+  }
+#endif
 
   CooperativeMatrixFeatures matrices;
   matrices.enable(physical.info, enabled.core, enabled.v12, extensions);

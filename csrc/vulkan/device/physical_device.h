@@ -1,7 +1,6 @@
 // Queries one physical device, and decides what to enable on it.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,9 +31,6 @@ struct PhysicalDevice {
 
 PhysicalDevice inspect(VkInstance instance, const InstanceApi& api, VkPhysicalDevice handle,
                        int index);
-
-// What this process could still allocate for tensors, if the driver tells.
-std::optional<uint64_t> free_memory(const InstanceApi& api, const PhysicalDevice& physical);
 
 // Creates a logical device with the required features and those in `physical.info.features`.
 VkDevice create_device(const InstanceApi& api, const PhysicalDevice& physical);

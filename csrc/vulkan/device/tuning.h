@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace gpuops::vulkan {
 
@@ -29,5 +30,8 @@ struct Tuning {
 // Sets `tuning`, and turns off the features that this device is not known to have, or not to gain
 // from. It may choose another `subgroup_size`. It comes before the queries for matrices.
 void tune(DeviceInfo& device);
+
+// Of a GPU that two drivers list, keeps the better one's entry.
+void drop_duplicates(std::vector<DeviceInfo>& devices);
 
 }  // namespace gpuops::vulkan

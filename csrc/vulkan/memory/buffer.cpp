@@ -4,6 +4,7 @@
 #include <string>
 
 #include "vulkan/arithmetic.h"
+#include "vulkan/memory/budget.h"
 #include "vulkan/queue/queue.h"
 
 namespace gpuops::vulkan {
@@ -33,6 +34,19 @@ std::shared_ptr<Memory> try_import(const Device& device, uint64_t size,
     return allocate_memory(device, size, types, import);
   } catch (const std::exception&) {
     return nullptr;  // drivers refuse with any error code; the caller stages instead
+  }
+}
+
+void keep_within_budget(const Device& device, uint64_t size, std::vector<uint32_t>& types) {
+  uint64_t most_free = 0;
+  const auto is_full = [&](uint32_t type) {
+    const uint64_t free = free_in_heap(device.physical(), type).value_or(size);
+    most_free = std::max(most_free, free);
+    return free < size;
+  };
+  if (std::erase_if(types, is_full) > 0 && types.empty()) {
+    throw_out_of_memory("gpuops: the driver's budget leaves " + std::to_string(most_free) +
+                        " bytes, beside what other programs use");
   }
 }
 
@@ -70,9 +84,10 @@ std::shared_ptr<Buffer> Buffer::allocate(const Device& device, uint64_t size, Pl
   const VkMemoryRequirements needs = buffer->requirements();
   const VkExportMemoryAllocateInfo export_info{
       .sType = VK_STRUCTURE_TYPE_EXPORT_MEMORY_ALLOCATE_INFO, .handleTypes = kDescriptor};
-  auto memory =
-      allocate_memory(device, needs.size, types_for(device, placement, needs.memoryTypeBits),
-                      exported ? &export_info : nullptr);
+  auto types = types_for(device, placement, needs.memoryTypeBits);
+  if (placement == Placement::Video || placement == Placement::Resident)
+    keep_within_budget(device, needs.size, types);
+  auto memory = allocate_memory(device, needs.size, types, exported ? &export_info : nullptr);
   if (placement != Placement::Video && !exported) {
     void* mapped = nullptr;
     const VkResult result =

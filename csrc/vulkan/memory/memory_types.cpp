@@ -74,7 +74,9 @@ std::vector<uint32_t> memory_types(const VkPhysicalDeviceMemoryProperties& memor
 void describe_memory(const VkPhysicalDeviceMemoryProperties& memory, DeviceInfo& device) {
   Features& features = device.features;
   // An APU's own heap may be a small carve-out of memory that it reads just as quickly.
-  device.memory_bytes = largest_heap(memory, features.unified_memory ? 0 : kLocal);
+  device.memory_bytes = 0;
+  for (const uint32_t type : memory_types(memory, features, Placement::Video))
+    device.memory_bytes += memory.memoryHeaps[memory.memoryTypes[type].heapIndex].size;
   // Without resizable BAR only a 256 MiB window is mappable, which is no home for tensors.
   features.mapped_video &=
       largest_heap(memory, kLocal | kMapped) >= largest_heap(memory, kLocal) / 2;

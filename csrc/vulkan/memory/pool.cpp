@@ -15,6 +15,7 @@ constexpr uint64_t kSmallBlock = kMiB;
 constexpr uint64_t kSmallSegment = 2 * kMiB;
 // Only 4096 live allocations are guaranteed, so middling blocks share segments too.
 constexpr uint64_t kLeastLargeSegment = 8 * kMiB;
+constexpr uint64_t kMostSharedSegment = 64 * kMiB;
 constexpr std::byte kGuard{0xA5};
 
 bool is_intact(std::span<const std::byte> guard) {
@@ -51,7 +52,10 @@ Block Pool::allocate(uint64_t bytes, uint64_t arena) {
   const bool alone = validation() == Validation::Addresses;
   const bool small = size <= kSmallBlock && !alone;
   std::optional<Span> span = alone ? std::nullopt : carve(size, {arena, small});
-  const uint64_t least = small ? kSmallSegment : kLeastLargeSegment;
+  // What is left at a segment's end is often lost, so a large pool has fewer ends.
+  const uint64_t shared =
+      std::clamp(std::bit_floor(reserved.current() / 32), kLeastLargeSegment, kMostSharedSegment);
+  const uint64_t least = small ? kSmallSegment : size <= shared / 2 ? shared : kLeastLargeSegment;
   const uint64_t capacity = alone ? size : std::max(least, round_up(size, kSmallSegment));
   if (!span && !alone && arena != 0 && give_idle_segment(capacity, {arena, small}))
     span = carve(size, {arena, small});
@@ -186,13 +190,20 @@ void Pool::trim() {
     const auto entry = next++;
     Segment& segment = entry->second;
     const uint64_t capacity = segment.buffer->size();
-    if (segment.kind.arena != 0 || segment.gaps.empty()) continue;
-    if (segment.gaps.begin()->second != capacity) continue;
+    if (!segment.is_idle()) continue;
     for (Gauge* gauge : {&reserved, &counters.reserved}) gauge->remove(capacity);
     remove_gap(segment, 0, capacity);
     idle.push_back(std::move(segment.buffer));
     segments_.erase(entry);
   }
+}
+
+uint64_t Pool::idle_bytes() {
+  const std::scoped_lock lock(mutex_);
+  uint64_t bytes = 0;
+  for (const auto& [address, segment] : segments_)
+    bytes += segment.is_idle() ? segment.buffer->size() : 0;
+  return bytes;
 }
 
 std::optional<Span> Pool::find(uint64_t address, uint64_t bytes) {

@@ -66,6 +66,8 @@ class Pool {
   bool has_lost_memory(uint64_t arena);
   // Drops the buffers that hold no block.
   void trim();
+  // The size of those.
+  uint64_t idle_bytes();
   // Where a range of device addresses lies, if one of the pool's buffers holds it.
   std::optional<Span> find(uint64_t address, uint64_t bytes);
 
@@ -87,6 +89,10 @@ class Pool {
     std::shared_ptr<const Buffer> buffer;
     Kind kind;
     std::map<uint64_t, uint64_t> gaps;  // offset to size
+
+    bool is_idle() const {
+      return kind.arena == 0 && !gaps.empty() && gaps.begin()->second == buffer->size();
+    }
   };
 
   // Ordered so that the first one that fits is the tightest.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "vulkan/counters.h"
+#include "vulkan/queue/float_controls.h"
 #include "vulkan/settings.h"
 
 namespace gpuops::vulkan {
@@ -60,7 +61,8 @@ void Pipelines::make_room(uint64_t completed) {
 }
 
 Pipelines::Pipeline Pipelines::compile(const Specialization& kernel) {
-  const auto spirv = embedded_spirv().at(kernel.name());
+  const auto spirv =
+      with_float_controls(embedded_spirv().at(kernel.name()), device_.info().features);
   const DeviceInfo& info = device_.info();
   if (kernel.threads() > info.max_threads) {
     throw Error("gpuops: " + kernel.name() + " needs workgroups of " +
@@ -68,7 +70,7 @@ Pipelines::Pipeline Pipelines::compile(const Specialization& kernel) {
                 std::to_string(info.max_threads));
   }
   const VkShaderModuleCreateInfo source{.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
-                                        .codeSize = spirv.size_bytes(),
+                                        .codeSize = spirv.size() * sizeof(uint32_t),
                                         .pCode = spirv.data()};
   const Owned<VkShaderModule, &DeviceApi::DestroyShaderModule> shader(
       device_, device_.api().CreateShaderModule, source, "vkCreateShaderModule");

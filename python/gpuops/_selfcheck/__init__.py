@@ -1,11 +1,13 @@
 """The table of ops, for `python -m gpuops` and for the tests that must hold for every op."""
 
 from gpuops._selfcheck import (  # noqa: F401  # each adds its rows
+    arithmetic,
     aten,
     attention,
     delta_rule,
     heads,
     indexing,
+    joined,
     kv_cache,
     layers,
     loss,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gpuops._selfcheck.case import BF16, F16, F32, FLOATS, Example, Op, against_float64
+from gpuops._selfcheck.comparison import Comparison
 
 # m, k and n.
 SHAPES = {
@@ -69,6 +70,23 @@ def indexed(dtype: torch.dtype, layout: str) -> Example:
     )
 
 
+def inner_loop(dtype: torch.dtype, loads: bool) -> Example:
+    """Its result is empty on a device that has no such matrices."""
+    a, b = torch.randint(-3, 4, (2, 256, 256)).to(dtype)
+
+    def call(a: Tensor, b: Tensor) -> list[Tensor]:
+        sums, depth, step = torch.ops.gpuops._matrix_probe(a, b, 2, 3, loads)
+        return [sums, torch.tensor([depth, step])]
+
+    def compare(sums: Tensor, depths: Tensor) -> list[Comparison]:
+        (m, n), (depth, step) = sums.shape, depths.tolist()
+        exact = a[:m, :depth].double() @ b[:n, :depth].double().T * (3 * step // max(depth, 1))
+        return [Comparison("the sums", sums, exact)]
+
+    return Example({"a": a, "b": b}, call, compare)
+
+
+Op("_matrix_probe", inner_loop).add(dtype=[F16, BF16], loads=[False, True])
 add = Op("matmul", product).add
 add(dtype=FLOATS, layouts=["NT", "NN", "TN"], tiles=["whole", "ragged"])
 add(dtype=BF16, layouts="TT", tiles="ragged")

@@ -44,6 +44,23 @@ def quantize_int8(
     return Example({"x": values}, call, compare)
 
 
+def quantize_by_given_scales(
+    shape: Shape, dtype: torch.dtype = F32, layout: str = "rows"
+) -> Example:
+    codes, scale = torch.randint(-128, 128, shape), torch.randint(-4, 4, shape[:1]).exp2()
+    values = (codes * scale[:, None]).to(dtype)
+    x = values.unflatten(1, (-1, 4)).transpose(0, 1).contiguous() if layout == "c4" else values
+    tiles = F.pad(codes, (0, -shape[1] % 32, 0, -shape[0] % 64)).unflatten(1, (-1, 32))
+    return Example(
+        {"x": x, "scale": scale},
+        lambda x, scale: gpuops.quantize_pack_int8(x, scale, layout=layout)[:2],
+        lambda data, sums: [
+            Comparison("the codes", data, tiles.unflatten(0, (-1, 64)).transpose(1, 2)),
+            Comparison("the sums", sums, tiles.sum(2).t()),
+        ],
+    )
+
+
 def quantize_int4(shape: Shape, dtype: torch.dtype = F32) -> Example:
     values = torch.randn(shape).to(dtype)
 
@@ -142,6 +159,9 @@ add(dtype=BF16, shape=(70, 14336))
 add(dtype=[F32, F16], shape=(70, 99), coop_k=12, layout="transposed")
 add(dtype=FLOATS, shape=[(16, 4096), (16, 14336), (128, 14336)], model_size=True)
 add(dtype=FLOATS, shape=(4096, 4096), layout=["rows", "c4"], model_size=True)
+Op("quantize_pack_int8 with given scales", quantize_by_given_scales).add(
+    shape=[(70, 1024), (70, 300)], dtype=BF16, layout=["rows", "c4"]
+)
 Op("dequantize_int8", partial(dequantize, "int8")).add(dtype=FLOATS, shape=(70, 1001))
 add = Op("int8_linear", partial(linear, "int8")).add
 add(dtype=FLOATS, shape=[(1, 1000), (16, 1000)], outputs=300)

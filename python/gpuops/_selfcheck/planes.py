@@ -55,6 +55,18 @@ def linear(format_name: str, rows: int, dtype: torch.dtype) -> Example:
     )
 
 
+def quantizing(format_name: str) -> Example:
+    """Its input is whole steps of 1 up to 127, which quantizing leaves as they are."""
+    (data, scale), x = drawn_fields(format_name, 72, 512), torch.randint(-127, 128, (130, 512))
+    x = x.index_fill(1, torch.arange(0, 512, 16), 127).to(BF16)
+    weight = FORMATS[format_name].decoded([data, scale], 512)
+    return Example(
+        {"x": x, "data": data, "scale": scale},
+        lambda x, data, scale: [ops._packed_linear(x, [data, scale], format_name, 512, None, True)],
+        lambda result: [product_of("the result", result, x, weight.t(), True)],
+    )
+
+
 def experts(format_name: str, rows: int, dtype: torch.dtype, backward: bool = False) -> Example:
     """A few rows name their experts, and many are sorted by them."""
     data, scale = drawn_fields(format_name, 3 * 72, 256)
@@ -77,6 +89,9 @@ Op("_dequantize", decoder).add(format_name=list(PLANE_FORMATS))
 add = Op("_packed_linear", linear).add
 add(format_name="q4_k", rows=[1, 6, 130], dtype=[F32, F16])
 add(format_name=list(PLANE_FORMATS), rows=[1, 130], dtype=BF16, model_size=True)
+add = Op("_packed_linear with a quantized input", quantizing).add
+add(format_name=["q4_k", "q6_k"])
+add(format_name=["q4_0", "q8_0", "q2_k", "iq4_xs"], model_size=True)
 add = Op("_packed_experts", experts).add
 add(format_name="mxfp4", rows=3, dtype=BF16)
 add(format_name="q5_k", rows=130, dtype=BF16, backward=[False, True])

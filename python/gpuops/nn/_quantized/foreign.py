@@ -5,6 +5,14 @@ from torch import Tensor
 
 from gpuops.nn._quantized.layer import QuantizedLinear
 
+# A head has this attribute. Rounding its input would cost half as much as all other layers' do.
+IS_HEAD = "_gpuops_is_head"
+
+
+def may_quantize_input(layer: torch.nn.Module) -> bool:
+    """Training keeps floats in every pass, also in those that checkpointing runs without grad."""
+    return not (layer.training or torch.is_grad_enabled() or IS_HEAD in vars(layer))
+
 
 class PackedLinear(QuantizedLinear):
     """Column `i` of its packed weight multiplies feature `input_order[i]`, if it has that order."""
@@ -28,6 +36,14 @@ class PackedLinear(QuantizedLinear):
         if order is None or x.dim() == 0 or x.size(-1) != self.in_features:
             return x
         return x.index_select(-1, order)
+
+    def _product(self, x: Tensor) -> Tensor:
+        may_quantize = False
+        if not torch.jit.is_scripting():
+            may_quantize = may_quantize_input(self)
+        return torch.ops.gpuops._packed_linear(
+            x, self._packed(), self._format_name, self.in_features, self.bias, may_quantize
+        )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         matrix = super().dequantize(dtype)

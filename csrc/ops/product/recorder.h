@@ -1,0 +1,73 @@
+// Binds one matrix product, and records its kernels.
+#pragma once
+
+#include "ops/product/kernels.h"
+#include "ops/product/plan.h"
+
+namespace gpuops::ops::product {
+
+constexpr size_t kBatch = 0;
+constexpr size_t kRow = 1;
+constexpr size_t kColumn = 2;
+
+// Whether the kernels take an operand as lines along k, which is its dimension `k`. They also take
+// lines across k; anything else is copied into lines along it.
+inline bool is_along_k(const Matrices& operand, size_t k) {
+  const size_t side = kRow + kColumn - k;
+  return operand.strides[k] == 1 || operand.strides[side] != 1 || operand.sizes[side] == 1;
+}
+
+// Matrices where the kernels find them. A dimension of size 1 has the stride 0.
+struct Bound {
+  Address address = 0;
+  int64_t item_size = 0;
+  std::array<int64_t, 3> strides{};
+
+  Address at(int64_t batch, int64_t row, int64_t column) const {
+    return address +
+           (batch * strides[kBatch] + row * strides[kRow] + column * strides[kColumn]) * item_size;
+  }
+};
+
+class Recorder {
+ public:
+  // One plan serves the whole product, so that its bits do not depend on how it is cut.
+  Recorder(runtime::Launch& launch, const Product& product, const Shape& shape, const Plan& plan,
+           bool on_device);
+
+  // Products that touch nothing of each other's run side by side, if they fit one submission.
+  static void record(runtime::Launch& launch, std::span<Recorder> recorders);
+
+ private:
+  struct Piece {
+    shader::Parameters p;
+    int64_t tiles;
+    Address prepared = 0;  // the ranges, or the quantized `a`
+    Address parts = 0;     // the splits' sums
+  };
+
+  void bind_adapter(const Adapter& adapter);
+  void specialize_for_layout(bool on_device);
+  bool has_huge_batch_stride() const;
+  double flops(int64_t batches, int64_t rows, int64_t columns) const;
+  double flops_of_rows(int64_t batches, int64_t columns) const;
+  void record_in_pieces();
+  Piece piece(runtime::Chunk batches, runtime::Chunk rows, runtime::Chunk columns);
+  // The three stages of a piece. Each makes `order` independent once it has dispatched.
+  void prepare(const Piece& piece, runtime::Order& order);
+  void multiply(const Piece& piece, runtime::Order& order);
+  void sum_splits(const Piece& piece, runtime::Order& order);
+
+  runtime::Launch& launch_;
+  Shape shape_;
+  Plan plan_;
+  Bound result_;
+  Bound a_;
+  Bound b_;
+  Bound addend_;
+  std::array<Bound, 2> adapters_;
+  shader::Parameters whole_{};
+  shader::Extras extras_{};
+};
+
+}  // namespace gpuops::ops::product

@@ -1,0 +1,65 @@
+// All that the matrix product's plans know of a product.
+#pragma once
+
+#include "ops/planning.h"
+#include "shaders/product/parameters.h"
+
+namespace gpuops::ops::product {
+
+namespace shader = shaders::product;
+using Kernel = vulkan::Kernel<shader::Parameters, shader::Constants>;
+
+constexpr int64_t kFewRows = 8;
+constexpr int64_t kFewPackedRows = 16;
+constexpr int64_t kNarrowSide = 16;
+
+// How a weight's format lays it out. See shaders/formats/formats.h.
+struct Packing {
+  uint32_t format = FLOATS;
+  int64_t longest_run = 4;  // that its decoder takes
+  int64_t group = 4;
+  int64_t band = 1;
+  int64_t integer_block = 0;  // if its levels fit a byte, the columns that share a scale
+
+  int64_t run(int64_t most) const { return std::min({most, longest_run, group & -group}); }
+};
+
+struct Shape {
+  uint32_t type;
+  int64_t m;
+  int64_t n;
+  int64_t k;
+  bool a_along_k = true;
+  bool b_along_k = true;
+  bool batched = false;  // as in attention, where n is a length too
+  int64_t batches = 1;   // or groups
+  uint32_t grouping = shader::UNGROUPED;
+  Packing packing;  // of b
+  bool may_quantize_a = false;
+  int64_t tiles_beside = 0;  // of other products that run with it
+
+  bool is_packed() const { return packing.format != FLOATS; }
+  bool has_few_rows() const {
+    return is_packed() ? m <= kFewPackedRows && b_along_k && packing.run(8) == 8
+                       : m <= kFewRows && a_along_k;
+  }
+  bool has_narrow_n() const { return !batched && !is_packed() && n <= 2 * kNarrowSide; }
+  bool has_narrow_m() const {
+    return !batched && !a_along_k && m <= 2 * kNarrowSide && !has_narrow_n();
+  }
+  bool is_narrow() const { return has_narrow_n() || has_narrow_m(); }
+  // Whether tiles of this width would waste a fifth of their columns, and half as wide ones not.
+  bool wastes(int64_t width) const {
+    return !batched && 5 * round_up(n, width / 2) <= 4 * round_up(n, width);
+  }
+};
+
+inline bool uses_matrices(const Kernel& kernel) {
+  return kernel.shader == shader::matmul_khr.name;
+}
+
+inline bool uses_dots(const Kernel& kernel) {
+  return kernel.shader == shader::matmul_dots.name;
+}
+
+}  // namespace gpuops::ops::product
