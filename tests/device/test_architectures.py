@@ -28,7 +28,7 @@ def test_a_training_step(name):
     expected.backward()
     assert_close(loss.cpu(), expected.float())
     assert_close(gradients(model.cpu()), gradients(reference), **FLOAT32)
-    is_gated = name not in ("gpt_neox", "opt", "mixtral", "qwen3_moe")
+    is_gated = name not in ("gpt_neox", "opt")
     assert ("gated_activation" in {kernel.name for kernel in profile.kernels}) == is_gated
 
 

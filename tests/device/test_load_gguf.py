@@ -13,6 +13,7 @@ from hf_models import FLOAT32
 from loading import IDS, assert_refused, load, logits_of
 from torch.testing import assert_close
 
+import gpuops
 from benchmarks.device.gguf_files import Kind, write_gguf
 from gpuops import hf
 from gpuops.hf._loading.gguf_blocks import unpacked
@@ -59,6 +60,18 @@ def test_a_packed_file_gives_what_its_values_do(tmp_path, model_type, captures):
     assert len(captures) == 2
     expected = reference.state_dict()
     assert_close(hf.dequantize(model).state_dict(), expected, rtol=0, atol=0)
+
+
+def test_a_prompt_without_matrices_quantizes_every_input_but_the_heads(tmp_path, tune):
+    tune({"matmul.extensions": 0, "matmul.dots": 1})
+    packed, _ = packed_and_expanded(tmp_path, small_model("llama"), ["Q4_K"])
+    model = copy.deepcopy(hf.load(packed))
+    x = torch.randn(20, model.config.hidden_size).bfloat16().to("vulkan")
+    has_dots = "integer_dot" in gpuops.current_device().features
+    for layer, expected in (model.model.layers[0].mlp.up_proj, has_dots), (model.lm_head, False):
+        with gpuops.profile() as profile, torch.no_grad():
+            layer(x)
+        assert ("matmul_dots" in {each.name for each in profile.kernels}) == expected
 
 
 @pytest.mark.parametrize("is_flan", [False, True])

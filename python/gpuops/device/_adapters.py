@@ -1,5 +1,6 @@
 """Patches to the libraries that would fail on an accelerator they do not know."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.torch_version import TorchVersion
 from gpuops import _C
 from gpuops._after_import import after_import
 from gpuops._patches import wrap
+from gpuops.device import vulkan
 from gpuops.device._placement import is_vulkan
 
 
@@ -92,6 +94,40 @@ def warm_up_the_others(stock: Any, model: Any, devices: dict[str, Any], *rest: A
     # A number stands for the accelerator.
     others = {n: d for n, d in devices.items() if not (isinstance(d, int) or is_vulkan(d))}
     stock(model, others, *rest)
+
+
+@wrap("accelerate.utils.modeling:get_max_memory")
+@wrap("accelerate.utils:get_max_memory")
+@wrap("transformers.integrations.accelerate:accelerate_max_memory", optional=True)
+def count_shared_memory_once(stock: Any, max_memory: Any = None) -> Any:
+    found = stock(max_memory)
+    if max_memory is None and is_vulkan(torch.accelerator.current_accelerator()):
+        gpus = [each for each in found if isinstance(each, int)]
+        shared = [i for i in gpus if vulkan.get_device_properties(i).kind == "integrated"]
+        if shared:
+            import psutil  # type: ignore[import-untyped]  # accelerate needs it
+
+            # Not what it found, since one of these functions may wrap another.
+            found["cpu"] = max(psutil.virtual_memory().available - sum(found[i] for i in shared), 0)
+    return found
+
+
+def copy_no_experts(moe: Any) -> None:
+    """`generate` switches to "batched_mm", which copies the weights of each token's experts."""
+    functions = moe.ALL_EXPERTS_FUNCTIONS
+    batched = functions["batched_mm"]
+
+    @functools.wraps(batched)
+    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        is_ours = is_vulkan(hidden_states.device) and isinstance(self, torch.nn.Module)
+        return (functions["grouped_mm"] if is_ours else batched)(
+            self, hidden_states, *args, **kwargs
+        )
+
+    functions.register("batched_mm", forward)
+
+
+after_import("transformers.integrations.moe", copy_no_experts)
 
 
 @wrap("transformers.cache_utils:Cache.update")

@@ -32,6 +32,7 @@ LAYERS: dict[str, set[Any]] = {
 RARER_LAYERS: dict[str, set[Any]] = {
     "Fused sinks": {layers.attention_with_sinks},
     "Fused delta rule": {layers.delta_rule_mixer},
+    "Fused adapters": {layers.adapted_linear},
     "Indexed experts": {layers.indexed_experts},
 }
 NO_MODULE = "no: no module computes what the fused layer does"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from gpuops.hf._subclass import home_of
+from gpuops.hf._subclass import has_hooks, home_of, stock_class
 
 # Their code computes the same in every call. Other code may count its calls or look at values.
 LIBRARIES = {"torch", "transformers", "kernels", "peft", "gpuops", "numpy"} | (
@@ -98,6 +98,11 @@ def is_as_shipped(owner: Any, name: str = "forward") -> bool:
         if getattr(space, key) is not value:
             return False
     return True
+
+
+def is_watched(module: Module) -> bool:
+    """Whether anything would notice that the module is not called."""
+    return has_hooks(module) or "forward" in vars(module) or not is_as_shipped(stock_class(module))
 
 
 def present_bindings(owner: Any) -> list[Binding]:

@@ -7,6 +7,7 @@ from gpuops.hf._fused_layers.functions import (
     delta_rule_mixer,
     rotating_attention,
 )
+from gpuops.hf._fused_layers.joined import adapted_linear, joined_attention
 from gpuops.hf._fused_layers.layers import (
     gated_mlp,
     gated_norm,
@@ -17,12 +18,14 @@ from gpuops.hf._fused_layers.layers import (
 )
 
 __all__ = [
+    "adapted_linear",
     "attention_rotating_by_half_tables",
     "attention_with_sinks",
     "delta_rule_mixer",
     "gated_mlp",
     "gated_norm",
     "indexed_experts",
+    "joined_attention",
     "joint_mlp",
     "offset_norm",
     "plain_norm",

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from transformers import activations
 
 import gpuops
+from gpuops.hf._fused_layers.projections import can_gate, parts_of, project
 from gpuops.hf._fused_layers.recompute import recomputed, unless_changed
-from gpuops.hf._stock_code import is_as_shipped
-from gpuops.hf._subclass import has_hooks, stock_class
-from gpuops.nn import Int8Linear
+from gpuops.hf._stock_code import is_as_shipped, is_watched
+from gpuops.hf._subclass import stock_class
+from gpuops.nn import Int4Linear, Int8Linear
 from gpuops.nn._int8.rotation import rotated_input
 
 ACTIVATIONS = {
@@ -82,7 +83,10 @@ def gated_mlp(stock: Any) -> dict[str, Any]:
     def forward(self: Any, x: Tensor) -> Tensor:
         if not (on_device(x) and is_as_shipped(stock) and is_fusable(self.act_fn)):
             return stock.forward(self, x)
-        gate, up = project_twice(self.gate_proj, self.up_proj, x)
+        parts = parts_of([self.gate_proj, self.up_proj], x)
+        if parts and can_gate(parts, x):
+            return self.down_proj(*project(parts, x, ACTIVATIONS[stock_class(self.act_fn)]))
+        gate, up = project(parts, x) if parts else project_twice(self.gate_proj, self.up_proj, x)
         return gate_and_project(gate, up, self.act_fn, self.down_proj)
 
     return {"forward": forward}
@@ -114,11 +118,6 @@ def gate_and_project(gate: Tensor, up: Tensor, act_fn: nn.Module, down_proj: nn.
         return down_proj(product)
 
 
-def is_watched(module: nn.Module) -> bool:
-    """Whether anything would notice that the module is not called."""
-    return has_hooks(module) or "forward" in vars(module) or not is_as_shipped(stock_class(module))
-
-
 def project_twice(first: Any, second: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """Two int8 layers share the rotation of their input, and can then run side by side."""
     if type(first) is type(second) is Int8Linear and x.dtype != torch.float16:
@@ -139,5 +138,5 @@ def whole_gelu(stock: Any) -> dict[str, Any]:
 
 
 # Now, since no sample shows what these compute before they are bypassed.
-for bypassed in *ACTIVATIONS, Int8Linear, nn.Linear:
+for bypassed in *ACTIVATIONS, Int4Linear, Int8Linear, nn.Linear:
     is_as_shipped(bypassed)

@@ -10,6 +10,7 @@ from transformers.integrations import moe
 
 from gpuops._native import ops
 from gpuops.hf._subclass import rebound
+from gpuops.nn._quantized.foreign import may_quantize_input
 from gpuops.nn._quantized.matrix import PackedMatrix
 
 PARTS = {
@@ -74,7 +75,11 @@ class PackedExperts:
         for part in self.parts:
             part._check_tensors()
             weight = part._packed(), part._format_name, part.in_features, self.count
-            results.append(ExpertsProduct.apply(as_packed(x, choice, part), choice, weight))
+            rows = as_packed(x, choice, part)
+            if may_quantize_input(self.module):
+                results.append(ops._packed_experts.default(rows, *weight, choice, True, True))
+            else:
+                results.append(ExpertsProduct.apply(rows, choice, weight))
         result = self.joined(results, 1)
         return result if bias is None else result.add_(bias)
 

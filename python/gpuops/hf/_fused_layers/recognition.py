@@ -19,6 +19,8 @@ from gpuops.hf._fused_layers.function_recognition import (
     recognize_rotation,
     recognize_sinks,
 )
+from gpuops.hf._fused_layers.functions import attention_rotating_by_half_tables, rotating_attention
+from gpuops.hf._fused_layers.joined import fuse_adapters, has_three_projections, joined_attention
 from gpuops.hf._fused_layers.layers import (
     epsilon_of,
     gated_mlp,
@@ -32,6 +34,7 @@ from gpuops.hf._fused_layers.samples import agrees, result_of, sample, sampling
 from gpuops.hf._stock_code import is_as_shipped
 from gpuops.hf._subclass import Members, change, home_of, stock_class
 
+ROTATING = (rotating_attention, attention_rotating_by_half_tables)
 GATED_PARTS = ("gate_proj", "up_proj", "down_proj", "act_fn")
 
 
@@ -39,6 +42,7 @@ def fuse_layers(model: nn.Module) -> None:
     for module in model.modules():
         for members in recognized(module):
             change(module, members)
+        fuse_adapters(module)
 
 
 def recognized(module: nn.Module) -> list[Members]:
@@ -48,6 +52,9 @@ def recognized(module: nn.Module) -> list[Members]:
         return []
     with sampling():
         found = [members for recognize in RECOGNIZERS if (members := recognize(module))]
+    # Only self-attention rotates, and so has one input.
+    if {*ROTATING} & {*found} and has_three_projections(module):
+        found.append(joined_attention)
     return found if found and is_as_shipped(stock) else []
 
 

@@ -56,7 +56,8 @@ def forward_in_few_ops(experts: Any, x: Tensor, choices: Tensor, weights: Tensor
 def gated(module: Any, both: Tensor) -> Tensor:
     is_usual = getattr(module._apply_gate, "__func__", None) is moe._default_apply_gate
     if is_usual and on_device(both) and is_fusable(module.act_fn):
-        return gpuops.gated_activation(*both.chunk(2, -1), ACTIVATIONS[stock_class(module.act_fn)])
+        gate, up = both.chunk(2, -1)
+        return gpuops.gated_activation(gate, up, ACTIVATIONS[stock_class(module.act_fn)])
     return module._apply_gate(both)
 
 

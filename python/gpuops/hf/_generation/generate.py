@@ -1,5 +1,6 @@
 """Runs transformers' own greedy and sampling loop with a resident cache and a replayed step."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -142,6 +143,10 @@ class Replaying(StandIn):
             self._ahead = update({}, dict(now), num_new_tokens=TOKENS_AHEAD)
         longer = {name: self._ahead[name][..., : each.size(-1) + 1] for name, each in now.items()}
         return update(outputs, arguments, **options) | longer
+
+    def _optimize_model_for_decode(self) -> AbstractContextManager[None]:
+        """It would visit every module twice, to change experts that choose their own way here."""
+        return nullcontext()
 
     def _valid_auto_compile_criteria(self, *_: Any) -> bool:
         return True

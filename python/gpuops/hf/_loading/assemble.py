@@ -15,14 +15,16 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import tqdm
 
+from gpuops._native import ops
 from gpuops.hf._fused_layers.packed_experts import INPUT_ORDERS
-from gpuops.hf._loading.room import check_room
+from gpuops.hf._loading.room import check_room, empty_weight, fits_one_allocation
 from gpuops.hf._loading.weights import CheckpointError, Contents, Weight
 from gpuops.hf._quantization.embedding import pack_embedding
 from gpuops.hf._quantization.experts import by_rows, float_experts, install_experts
 from gpuops.hf._quantization.obstacles import obstacle_to_quantizing
 from gpuops.hf._quantization.swap_layers import install_layers, note_origin, record_in_config, untie
-from gpuops.nn._quantized.foreign import PackedLinear
+from gpuops.nn._formats.planes import PLANE_FORMATS
+from gpuops.nn._quantized.foreign import IS_HEAD, PackedLinear
 from gpuops.nn._quantized.matrix import PackedMatrix
 
 
@@ -67,22 +69,51 @@ def matrix_of(weight: Weight, device: torch.device, is_linear: bool) -> Any:
     return matrix
 
 
+def in_blocks(weight: Weight, like: Tensor, device: torch.device) -> Tensor:
+    stored = weight.first
+    is_in_order = weight.row_order is None or weight.row_order.equal(torch.arange(weight.rows))
+    if (
+        not is_in_order
+        or stored.input_order is not None
+        or like.shape != (stored.rows, stored.columns)
+    ):
+        raise CheckpointError(
+            f"{stored.name} is larger than one allocation on {device}; use a smaller model"
+        )
+    blocks, first = empty_weight(like.shape, like.dtype, device), 0
+    for codes, terms in stored.read(device):
+        fields = list(PLANE_FORMATS[stored.format_name].packed(codes, terms))
+        rows = ops._dequantize.default(fields, stored.format_name, stored.columns, like.dtype)
+        blocks[first : first + len(rows)] = rows
+        first += len(codes)
+    return blocks
+
+
 def expanded(weight: Weight, module: Any, like: Tensor, device: torch.device) -> Tensor:
+    if not fits_one_allocation(like.nbytes, device):
+        return in_blocks(weight, like, device)
     matrix = matrix_of(weight, device, True).dequantize(like.dtype)
     return in_stored_order(module, matrix, False).reshape(like.shape)
 
 
 def sort_out(blank: Any, contents: Contents, device: torch.device) -> None:
     """Checks the packed weights' shapes, and moves those that must be float among the floats."""
-    holders, experts, extra_bytes = holders_of(blank), float_experts(blank), {}
+    holders, experts = holders_of(blank), float_experts(blank)
+    extra_bytes: dict[str, int] = {}
+    oversized_bytes: dict[str, int] = {}
     for key, parts in list(contents.packed.items()):
         parameter, module = blank.get_parameter(key), blank.get_submodule(key.rpartition(".")[0])
         check_shape(key, in_stored_order(module, parameter, key in experts), parts)
         owners = holders[parameter].items()
-        if key not in experts and not all(takes_packed(blank, *each, parts[0]) for each in owners):
+        if key in experts:
+            continue
+        fits = fits_one_allocation(parts[0].empty_fields("meta")[0].nbytes, device)
+        if not fits or not all(takes_packed(blank, *each, parts[0]) for each in owners):
             contents.floats[key] = partial(expanded, parts[0], module, parameter, device)
-            extra_bytes[key] = parameter.nbytes - contents.packed.pop(key)[0].count_bytes()
+            extra = parameter.nbytes - contents.packed.pop(key)[0].count_bytes()
+            (extra_bytes if fits else oversized_bytes)[key] = extra
     warn_of_expanding(extra_bytes, "the model does not use as plain layers")
+    warn_of_expanding(oversized_bytes, "are larger than one allocation even when packed")
 
 
 def warn_of_expanding(extra_bytes: dict[str, int], cause: str) -> None:
@@ -134,6 +165,8 @@ def install_packed(model: Any, packed: dict[str, list[Weight]], device: torch.de
             layers[name] = matrix if index == 0 else copy.deepcopy(matrix)
             layers[name].bias = old.bias
             note_origin(layers[name], old, [])
+            if old is model.get_output_embeddings():
+                vars(layers[name])[IS_HEAD] = True
         for index, table in enumerate(tables.values()):
             pack_embedding(table, matrix, owns=index == 0 and not heads)
         embeddings += tables

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpuops.hf._loading.gguf_blocks import UNPACKERS, unpacked
+from gpuops.hf._loading.room import empty_weight
 from gpuops.hf._loading.weights import CheckpointError, Stored, row_chunks
 
 ENDS_OF_TURNS = {
@@ -107,7 +108,7 @@ def chunks_of(tensor: Any) -> Iterator[tuple[slice, Any]]:
 
 
 def expanded(tensor: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
-    result = torch.empty(shape_of(tensor), dtype=dtype, device=device)
+    result = empty_weight(shape_of(tensor), dtype, device)
     for chunk, data in chunks_of(tensor):
         result.flatten(0, -2)[chunk] = values_of(tensor, data).to(dtype)
     return result

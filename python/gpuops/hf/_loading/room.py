@@ -1,5 +1,7 @@
-"""Refuses a model that cannot fit the device, before any of it is there."""
+"""Finds room for weights, and refuses a model that cannot fit before any of it is on the device."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,3 +21,18 @@ def check_bytes(needed: int, device: torch.device) -> None:
             f"load: the weights need {needed:,} bytes, and {device} has {free:,} free. Free some "
             "memory, or use a smaller model or one with fewer bits"
         )
+
+
+def fits_one_allocation(size: int, device: torch.device) -> bool:
+    from gpuops.device import _row_blocks  # importing it registers the device
+
+    return _row_blocks.fits_one_allocation(size, device)
+
+
+def empty_weight(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A matrix that is larger than one allocation lies in blocks, and takes runs of rows."""
+    from gpuops.device._row_blocks import RowBlocks
+
+    if len(shape) == 2 and not fits_one_allocation(math.prod(shape) * dtype.itemsize, device):
+        return RowBlocks.empty(torch.Size(shape), dtype, device)
+    return torch.empty(shape, dtype=dtype, device=device)
