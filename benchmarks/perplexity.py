@@ -16,7 +16,8 @@ import gpuops.hf
 
 # The examples are scripts, not a package.
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from corpus import python_prose, read_text
+from corpus import python_prose as python_prose
+from corpus import read_text
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -116,6 +116,7 @@ def whole_model_bars(report: dict[str, Any]) -> list[Bar]:
         peers = {
             "CPU": report.get("cpu", {}).get(stock),
             "CUDA eager": report["cuda"].get(stock),
+            "CUDA compiled": report["cuda"].get(f"{stock} (compiled)"),
             "llama.cpp": report["llama.cpp"].get(title),
         }
         ours = report["vulkan"].get(title)

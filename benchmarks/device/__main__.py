@@ -60,15 +60,18 @@ def title_on_cuda(title: str) -> str:
 def show(measured: dict[str, dict[str, Result]], with_kernels: bool) -> bool:
     """Takes the results by who made them, and tells whether ours agree with CUDA's."""
     ours, cuda = measured["vulkan"], measured["cuda"]
-    liger = {t.replace("(Liger)", "(optimized)"): r for t, r in cuda.items() if "(Liger)" in t}
     eager = {title: cuda.get(title_on_cuda(title)) for title in ours}
     # The quickest copy on either device.
     copies = [r for own in (ours, cuda) for t, r in own.items() if t.startswith("large copy")]
     copy_rate = max(((copy.traffic_bytes or 0) / copy.seconds for copy in copies), default=0)
     for title, result in ours.items():
         print(f"{title:<42}{describe(result, eager[title], copy_rate)}")
+        is_optimized = title.endswith("(optimized)")
         others = {
-            "Liger": liger.get(title),
+            "Liger": cuda.get(title.replace("(optimized)", "(Liger)")) if is_optimized else None,
+            "compiled CUDA": cuda.get(title.replace("(optimized)", "(compiled)"))
+            if is_optimized
+            else None,
             "llama.cpp": measured["llama.cpp"].get(title),
             "CPU": measured["cpu"].get(without_variant(title)),
         }

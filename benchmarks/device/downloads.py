@@ -32,6 +32,7 @@ FILES = {
     "memory Qwen3-30B Q3_K": (QWEN_30B, "Q3_K"),
     "memory Qwen3-30B Q4_K": (QWEN_30B, "Q4_K"),
     "speed 8B": (LLAMA_8B, "Q4_K"),
+    "speed Q4_0 8B": (LLAMA_8B, "Q4_0"),
     "speed mixture": (models.MIXTURE, "Q4_K"),
 }
 
@@ -91,7 +92,7 @@ def main() -> None:
     )
     parser.add_argument("--only", default="", help="a regular expression for the files' titles")
     parser.add_argument(
-        "--keep", type=Path, help="a folder for the files, which take 52 GB together"
+        "--keep", type=Path, help="a folder for the files, which take 57 GB together"
     )
     parser.add_argument("--llama-bench", type=Path, help="llama.cpp's program, to time as a peer")
     arguments = parser.parse_args()

@@ -115,14 +115,16 @@ def in_4_bits(model: Any) -> Any:
     return gpuops.hf.quantize(model, bits=4, skip=None if model.training else ())
 
 
-VARIANTS: dict[str, Callable[[Any], object]] = {
+VARIANTS: dict[str, Callable[[Any], Any]] = {
     "": lambda model: None,
     "optimized": gpuops.hf.optimize,
     "optimized int8": lambda model: gpuops.hf.optimize(gpuops.hf.quantize(model, skip=())),
     "optimized int4": lambda model: gpuops.hf.optimize(in_4_bits(model)),
+    "optimized int4, float32 adapters": lambda model: gpuops.hf.optimize(in_4_bits(model)),
     # Four bits change a random model too much for the float one to check it.
     "rounded to int4": lambda model: gpuops.hf.dequantize(in_4_bits(model)),
     "Liger": with_liger,
+    "compiled": torch.compile,
 }
 
 
@@ -153,14 +155,14 @@ def build(workload: Workload, device: str, training: bool) -> Any:
         model = transformers.AutoModelForCausalLM.from_config(workload.config, dtype=workload.dtype)
     model.tie_weights()
     fill(model.named_parameters())
-    VARIANTS[workload.variant](model.train(training))
-    if not workload.lora_rank:
-        return model
-    model = with_lora(model, workload.lora_rank, workload.lora_targets)
-    # Over quantized layers, PEFT leaves its adapters in float32.
-    for adapter in (each for each in model.parameters() if each.requires_grad):
-        adapter.data = adapter.data.to(workload.dtype)
-    return model
+    is_compiled = workload.variant == "compiled"  # that must take in PEFT's model
+    VARIANTS["" if is_compiled else workload.variant](model.train(training))
+    if workload.lora_rank:
+        model = with_lora(model, workload.lora_rank, workload.lora_targets)
+        dtype = torch.float32 if "float32 adapters" in workload.variant else workload.dtype
+        for adapter in (each for each in model.parameters() if each.requires_grad):
+            adapter.data = adapter.data.to(dtype)
+    return VARIANTS["compiled"](model) if is_compiled else model
 
 
 def random_tokens(workload: Workload, device: str) -> Tensor:
@@ -170,11 +172,11 @@ def random_tokens(workload: Workload, device: str) -> Tensor:
     )
 
 
-def training_step(model: Any, tokens: Tensor, rate: float = 1e-4) -> Callable[[], Tensor]:
+def training_step(model: Any, tokens: Tensor, rate: float = 1e-4) -> Callable[..., Tensor]:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=rate, fused=True)
 
-    def step() -> Tensor:
+    def step(tokens: Tensor = tokens) -> Tensor:
         loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         optimizer.step()

@@ -30,7 +30,10 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
     int4 = "optimized int4" if device == "vulkan" else "rounded to int4"
     for name, workload in models.TRAINING.items():
         quantized = [int4] if name in ("1B LoRA", "mixture LoRA") else []
-        add(f"train {name}", models.train, workload, ["", *ours[:1], *quantized])
+        if name == "1B LoRA" and ours:
+            quantized.append("optimized int4, float32 adapters")
+        compiled = ["compiled"] if name in ("small Llama", "1B LoRA") and device == "cuda" else []
+        add(f"train {name}", models.train, workload, ["", *ours[:1], *quantized, *compiled])
     for title, (workload, count) in models.GENERATION.items():
         measure = partial(models.generate, count=min(count, 4) if small else count)
         add(title, measure, workload, ["", *ours, int4] if "1B" in title else ["", *ours[:1]])

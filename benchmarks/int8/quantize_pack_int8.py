@@ -1,4 +1,4 @@
-"""Quantizing with computed scales."""
+"""Quantizing with computed scales, and with given ones."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -53,18 +53,25 @@ def on_resident(rows: int, columns: int) -> Contender:
     return Contender("quantize_pack_int8", "vulkan", lambda _: gpuops.quantize_pack_int8(x), check)
 
 
-def from_c4(rows: int, columns: int) -> Contender:
+def other_form(rows: int, columns: int, layout: str, is_given: bool) -> Contender:
     block = torch.randn(TILE_ROWS, columns, dtype=torch.bfloat16)
-    matrix = repeated(block, rows, torch.clone)
-    x = gpuops.resident(matrix.unflatten(1, (-1, 4)).transpose(0, 1).contiguous())
-    quantize = functools.partial(gpuops.quantize_pack_int8, x, layout="c4")
-    return Contender("quantize_pack_int8, c4", "vulkan", lambda _: quantize(), checker(block, rows))
+    x = repeated(block, rows, torch.clone)
+    x = x.unflatten(1, (-1, 4)).transpose(0, 1).contiguous() if layout == "c4" else x
+    scale = (
+        gpuops.resident(torch.full([rows], block.abs().max().item() / 127.25)) if is_given else None
+    )
+    quantize = functools.partial(
+        gpuops.quantize_pack_int8, gpuops.resident(x), scale, layout=layout
+    )
+    name = f"quantize_pack_int8, {layout}{', given scales' if is_given else ''}"
+    return Contender(name, "vulkan", lambda _: quantize(), checker(block, rows))
 
 
 def contenders(rows: int, columns: int) -> Iterator[Contender]:
     yield from device_copies(rows * columns * 3 + rows * (columns // TILE_COLUMNS * 4 + 8))
     yield on_resident(rows, columns)
-    yield from_c4(rows, columns)
+    for layout, is_given in ("c4", False), ("c4", True), ("rows", True):
+        yield other_form(rows, columns, layout, is_given)
     block = torch.randn(TILE_ROWS, columns, dtype=torch.bfloat16)
     check = checker(block, rows)
     x = repeated(block.to("cuda" if HAS_CUDA else "cpu"), rows, torch.clone)
