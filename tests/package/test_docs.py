@@ -174,7 +174,7 @@ def test_the_reference_has_every_name_and_parameter():
 
 
 def test_the_reference_has_every_environment_variable():
-    read = set(re.findall(r'"(GPUOPS_[A-Z_]+|LOCAL_RANK)"', source_text()))
+    read = set(re.findall(r'"(GPUOPS_[A-Z_]+|LOCAL_RANK|XDG_CACHE_HOME)"', source_text()))
     listed = {span for span in first_column(REFERENCE) if span.isupper()}
     assert listed == read | {"PYTORCH_CUDA_ALLOC_CONF"}
 
