@@ -1,4 +1,4 @@
-"""Runs experts on many tokens, in half the ops of transformers' `grouped_mm` function.
+"""Runs experts on many tokens, in fewer ops than transformers' `grouped_mm` function.
 
 A prompt's time is mostly the host's, and each op left out also spares a pass over the tokens.
 """
@@ -36,11 +36,10 @@ def forward_in_few_ops(experts: Any, x: Tensor, choices: Tensor, weights: Tensor
     chosen, order = choices.reshape(-1).sort(stable=True)
     numbers = torch.arange(count, dtype=chosen.dtype, device=x.device)
     ends = torch.searchsorted(chosen, numbers, right=True, out_int32=True)
+    owners = chosen.clamp(max=count - 1) if experts.has_bias else None
 
     def project(name: str, rows: Tensor) -> Tensor:
-        bias = None
-        if experts.has_bias:
-            bias = getattr(experts, f"{name}_bias").index_select(0, chosen.clamp(max=count - 1))
+        bias = None if owners is None else getattr(experts, f"{name}_bias").index_select(0, owners)
         return grouped_linear(rows, getattr(experts, name), ends, bias, experts.is_transposed)
 
     rows = x.index_select(0, order // each)
