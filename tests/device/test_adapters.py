@@ -181,3 +181,13 @@ def test_an_input_of_the_wrong_width_gets_torchs_error():
     model = hf.optimize(with_lora(tiny_model(**WIDE))).to("vulkan")
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         model.get_base_model().model.layers[0].mlp(torch.ones(20, 63, device="vulkan"))
+
+
+def test_a_new_adapter_changes_no_bit(tune):
+    tune({"matmul.splits": 1})
+    model = hf.optimize(tiny_model("llama")).to("vulkan")
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    tokens = torch.randint(10, (8, 10), device="vulkan")
+    with torch.no_grad(), model.disable_adapter():
+        expected = model(tokens).logits
+    assert torch.equal(model(tokens).logits, expected)

@@ -18,6 +18,8 @@ from gpuops.nn._quantized.layer import FLOATS, QuantizedLinear
 
 # Up to here a layer's time is that of reading its weight, and only an adapter gains.
 FEW_ROWS = 16
+# So narrow a layer sums in another order by itself, and a new adapter should change no bit.
+FEW_COLUMNS = 8
 NO_ADAPTER: list[Tensor] = []
 
 
@@ -105,7 +107,7 @@ def part_of(layer: Any, x: Tensor) -> Part | None:
     if not is_lora(layer):
         weight, format_name = weight_of(layer, x)
         return Part(layer, weight, format_name, None) if weight else None
-    if (adapter := adapter_of(layer, x)) is None:
+    if layer.out_features <= FEW_COLUMNS or (adapter := adapter_of(layer, x)) is None:
         return None
     base = layer._modules["base_layer"]
     weight, format_name = weight_of(base, x)
