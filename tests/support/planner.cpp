@@ -165,7 +165,7 @@ void plan_attention(const DeviceInfo& device) {
                                .k_dim = given["dim"],
                                .v_dim = given["dim"],
                                .cached = cached};
-  if (cached ? !attention::gathered_type(device, shape) : shape.queries == 1) {
+  if (cached ? !attention::is_gathered(device, shape) : shape.queries == 1) {
     const auto plan = attention::plan_decoding(device, shape);
     show(plan.kernel);
     SHOW(plan.kernel, LANES);

@@ -279,16 +279,15 @@ void record_cached(Launch& launch, const Problem& problem, KeyRange keys, const 
   Shape& shape = recorder.shape;
   shader::Cache& cache = recorder.operands.cache;
   int64_t max_rows = std::max<int64_t>(1, (1 << 22) / shape.query_heads());
-  const auto copy_type = tiled ? std::optional<uint32_t>(tiled->KEY_TYPE) : std::nullopt;
-  if (copy_type) {
+  if (tiled) {
     // Makes room to gather as many sequences as the budget allows, and limits the chunks to those.
-    const int64_t head_bytes = shape.keys * shape.gathered_row(*copy_type, shape.dim());
+    const int64_t head_bytes = shape.keys * shape.gathered_row(tiled->KEY_TYPE, shape.dim());
     const int64_t sequences = std::clamp<int64_t>(
         tuned("attention.gather_bytes", kGatherBudget) / (2 * shape.heads * head_bytes), 1,
         shape.sequences);
     max_rows = std::min(max_rows, sequences * shape.queries);
     for (const size_t i : {0, 1}) {
-      const uint64_t row = shape.gathered_row(*copy_type, i == 0 ? shape.k_dim : shape.v_dim);
+      const uint64_t row = shape.gathered_row(tiled->KEY_TYPE, i == 0 ? shape.k_dim : shape.v_dim);
       const uint64_t sequence = shape.heads * shape.keys * row;
       cache.gathered[i] = {launch.scratch(sequences * static_cast<int64_t>(sequence)), sequence,
                            shape.keys * row, row};
@@ -305,9 +304,9 @@ void record_cached(Launch& launch, const Problem& problem, KeyRange keys, const 
     recorder.operands.own[0] = recorder.bind.in_vectors(box);
     recorder.operands.results[1] = recorder.bind.in_vectors(
         out.narrow(0, sequence, shape.sequences).narrow(1, token, shape.queries));
-    if (copy_type) {
+    if (tiled) {
       recorder.describe(shader::FORWARD);
-      recorder.dispatch(plan_gather(launch.device(), shape, *copy_type));
+      recorder.dispatch(plan_gather(launch.device(), shape, tiled->KEY_TYPE));
       recorder.take_tiles(*tiled, repeats);
     } else {
       recorder.decode();
@@ -322,7 +321,7 @@ std::optional<Kernel> choose_for_prompt(const Problem& problem, KeyRange keys,
   if (result.numel() == 0) return std::nullopt;
   Shape shape = shape_of(problem);
   shape.keys = keys.longest;
-  if (!gathered_type(runtime::device_info(result.device()), shape)) return std::nullopt;
+  if (!is_gathered(runtime::device_info(result.device()), shape)) return std::nullopt;
   // A trial reads the cache as it is before the call's keys are written.
   return choose_tiles(problem, shape, shader::FORWARD, [&](const Kernel& rival, int repeats) {
     const Tensor own = at::empty_like(result);

@@ -85,8 +85,8 @@ inline void slice_head(Kernel& kernel, int64_t dim, int64_t unit, int64_t widest
 
 inline std::string_view matrix_variant(uint32_t type, uint32_t element, bool converts) {
   if (element != type) return converts ? "nv2_scaled" : "scaled";
-  if (type == FLOAT16) return converts ? "nv2_float16" : "float16";
-  return converts ? "nv2_bfloat16" : "bfloat16";
+  if (!converts) return variant_for(type);
+  return type == FLOAT16 ? "nv2_float16" : "nv2_bfloat16";
 }
 
 inline void plan_steps(Kernel& kernel, const DeviceInfo& device, uint32_t pass, int64_t dim,
@@ -219,16 +219,16 @@ inline Work plan_mask_ranges(const DeviceInfo& device, const Shape& shape, const
           256.0 * static_cast<double>(kernel.TILE * shape.other_rows(tiled.kernel.PASS))};
 }
 
-// The type of the copy through which a prompt takes the tiled kernel, if the call is one.
-inline std::optional<uint32_t> gathered_type(const DeviceInfo& device, const Shape& shape) {
-  if (shape.queries < tuned("attention.least_tokens", 32)) return std::nullopt;
+// Whether the call is a prompt, which takes the tiled kernel through a copy of its keys.
+inline bool is_gathered(const DeviceInfo& device, const Shape& shape) {
+  if (shape.queries < tuned("attention.least_tokens", 32)) return false;
   const TilePlan plan =
       plan_tiles(device, shape, plan_tiled_kernel(device, shape, shader::FORWARD));
   const uint32_t type = plan.kernel.KEY_TYPE;
   const uint64_t bytes = shape.heads * shape.keys * shape.gathered_row(type, shape.dim());
   const bool fits =
       plan.fits_loops && bytes <= std::min<uint64_t>(kGiB, device.max_allocation_bytes / 2);
-  return fits ? std::optional(type) : std::nullopt;
+  return fits;
 }
 
 inline Work plan_gather(const DeviceInfo& device, const Shape& shape, uint32_t copy_type) {
