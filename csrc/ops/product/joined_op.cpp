@@ -39,12 +39,6 @@ void walk(const Listing& listing, const Visit& visit, const VisitPacked& visit_p
   }
 }
 
-// All but the last dimension as rows.
-Tensor as_rows(const Tensor& tensor) {
-  const int64_t rows = c10::multiply_integers(tensor.sizes().slice(0, tensor.dim() - 1));
-  return tensor.dim() == 2 ? tensor : tensor.reshape({rows, tensor.size(-1)});
-}
-
 std::vector<Layer> layers_of(const Checker& check, const Listing& listing, int64_t columns,
                              const std::vector<Tensor>& tensors) {
   std::vector<Layer> layers(listing.formats.size());

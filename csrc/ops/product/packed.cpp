@@ -15,13 +15,16 @@ Tensor part_of(const Tensor& tensor, int64_t dim, Chunk chunk) {
   return whole ? tensor : tensor.narrow(dim, chunk.first, chunk.count);
 }
 
-// All but the last dimension as rows.
 Tensor as_matrix(const Tensor& tensor) {
-  const int64_t rows = c10::multiply_integers(tensor.sizes().slice(0, tensor.dim() - 1));
-  return (tensor.is_contiguous() ? tensor : readable(tensor)).reshape({rows, tensor.size(-1)});
+  return as_rows(tensor.is_contiguous() ? tensor : readable(tensor));
 }
 
 }  // namespace
+
+Tensor as_rows(const Tensor& tensor) {
+  const int64_t rows = c10::multiply_integers(tensor.sizes().slice(0, tensor.dim() - 1));
+  return tensor.dim() == 2 ? tensor : tensor.reshape({rows, tensor.size(-1)});
+}
 
 Packed Packed::part(Chunk rows) const {
   const Chunk bands{rows.first / packing.band, ceil_div(rows.count, packing.band)};

@@ -45,6 +45,9 @@ void launch_dequantize(const Packed& weight, const Tensor& result);
 void multiply_packed(const Tensor& result, const Tensor& a, const Packed& weight, bool linear,
                      const Tensor& bias = {}, bool may_quantize_a = false);
 
+// All but the last dimension as rows.
+Tensor as_rows(const Tensor& tensor);
+
 // packed_ops.cpp: with `meta`, these give only the shape.
 
 c10::SymDimVector with_last_size(const Tensor& like, c10::SymInt last);
