@@ -45,6 +45,11 @@ def stock_class(module: Module) -> Any:
     return vars(type(module)).get("_gpuops_stock", type(module))
 
 
+def stock_base(kind: Any) -> Any:
+    """The class that gpuops' changes were made to, for the `base` that a later change is given."""
+    return getattr(kind, "_gpuops_stock", kind)
+
+
 def home_of(function: Any) -> str:
     """The module whose code a function is. `__module__` would be that of a function it wraps."""
     namespace = getattr(function, "__globals__", {})

@@ -13,7 +13,7 @@ import gpuops
 from gpuops._native import ops
 from gpuops.hf._fused_layers.layers import on_device
 from gpuops.hf._stock_code import is_as_shipped
-from gpuops.hf._subclass import home_of, rebound
+from gpuops.hf._subclass import home_of, rebound, stock_base
 from gpuops.nn._kv_cache.checks import MAX_HEAD_SIZE
 
 ROTATE = "apply_rotary_pos_emb"
@@ -23,13 +23,13 @@ DELTA_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule
 
 def function_in(kind: Any, name: str) -> Any:
     """What the forward of a class calls by that name, if it does."""
-    forward = inspect.unwrap(getattr(kind, "_gpuops_stock", kind).forward)
+    forward = inspect.unwrap(stock_base(kind).forward)
     return forward.__globals__.get(name) if name in forward.__code__.co_names else None
 
 
 def calling(base: Any, fused: Any, *names: str) -> dict[str, Any]:
     """`fused` takes the old function, and then its arguments. `base` may have replaced others."""
-    stock = getattr(base, "_gpuops_stock", base)
+    stock = stock_base(base)
     functions = {name: partial(fused, function_in(stock, name)) for name in names}
     functions |= getattr(base, "_gpuops_functions", {})
     quick = rebound(stock.forward, **functions)

@@ -11,7 +11,7 @@ from gpuops._patches import wrap
 from gpuops.hf._fused_layers.projections import dtype_for, is_lora, part_of, parts_of, project
 from gpuops.hf._stand_in import StandIn
 from gpuops.hf._stock_code import is_as_shipped
-from gpuops.hf._subclass import change
+from gpuops.hf._subclass import change, stock_base
 
 QKV = ("q_proj", "k_proj", "v_proj")
 # A module has this attribute if `optimize` has seen it, and so should see its later adapters.
@@ -103,7 +103,7 @@ def joined_attention(base: Any) -> dict[str, Any]:
 
         return property(get)
 
-    stock = getattr(base, "_gpuops_stock", base)
+    stock = stock_base(base)
     forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
     return {"forward": forward} | {name: child(name) for name in QKV}
 
