@@ -151,11 +151,13 @@ uint count_matrices(bool of_b) {
 }
 
 uint count_parts(bool of_b) {
-  return RANGE_PARTS(p.k, of_b ? B_ALONG_K : A_ALONG_K);
+  return !of_b && has(KNOWN_RANGES) ? uint(ADAPTED)
+                                    : RANGE_PARTS(p.k, of_b ? B_ALONG_K : A_ALONG_K);
 }
 
 Address range_address(bool of_b, uint batch, uint part, uint side) {
-  Address all = ADAPTED || GROUPING != UNGROUPED ? p.extras.ranges : Address(p.extras);
+  bool has_extras = ADAPTED || GROUPING != UNGROUPED || has(KNOWN_RANGES);
+  Address all = has_extras ? p.extras.ranges : Address(p.extras);
   if (of_b) all += 4 * wide_product(count_matrices(false) * count_parts(false), p.m);
   uint line = min(batch, count_matrices(of_b) - 1) * count_parts(of_b) + part;
   return all + 4 * (wide_product(line, of_b ? p.n : p.m) + side);

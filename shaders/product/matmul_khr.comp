@@ -25,11 +25,12 @@ void load_factors() {
     bool of_b = quad >= TILE_M / 4;
     uint first = of_b ? tile.start.x + 4 * quad - TILE_M : tile.row + 4 * quad;
     uvec4 ranges = uvec4(0);
-    for (uint part = 0; part < count_parts(of_b); ++part) {
-      [[unroll]] for (uint i = 0; i < 4; ++i) {
-        uint side = min(first + i, (of_b ? p.n : p.m) - 1);
-        ranges[i] = max(ranges[i], Word(range_address(of_b, tile.batch, part, side)).value);
-      }
+    uint known = !of_b && has(KNOWN_RANGES) ? RANGE_PARTS(p.k, A_ALONG_K) : 0;
+    for (uint part = 0; part < known + count_parts(of_b); ++part) {
+      Address line = part < known ? at(p.extras.known_ranges, part * p.m, 4)
+                                  : range_address(of_b, tile.batch, part - known, 0);
+      [[unroll]] for (uint i = 0; i < 4; ++i)
+        ranges[i] = max(ranges[i], Word(at(line, min(first + i, (of_b ? p.n : p.m) - 1), 4)).value);
     }
     factors[quad] = vec4(factor_for(ranges.x, 15), factor_for(ranges.y, 15),
                          factor_for(ranges.z, 15), factor_for(ranges.w, 15));

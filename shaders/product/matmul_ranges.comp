@@ -60,7 +60,7 @@ void find_ranges(bool of_b, uint index) {
   uint thread = gl_LocalInvocationIndex;
   for (uint i = thread; i < ranges.length(); i += THREADS) ranges[i] = 0;
   own[0] = own[1] = uvec4(0);
-  scan(tile, reader, PACKED && of_b, p.k, part, count_parts(of_b));
+  scan(tile, reader, PACKED && of_b, !of_b && has(KNOWN_RANGES) ? 0 : p.k, part, count_parts(of_b));
   if (ADAPTED) scan(tile, adapter_of(tile, of_b), false, p.extras.rank, part, count_parts(of_b));
   barrier();
   if (reader.along_k) {

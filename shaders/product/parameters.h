@@ -50,16 +50,19 @@ END_CONSTANTS;
 const uint FLOAT_RESULT = 1;
 const uint ADDEND = 2;
 const uint FLOAT_ADDEND = 4;
+const uint KNOWN_RANGES = 8;  // see Extras
 
 // The ranges of a SCALED product are words: [matrix, part of k, side] of `a`, and then of `b`.
 const uint RANGE_LANES = 16;
 #define RANGE_PARTS(k, along_k) \
   ((k) / ((along_k) ? 4096u : 256u) < 31u ? (k) / ((along_k) ? 4096u : 256u) + 1u : 32u)
 
-// Only for a grouped or an ADAPTED product. Any other has the address of its ranges in their place.
+// Only for a product that is grouped or ADAPTED, or has KNOWN_RANGES. Any other has the address of
+// its ranges in their place.
 READ_ONLY IN_MEMORY(8, Extras) {
   Address ranges;
-  Address offsets;  // int32: where each group ends
+  Address known_ranges;  // of `a`, from an earlier product. Its own then cover only the adapter
+  Address offsets;       // int32: where each group ends
   Address fault;
   // More of `a` and of `b` along k, which are floats. Each has the layout of the one that it
   // extends.

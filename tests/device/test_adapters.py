@@ -191,3 +191,25 @@ def test_a_new_adapter_changes_no_bit(tune):
     with torch.no_grad(), model.disable_adapter():
         expected = model(tokens).logits
     assert torch.equal(model(tokens).logits, expected)
+
+
+@pytest.mark.parametrize("rank", [0, 16])
+@pytest.mark.parametrize("columns", [96, 4200])
+def test_layers_that_share_their_inputs_ranges_keep_every_rows_scale(rank, columns):
+    x = torch.randn(40, columns) * torch.logspace(-15, 15, 40)[:, None]
+    shapes = [(48, columns), (rank, columns), (48, rank)][: 3 if rank else 1]
+    given = [each.bfloat16() for each in (x, *(torch.randn(shape) for shape in 3 * shapes))]
+    upstream = (torch.randn(3, 40, 48) * torch.logspace(9, -9, 40)[:, None]).bfloat16()
+    ours = [each.to("vulkan").requires_grad_() for each in given]
+    counts = 3 * [1, 0, len(shapes) - 1]
+    found = torch.stack(
+        torch.ops.gpuops._joined_linear(ours[0], ours[1:], 3 * [""], counts, 3 * [1])
+    )
+    found.backward(upstream.to("vulkan"))
+
+    x, *matrices = [each.double().requires_grad_() for each in given]
+    layers = [matrices[i : i + len(shapes)] for i in range(0, len(matrices), len(shapes))]
+    exact = torch.stack([x @ (w + own[1] @ own[0] if own else w).T for w, *own in layers])
+    exact.backward(upstream.double())
+    for result, expected in (found, exact), (ours[0].grad, x.grad):
+        assert ((result.cpu() - expected).norm(dim=-1) < 2**-7 * expected.norm(dim=-1)).all()

@@ -44,12 +44,14 @@ void launch_all(const Tensor& like, std::vector<Product>& products) {
 std::vector<Tensor> project(const Tensor& x, std::span<Layer> layers, uint32_t epilogue,
                             bool may_quantize_x) {
   std::vector<Product> products;
+  Prepared of_x{x.device()};
   for (Layer& layer : layers) {
     if (!layer.down.defined()) continue;
     layer.hidden = at::empty({x.size(0), layer.down.size(0)}, x.options());
     products.push_back(product_of(float_type(x), layer.hidden,
                                   matrices(layer.dropped.defined() ? layer.dropped : x),
                                   flipped(layer.down), layer.scale));
+    if (!layer.dropped.defined()) products.back().prepared = &of_x;
   }
   launch_all(x, products);
 
@@ -62,6 +64,7 @@ std::vector<Tensor> project(const Tensor& x, std::span<Layer> layers, uint32_t e
       results.push_back(at::empty({x.size(0), layer.outputs()}, x.options()));
     }
     Product& product = products.emplace_back(through(layer, results.back(), x, layer.hidden, true));
+    if (layer.has_weight()) product.prepared = &of_x;
     if (product.packed) product.packed->may_quantize_a = may_quantize_x;
     if (is_gated) product.epilogue = epilogue;
     const Tensor& addend = is_gated ? results.back() : layer.addend;
@@ -79,6 +82,8 @@ void project_backward(const Tensor& x, std::span<const Layer> layers, at::Tensor
   std::vector<Product> of_weights;
   std::vector<Product> terms_of_x;
   std::vector<Tensor> of_hiddens(layers.size());
+  std::vector<Prepared> of_upstreams;
+  of_upstreams.reserve(layers.size());
   Tensor like;
   for (size_t i = 0; i < layers.size(); ++i) {
     const Layer& layer = layers[i];
@@ -86,6 +91,7 @@ void project_backward(const Tensor& x, std::span<const Layer> layers, at::Tensor
     const Tensor& g = upstream[i];
     if (!g.defined()) continue;
     like = g;
+    Prepared& of_upstream = of_upstreams.emplace_back(Prepared{g.device()});
     const auto add = [&](std::vector<Product>& stage, const Tensor& result, Matrices a, Matrices b,
                          float alpha = 1) {
       if (result.defined())
@@ -95,6 +101,7 @@ void project_backward(const Tensor& x, std::span<const Layer> layers, at::Tensor
     if (layer.down.defined()) {
       of_hidden = at::empty({g.size(0), layer.down.size(0)}, g.options());
       add(from_upstream, of_hidden, matrices(g), matrices(layer.up), layer.scale);
+      from_upstream.back().prepared = &of_upstream;
       add(from_upstream, wanted.up, flipped(g), matrices(layer.hidden));
       add(from_hidden, wanted.down, flipped(of_hidden),
           matrices(layer.dropped.defined() ? layer.dropped : x));
@@ -102,8 +109,9 @@ void project_backward(const Tensor& x, std::span<const Layer> layers, at::Tensor
     }
     add(of_weights, wanted.weight, flipped(g), matrices(x));
     const Tensor to_x = layer.dropped.defined() ? Tensor() : of_hidden;
-    if (of_x.defined() && (layer.has_weight() || to_x.defined()))
-      terms_of_x.push_back(through(layer, of_x, g, to_x, false));
+    if (!of_x.defined() || !(layer.has_weight() || to_x.defined())) continue;
+    terms_of_x.push_back(through(layer, of_x, g, to_x, false));
+    if (layer.has_weight()) terms_of_x.back().prepared = &of_upstream;
   }
   if (!like.defined()) return;
   for (auto* stage : {&from_upstream, &from_hidden, &of_weights}) launch_all(like, *stage);

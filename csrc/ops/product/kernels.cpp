@@ -79,6 +79,7 @@ Tensor try_out(c10::Device device, Product product, Shape shape, const Plan& pla
   const auto dtype = product.result.item_size == 4 ? at::kInt : at::kShort;
   Tensor result = at::empty({batches, shape.m, shape.n}, at::device(device).dtype(dtype));
   product.result = matrices(result, runtime::Access::Write);
+  product.prepared = nullptr;
   runtime::Launch launch(device);
   Recorder recorder(launch, product, shape, plan, true);
   for (int i = 0; i < repeats; ++i) Recorder::record(launch, {&recorder, 1});
@@ -130,6 +131,7 @@ void Product::transpose() {
   result = transposed(result);
   a = transposed(std::exchange(b, transposed(a)));
   if (addend) addend = transposed(*addend);
+  prepared = nullptr;
 }
 
 void launch_products(c10::Device device, std::span<Product> products) {

@@ -18,6 +18,14 @@ struct Adapter {
   Matrices b;
 };
 
+// What a kernel needs to have made of `a`: its ranges, or its quantized copy. Of several products
+// with one `a` on the `vulkan` device, the first makes it for all.
+struct Prepared {
+  c10::Device device;
+  Tensor memory;
+  uint32_t block = 0;  // of the quantized copy
+};
+
 // result = alpha * a @ b + beta * addend, summed in float32. Any of them may have any strides, but
 // must lie where kernels can address it.
 struct Product {
@@ -35,6 +43,7 @@ struct Product {
   std::optional<PackedOperand> packed;
   std::optional<Adapter> adapter;
   uint32_t epilogue = shaders::product::ADDED;
+  Prepared* prepared = nullptr;
 
   // The same sums, as result^T = b^T @ a^T.
   void transpose();

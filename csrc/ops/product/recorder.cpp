@@ -1,5 +1,7 @@
 #include "ops/product/recorder.h"
 
+#include <ATen/ops/empty.h>
+
 #include "ops/checks.h"
 #include "ops/int8/packed.h"
 
@@ -50,6 +52,7 @@ Bound bind_operand(runtime::Launch& launch, Matrices operand, bool packed) {
 
 // The lines of ranges that an operand has, each with a word for every side.
 int64_t range_lines(const Kernel& kernel, const shader::Parameters& p, bool of_b) {
+  if (!of_b && (p.options & shader::KNOWN_RANGES) != 0) return kernel.ADAPTED ? 1 : 0;
   const bool has_batches =
       kernel.GROUPING == shader::UNGROUPED || (kernel.GROUPING == shader::GROUPED_ROWS && of_b);
   const bool along_k = of_b ? bool{kernel.B_ALONG_K} : bool{kernel.A_ALONG_K};
@@ -67,6 +70,7 @@ Recorder::Recorder(runtime::Launch& launch, const Product& product, const Shape&
     : launch_(launch),
       shape_(shape),
       plan_(plan),
+      prepared_(shape.a_along_k ? product.prepared : nullptr),
       result_(bind(launch, product.result, product.packed.has_value())) {
   // Lavapipe may load from an address that no thread uses, so each is a valid one.
   const Bound unused{.address = result_.address};
@@ -241,16 +245,44 @@ Recorder::Piece Recorder::piece(Chunk batches, Chunk rows, Chunk columns) {
   p.n = u32(columns.count);
   if (plan_.splits > 1)
     piece.parts = launch_.scratch(plan_.splits * own.batches * own.m * round_up(own.n, 4) * 4);
-  if (uses_dots(kernel))
-    piece.prepared = launch_.scratch(own.m * own.k / kernel.BLOCK * (kernel.BLOCK + 12));
+  if (uses_dots(kernel)) {
+    const uint32_t block = kernel.BLOCK;
+    const auto found = find_prepared(own.m, block);
+    piece.is_prepared = found.has_value();
+    piece.prepared =
+        found ? *found : room_to_prepare(own.m, block, own.m * own.k / block * (block + 12));
+  }
+  const auto known = kernel.SCALED ? find_prepared(own.m, 0) : std::nullopt;
+  if (known) p.options |= shader::KNOWN_RANGES;
   if (kernel.SCALED) {
-    p.extras = extras_.ranges = piece.prepared = launch_.scratch(
-        4 * (range_lines(kernel, p, false) * own.m + range_lines(kernel, p, true) * own.n));
+    const int64_t words =
+        range_lines(kernel, p, false) * own.m + range_lines(kernel, p, true) * own.n;
+    p.extras = extras_.ranges = piece.prepared = room_to_prepare(own.m, 0, 4 * words);
+    extras_.known_ranges = known.value_or(piece.prepared);
   }
   extras_.adapters[0] = adapters_[0].at(0, rows.first, 0);
   extras_.adapters[1] = adapters_[1].at(0, columns.first, 0);
-  if (kernel.ADAPTED || shape_.grouping != shader::UNGROUPED) p.extras = launch_.constants(extras_);
+  if (kernel.ADAPTED || known || shape_.grouping != shader::UNGROUPED)
+    p.extras = launch_.constants(extras_);
   return piece;
+}
+
+std::optional<Address> Recorder::find_prepared(int64_t rows, uint32_t block) {
+  if (prepared_ == nullptr || !prepared_->memory.defined() || prepared_->block != block ||
+      rows != shape_.m) {
+    return std::nullopt;
+  }
+  return launch_.dense(runtime::read(prepared_->memory));
+}
+
+Address Recorder::room_to_prepare(int64_t rows, uint32_t block, int64_t bytes) {
+  // An adapter's values would count among the ranges of `a`.
+  if (prepared_ == nullptr || prepared_->memory.defined() || rows != shape_.m ||
+      plan_.kernel.ADAPTED)
+    return launch_.scratch(bytes);
+  prepared_->memory = at::empty({bytes}, at::device(prepared_->device).dtype(at::kByte));
+  prepared_->block = block;
+  return launch_.dense(runtime::write(prepared_->memory));
 }
 
 void Recorder::prepare(const Piece& piece, Order& order) {
@@ -265,7 +297,7 @@ void Recorder::prepare(const Piece& piece, Order& order) {
     launch_.dispatch(ranges, p,
                      groups(false, kernel.A_ALONG_K, p.m) + groups(true, kernel.B_ALONG_K, p.n),
                      take(order));
-  } else if (uses_dots(kernel)) {
+  } else if (uses_dots(kernel) && !piece.is_prepared) {
     // Each block is a row to the quantizer, and a tile.
     const uint32_t block = kernel.BLOCK;
     const uint64_t blocks = uint64_t{p.m} * p.k / block;
@@ -293,7 +325,7 @@ void Recorder::multiply(const Piece& piece, Order& order) {
     p.result_row = round_up(p.n, 4);
     p.result_batch = p.m * p.result_row;
     p.addend_batch = p.addend_row = 0;
-    p.options = shader::FLOAT_RESULT;
+    p.options = shader::FLOAT_RESULT | (p.options & shader::KNOWN_RANGES);
     p.alpha = 1;
   }
   launch_.dispatch(plan_.kernel, p, plan_.splits * piece.tiles, take(order));

@@ -42,8 +42,9 @@ class Recorder {
   struct Piece {
     shader::Parameters p;
     int64_t tiles;
-    Address prepared = 0;  // the ranges, or the quantized `a`
-    Address parts = 0;     // the splits' sums
+    Address prepared = 0;      // the ranges, or the quantized `a`
+    Address parts = 0;         // the splits' sums
+    bool is_prepared = false;  // by an earlier product
   };
 
   void bind_adapter(const Adapter& adapter);
@@ -53,6 +54,8 @@ class Recorder {
   double flops_of_rows(int64_t batches, int64_t columns) const;
   void record_in_pieces();
   Piece piece(runtime::Chunk batches, runtime::Chunk rows, runtime::Chunk columns);
+  std::optional<Address> find_prepared(int64_t rows, uint32_t block);
+  Address room_to_prepare(int64_t rows, uint32_t block, int64_t bytes);
   // The three stages of a piece. Each makes `order` independent once it has dispatched.
   void prepare(const Piece& piece, runtime::Order& order);
   void multiply(const Piece& piece, runtime::Order& order);
@@ -61,6 +64,7 @@ class Recorder {
   runtime::Launch& launch_;
   Shape shape_;
   Plan plan_;
+  Prepared* prepared_;
   Bound result_;
   Bound a_;
   Bound b_;

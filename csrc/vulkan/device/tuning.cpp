@@ -90,6 +90,7 @@ void tune(DeviceInfo& device) {
   Tuning& tuning = device.tuning = device.is_software() ? kSoftware : Tuning{};
   // SPIRV-Cross does that as it turns the kernels into Metal.
   tuning.costly_precise = tuned("costly_precise", device.driver_id == VK_DRIVER_ID_MOLTENVK) != 0;
+  tuning.keeps_denormals = device.driver_id == VK_DRIVER_ID_NVIDIA_PROPRIETARY;
   const bool apple = device.vendor == kApple || device.driver_id == kHoneykrisp;
   const bool few_registers = apple || device.vendor == kIntel || device.vendor == kQualcomm;
   tuning.few_registers = tuned("few_registers", few_registers) != 0;

@@ -19,6 +19,8 @@ struct Tuning {
   bool slow_matrices = false;   // only the floating product gains from cooperative matrices
   bool short_loops = false;     // a shader's loops end after 65,535 iterations in all
   bool costly_precise = false;  // each `precise` operation becomes a call
+  // It keeps float16's unasked. If asked, it keeps float32's too, and slows exp2.
+  bool keeps_denormals = false;
 
   bool pins_imports = true;            // an import costs as many pages as its extent has
   bool grants_oversize_memory = true;  // beyond the largest allocation that it advertises

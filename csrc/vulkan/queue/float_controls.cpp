@@ -60,12 +60,12 @@ std::vector<uint32_t> uncovered_results(Words spirv) {
 
 }  // namespace
 
-std::vector<uint32_t> with_float_controls(Words spirv, const Features& features) {
+std::vector<uint32_t> with_float_controls(Words spirv, const DeviceInfo& device) {
+  const Features& features = device.features;
   auto uncovered = features.float_controls ? uncovered_results(spirv) : std::vector<uint32_t>();
   bool lacks_extension = !uncovered.empty();
   std::vector<uint32_t> changed(spirv.begin(), spirv.begin() + kHeaderWords);
-  // NVIDIA's driver keeps them unasked. If asked, it keeps float32's too, and slows exp2.
-  const bool asks_for_denormals = features.half_denormals && !features.native_half;
+  const bool asks_for_denormals = features.half_denormals && !device.tuning.keeps_denormals;
   if (asks_for_denormals) append(changed, kOpCapability, std::array{kDenormPreserveCapability});
   if (lacks_extension) append(changed, kOpCapability, std::array{kFloatControls2Capability});
   for_instructions(spirv, [&](uint32_t op, Words operands) {

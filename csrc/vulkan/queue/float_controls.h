@@ -11,6 +11,6 @@ namespace gpuops::vulkan {
 // With `half_denormals`, unpackHalf2x16 then keeps them. With `float_controls`, GLSL's functions
 // and a subgroup's sums keep infinities, NaN and the sign of 0, as plain operators always do.
 std::vector<uint32_t> with_float_controls(std::span<const uint32_t> spirv,
-                                          const Features& features);
+                                          const DeviceInfo& device);
 
 }  // namespace gpuops::vulkan

@@ -61,8 +61,7 @@ void Pipelines::make_room(uint64_t completed) {
 }
 
 Pipelines::Pipeline Pipelines::compile(const Specialization& kernel) {
-  const auto spirv =
-      with_float_controls(embedded_spirv().at(kernel.name()), device_.info().features);
+  const auto spirv = with_float_controls(embedded_spirv().at(kernel.name()), device_.info());
   const DeviceInfo& info = device_.info();
   if (kernel.threads() > info.max_threads) {
     throw Error("gpuops: " + kernel.name() + " needs workgroups of " +
