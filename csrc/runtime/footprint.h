@@ -1,6 +1,7 @@
 // The memory that some dispatches read and write, to tell which of them depend on each other.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
@@ -17,6 +18,8 @@ struct Range {
     return first + bytes <= other.first || other.first + other.bytes <= first;
   }
 };
+
+using Addresses = c10::SmallVector<uint64_t, 16>;
 
 class Footprint {
  public:
@@ -41,6 +44,43 @@ class Footprint {
   bool may_touch(Range range) const {
     return overflowed_ ||
            std::ranges::any_of(uses_, [&](const Use& use) { return !use.range.avoids(range); });
+  }
+
+  bool may_write(Range range) const {
+    return overflowed_ || std::ranges::any_of(uses_, [&](const Use& use) {
+             return use.written && !use.range.avoids(range);
+           });
+  }
+
+  bool may_write_into(const Footprint& other) const {
+    return exclusive_ || other.exclusive_ || other.overflowed_ ||
+           std::ranges::any_of(other.uses_, [&](const Use& use) { return may_write(use.range); });
+  }
+
+  bool writes_any(c10::function_ref<bool(Range)> is_wanted) const {
+    return std::ranges::any_of(uses_,
+                               [&](const Use& use) { return use.written && is_wanted(use.range); });
+  }
+
+  // The part that one of an op's dispatches uses: the ranges that hold these addresses.
+  Footprint narrowed(const Addresses& reads, const Addresses& writes) const {
+    if (overflowed_) return *this;
+    Footprint part;
+    for (const Use& use : uses_) {
+      const auto is_inside = [&](uint64_t address) { return !use.range.avoids({address, 1}); };
+      const bool written = std::ranges::any_of(writes, is_inside);
+      if (written || std::ranges::any_of(reads, is_inside)) part.add(use.range, written);
+    }
+    return part;
+  }
+
+  // Reads what `maker` does, in place of what that writes.
+  void bypass(const Footprint& maker) {
+    const auto is_made = [&](const Use& use) { return maker.may_write(use.range); };
+    uses_.erase(std::remove_if(uses_.begin(), uses_.end(), is_made), uses_.end());
+    for (const Use& use : maker.uses_) {
+      if (!is_made(use)) add(use.range, false);
+    }
   }
 
   // Whether either writes what the other touches.

@@ -17,6 +17,8 @@ Graph::Graph(c10::Device device, bool watches_host)
     : context_(context_for(device)), arena_(reinterpret_cast<uintptr_t>(this)) {
   refuse_during_capture("Another capture");
   if (watches_host) host_reads_.emplace();
+  // Kernels can be joined only if a result does not take the memory of a recent input.
+  context_.stream.pool.begin_rest(arena_);
   captured_here = this;
 }
 
@@ -44,8 +46,9 @@ void Graph::end_capture() {
     const std::scoped_lock lock(draws.generator.mutex());
     draws.generator.set_offset(draws.first);
   }
-  run_passes();
   const auto lock = lock_device(context_.mutex);
+  context_.stream.pool.end_rest(arena_);
+  run_passes();
   context_.stream.graphs_not_run.push_back(weak_from_this());
 }
 
@@ -72,20 +75,24 @@ void Graph::end_run() {
 
 void Graph::run_passes() {
   std::vector<Node> nodes = std::exchange(nodes_, {});
-  fuse(nodes, [&](Range range) { return !context_.stream.pool.is_free(range.first); });
+  for (const Node& node : nodes) {
+    if (!node.writes_outside) rehearsal_.push_back(node.command);
+  }
+  fuse(
+      nodes, [&](Range range) { return !context_.stream.pool.is_free(range.first); },
+      [&](auto bytes) { return keep_constants(bytes).address(); });
   place_barriers(nodes);
   for (Node& node : nodes) {
+    if (node.is_absorbed) continue;
     auto* dispatch = std::get_if<vulkan::Dispatch>(&node.command);
     // A random dispatch has other push constants in each replay.
     if (dispatch == nullptr || node.generator >= 0) {
       commands_.emplace_back(std::move(node));
-    } else if (!node.is_absorbed) {
-      if (commands_.empty() || !std::holds_alternative<Run>(commands_.back()))
-        commands_.emplace_back(Run());
-      Run& run = std::get<Run>(commands_.back());
-      run.dispatches.push_back(std::move(*dispatch));
-      run.writes_outside.push_back(node.writes_outside);
+      continue;
     }
+    if (commands_.empty() || !std::holds_alternative<Run>(commands_.back()))
+      commands_.emplace_back(Run());
+    std::get<Run>(commands_.back()).dispatches.push_back(std::move(*dispatch));
   }
 }
 
@@ -153,6 +160,7 @@ void Graph::replay() {
 
   const auto lock = lock_device(context_.mutex);
   mark_as_run();
+  rehearsal_ = {};
   for (const Faults::Use& use : fault_uses_) context_.faults.use_again(use);
   Stream& stream = context_.stream;
   vulkan::Queue& queue = context_.queue;
@@ -211,15 +219,7 @@ void Graph::rehearse() {
   context_.wait_idle();
   const std::vector<std::byte> faults = context_.faults.saved();
   const Stream::Op op(stream);
-  for (const auto& command : commands_) {
-    if (const auto* run = std::get_if<Run>(&command)) {
-      for (size_t i = 0; i < run->dispatches.size(); ++i) {
-        if (!run->writes_outside[i]) run_alone(run->dispatches[i]);
-      }
-    } else if (const Node& node = std::get<Node>(command); !node.writes_outside) {
-      run_alone(node.command);
-    }
-  }
+  for (const Node::Command& command : std::exchange(rehearsal_, {})) run_alone(command);
   stream.unordered = Footprint::exclusive();
   context_.wait_idle();
   context_.faults.restore(faults);

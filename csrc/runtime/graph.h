@@ -49,7 +49,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   void add(Pause pause);
   // Memory that nothing outside the graph is given until the graph is destroyed.
   vulkan::Block allocate(uint64_t bytes);
-  // The same, written now and never again.
+  // The same, with these bytes in it from now on.
   vulkan::Span keep_constants(std::span<const std::byte> bytes);
   // For memory that the next dispatches use. Returns whether it is outside the graph's own.
   bool watch(uint64_t address);
@@ -60,7 +60,6 @@ class Graph : public std::enable_shared_from_this<Graph> {
  private:
   struct Run {
     std::vector<vulkan::Dispatch> dispatches;
-    std::vector<bool> writes_outside;  // for each
     std::shared_ptr<const vulkan::Sequence> encoded;
   };
   // A replay draws from the generator's offset at that time, as the capture did from `first`.
@@ -81,6 +80,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   std::vector<Node> nodes_;  // until the capture ends
   std::vector<Range> renewed_;
   std::vector<std::variant<Run, Node>> commands_;
+  std::vector<Node::Command> rehearsal_;  // as captured, until it has run
   Pause since_pause_{};
   std::vector<vulkan::Block> constants_;
   std::vector<Draws> draws_;

@@ -177,7 +177,7 @@ Address Launch::scratch(int64_t bytes, uint32_t fill_word) {
   return span.address();
 }
 
-Address Launch::write_constants(std::span<const std::byte> bytes) {
+Address Launch::constants(std::span<const std::byte> bytes) {
   if (graph_ != nullptr) return graph_->keep_constants(bytes).address();
   const vulkan::Span span = hold_scratch(std::ssize(bytes));
   context_.queue.write(span, bytes);
@@ -279,16 +279,19 @@ void Launch::for_token_boxes(const View& tokens, c10::ArrayRef<View> views,
 void Launch::record(const vulkan::Specialization& kernel, std::span<const std::byte> push,
                     int64_t groups, Order order, int seed_at) {
   std::any meaning = std::exchange(meaning_, {});
+  const auto narrowed = std::exchange(own_footprint_, {});
   if (groups == 0 && is_streamed()) return;
   const bool starts_op = !std::exchange(recorded_, true);
   bool independent = starts_op ? is_streamed() : order == Order::Independent;
   independent &= !std::exchange(must_wait_, false) && tuned("stream.overlap", 1) != 0;
   if (graph_ != nullptr) {
+    const bool was_narrowed = std::exchange(was_narrowed_, narrowed.has_value());
+    if (narrowed) independent = tuned("stream.overlap", 1) != 0;
     graph_->add(
         Node{.command = vulkan::Dispatch{kernel, {push.begin(), push.end()}, groups, independent},
-             .footprint = footprint_,
+             .footprint = narrowed.value_or(footprint_),
              .meaning = std::move(meaning),
-             .starts_op = starts_op,
+             .starts_op = starts_op || narrowed || was_narrowed,
              .writes_outside = writes_outside_graph_,
              .seed_at = seed_at});
     return;

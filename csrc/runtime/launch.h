@@ -53,6 +53,14 @@ struct ChunkRule {
   double flops = 0;  // of all the rows, where arithmetic and not traffic takes the time
 };
 
+template <class Kernel>
+Kernel with_traits(Kernel kernel, const DeviceInfo& device) {
+  kernel.TRUSTED_ROUNDING = device.features.native_half;
+  kernel.FLUSHES_HALVES = !device.features.half_denormals;
+  kernel.COSTLY_PRECISE = device.tuning.costly_precise;
+  return kernel;
+}
+
 class Launch {
  public:
   // Raises any fault that an earlier kernel recorded, except on the `vulkan` device.
@@ -75,9 +83,10 @@ class Launch {
   Address scratch(int64_t bytes);
   Address scratch(int64_t bytes, uint32_t fill_word);
   // A copy on the device, for parameters that do not fit the push constants.
+  Address constants(std::span<const std::byte> bytes);
   template <class Parameters>
   Address constants(const Parameters& parameters) {
-    return write_constants(std::as_bytes(std::span(&parameters, 1)));
+    return constants(std::span<const std::byte>(std::as_bytes(std::span(&parameters, 1))));
   }
 
   // For the kernels that use textures. The launch must not be one that may overlap others.
@@ -106,15 +115,20 @@ class Launch {
   void describe(const Meaning& meaning) {
     if (graph_ != nullptr) meaning_ = meaning;
   }
+  // And which of the launch's memory it uses, by an address in each piece. A graph then orders it
+  // as if it were an op of its own.
+  template <class Meaning>
+  void describe(const Meaning& meaning, const Addresses& reads, const Addresses& writes) {
+    describe(meaning);
+    if (graph_ != nullptr) own_footprint_ = footprint_.narrowed(reads, writes);
+  }
 
   template <class Parameters, class Constants>
   void dispatch(vulkan::Kernel<Parameters, Constants> kernel,
                 const std::type_identity_t<Parameters>& parameters, int64_t groups,
                 Order order = Order::AfterEarlier) {
     static_assert(sizeof(Parameters) <= 128, "Vulkan guarantees 128 bytes of push constants");
-    kernel.TRUSTED_ROUNDING = device().features.native_half;
-    kernel.FLUSHES_HALVES = !device().features.half_denormals;
-    kernel.COSTLY_PRECISE = device().tuning.costly_precise;
+    kernel = with_traits(kernel, device());
     if (graph_ != nullptr && !meaning_.has_value())
       meaning_ = vulkan::Call<Parameters, Constants>{kernel, parameters, groups};
     int seed_at = -1;
@@ -141,7 +155,6 @@ class Launch {
   bool is_streamed() const;
   Scope& scope();
   vulkan::Span hold_scratch(int64_t bytes);
-  Address write_constants(std::span<const std::byte> bytes);
   std::optional<Address> locate(const View& view);
   std::optional<Address> locate_if_cheap(const View& view);
   Address pack(const Boxes& boxes);
@@ -160,6 +173,8 @@ class Launch {
   std::shared_ptr<const vulkan::Textures> textures_;
   Footprint footprint_;
   std::any meaning_;
+  std::optional<Footprint> own_footprint_;
+  bool was_narrowed_ = false;  // the last dispatch
   int64_t pending_traffic_ = 0;
   double pending_load_ = 0;  // the share of one submission's budget that is already recorded
   bool recorded_ = false;

@@ -5,28 +5,20 @@
 namespace gpuops::runtime {
 namespace {
 
+using IsHeld = c10::function_ref<bool(Range)>;
+
 // How far back a node looks for one to join. It bounds the time of the pass.
-constexpr size_t kMostDistance = 16;
+constexpr size_t kMostDistance = 24;
 
-std::vector<Rule>& rules() {
-  static std::vector<Rule> all;
-  return all;
+std::vector<Rule>& rules(Joint joint) {
+  static std::array<std::vector<Rule>, 3> all;
+  return all.at(static_cast<size_t>(joint));
 }
 
-// The last node that `second` must follow. It can run there, unless the stream may submit between.
-std::optional<size_t> last_dependency(std::span<const Node> nodes, size_t second) {
-  for (size_t i = second; i-- > second - std::min(second, kMostDistance);) {
-    if (!std::holds_alternative<vulkan::Dispatch>(nodes[i].command)) break;
-    if (!nodes[i].is_absorbed && nodes[i].footprint.conflicts_with(nodes[second].footprint))
-      return i;
-  }
-  return std::nullopt;
-}
-
-// Whether anything after `first` but `second` uses a range that both do, before its memory is
+// Whether anything after `first` but `second` uses a range that `first` does, before its memory is
 // given out again.
 bool is_needed(std::span<const Node> nodes, size_t first, size_t second, Range range,
-               c10::function_ref<bool(Range)> is_held) {
+               IsHeld is_held) {
   const auto overlaps = [&](Range other) { return !range.avoids(other); };
   for (size_t i = first + 1; i < nodes.size(); ++i) {
     if (i > second && std::ranges::any_of(nodes[i].renewed, overlaps)) return false;
@@ -35,25 +27,85 @@ bool is_needed(std::span<const Node> nodes, size_t first, size_t second, Range r
   return is_held(range);
 }
 
-}  // namespace
-
-void add_rule(Rule rule) {
-  rules().push_back(std::move(rule));
+bool apply_rules(std::span<Node> nodes, size_t first, size_t second, Joint joint, IsHeld is_held) {
+  const auto needed = [&](Range range) { return is_needed(nodes, first, second, range, is_held); };
+  const Surroundings around{needed, nodes[first].footprint};
+  return std::ranges::any_of(
+      rules(joint), [&](const Rule& rule) { return rule(nodes[first], nodes[second], around); });
 }
 
-void fuse(std::span<Node> nodes, c10::function_ref<bool(Range)> is_held) {
+// The latest first. Work does not move past a place where the stream may submit.
+c10::SmallVector<size_t, kMostDistance> dispatches_before(std::span<const Node> nodes,
+                                                          size_t node) {
+  c10::SmallVector<size_t, kMostDistance> found;
+  for (size_t i = node; i-- > node - std::min(node, kMostDistance);) {
+    if (!std::holds_alternative<vulkan::Dispatch>(nodes[i].command)) break;
+    if (!nodes[i].is_absorbed) found.push_back(i);
+  }
+  return found;
+}
+
+// Work that moves up takes along the news that nothing needs what its results replace.
+void renew_earlier(std::span<Node> nodes, size_t first, size_t second) {
+  const auto passed = nodes.subspan(first, second - first);
+  for (const Node& node : nodes.subspan(first + 1, second - first)) {
+    for (const Range range : node.renewed) {
+      const auto touches = [&](const Node& other) { return other.footprint.may_touch(range); };
+      if (std::ranges::none_of(passed, touches)) nodes[first].renewed.push_back(range);
+    }
+  }
+}
+
+void join_to_earlier(std::span<Node> nodes, size_t second, IsHeld is_held) {
+  for (const size_t first : dispatches_before(nodes, second)) {
+    const bool depends = nodes[first].footprint.conflicts_with(nodes[second].footprint);
+    if (apply_rules(nodes, first, second, depends ? Joint::Follows : Joint::Beside, is_held)) {
+      renew_earlier(nodes, first, second);
+      nodes[first].footprint.add(nodes[second].footprint);
+      nodes[second].is_absorbed = true;
+      return;
+    }
+    if (depends) return;
+  }
+}
+
+void repeat_earlier(std::span<Node> nodes, size_t second, IsHeld is_held) {
+  Footprint& own = nodes[second].footprint;
+  c10::SmallVector<size_t, kMostDistance> later{second};
+  for (const size_t first : dispatches_before(nodes, second)) {
+    const Footprint& made = nodes[first].footprint;
+    const auto spoils = [&](size_t i) { return nodes[i].footprint.may_write_into(made); };
+    if (made.conflicts_with(own) && std::ranges::none_of(later, spoils) &&
+        apply_rules(nodes, first, second, Joint::Repeats, is_held)) {
+      own.bypass(made);
+      nodes[first].is_absorbed = !made.writes_any([&](Range range) {
+        return own.may_touch(range) || is_needed(nodes, first, second, range, is_held);
+      });
+    }
+    later.push_back(first);
+  }
+}
+
+}  // namespace
+
+void add_rule(Joint joint, Rule rule) {
+  rules(joint).push_back(std::move(rule));
+}
+
+void fuse(std::span<Node> nodes, IsHeld is_held, Keep keep) {
   if (vulkan::tuned("graph.fuse", 1) == 0) return;
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    Node& second = nodes[i];
-    const auto found = last_dependency(nodes, i);
-    if (!found) continue;
-    Node& first = nodes[*found];
-    const auto needed = [&](Range range) { return is_needed(nodes, *found, i, range, is_held); };
-    const auto joins = [&](const Rule& rule) { return rule(first, second, needed); };
-    if (std::ranges::none_of(rules(), joins)) continue;
-    first.footprint.add(second.footprint);
-    first.writes_outside |= second.writes_outside;
-    second.is_absorbed = true;
+  // In this order, a result that several products read has one reader by the time it is repeated.
+  for (const auto pass : {join_to_earlier, repeat_earlier}) {
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      if (nodes[i].meaning.has_value() && !nodes[i].is_absorbed) pass(nodes, i, is_held);
+    }
+  }
+  for (Node& node : nodes) {
+    if (node.lower == nullptr || node.is_absorbed) continue;
+    auto& dispatch = std::get<vulkan::Dispatch>(node.command);
+    const bool independent = dispatch.independent;
+    dispatch = node.lower(node.meaning, keep);
+    dispatch.independent = independent;
   }
 }
 

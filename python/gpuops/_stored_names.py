@@ -42,6 +42,7 @@ STORED_BY_HF: dict[str, tuple[str, list[str]]] = {
             *("gated_mlp", "joint_mlp", "offset_norm", "plain_norm", "gated_norm", "whole_gelu"),
             *("rotating_attention", "attention_rotating_by_half_tables", "attention_with_sinks"),
             *("delta_rule_mixer", "indexed_experts", "adapted_linear", "joined_attention"),
+            *("softmax_router", "float32_router"),
         ],
     ),
     "gpuops.hf._loss": (

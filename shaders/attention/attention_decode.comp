@@ -226,7 +226,7 @@ void finish(uint team, bool real, uint split) {
 void main() {
   uint index;
   if (!find_index(index)) return;
-  if (p.sharers > 0) {
+  if (!MERGES && p.sharers > 0) {
     merge_splits(index);
     return;
   }
@@ -253,5 +253,9 @@ void main() {
   uvec2 keys = keys_of(row.z) + uvec2(split * STEP, 0);
   uint steps = ceil_div(max(keys.x, keys.y) - keys.x, p.splits * STEP);
   attend(keys.x + team % WAYS, keys.y, LANES > 1 ? subgroupMax(steps) : steps);
-  finish(team, unit < p.own_rows * token_units, split);
+  bool real = unit < p.own_rows * token_units;
+  finish(team, real, split);
+  if (!MERGES) return;
+  if (is_last_split(bundle * heads + index % heads) && real)
+    merge_rows(row, min(rows, ROWS), thread % (WAYS * LANES), WAYS * LANES);
 }

@@ -43,6 +43,7 @@ CONSTANT(27, bool, SOFTWARE, false);  // a subgroup is one vector of a CPU
 CONSTANT(28, uint, SINK_TYPE, ABSENT);
 CONSTANT(29, uint, PART, 64);
 CONSTANT(30, bool, SCALED, false);  // TYPE is bfloat16, and the matrices are float16
+CONSTANT(31, bool, MERGES, false);  // a graph sets it; see merge.glsl
 END_CONSTANTS;
 
 // An index for each sequence. Without an address, `otherwise` serves for all.
@@ -89,7 +90,7 @@ struct Parameters {
   ADDRESS_OF(Problem) problem;
   Address log_sum_exp;  // contiguous [sequence, query head, query]; not with CACHED
   Address statistics;   // the same, of vectors: see finish_row, and splits.glsl
-  Address mask_ranges;  // see attention_mask_ranges.comp
+  Address mask_ranges;  // see attention_mask_ranges.comp; with MERGES, the counters
   uint64_t seed;
   uint64_t offset;
   Groups groups;

@@ -23,10 +23,17 @@ Run fetch_int4(Weight w, uint row, uint column) {
 
 // Converting an integer is slow on some GPUs. So each nibble, with its sign bit flipped, stays
 // where it is in a float whose last place of that nibble is worth 1.
-vec4 decode_int4(Run run, uint quad) {
+vec4 int4_nibbles(Run run, uint quad) {
   const uvec4 MASKS = uvec4(0xF, 0xF0, 0xF00, 0xF000);
   const uvec4 ZEROS = uvec4(0x4B000008, 0x49000080, 0x47000800, 0x45008000);
   uvec4 nibbles = uvec4(run.codes[quad / 2] >> quad % 2 * 16) & MASKS;
-  return levels_of(uintBitsToFloat(nibbles ^ ZEROS * run.one) - uintBitsToFloat(ZEROS),
-                   uintBitsToFloat(run.terms.x << 16));
+  return uintBitsToFloat(nibbles ^ ZEROS * run.one) - uintBitsToFloat(ZEROS);
+}
+
+float int4_scale_of(Run run) {
+  return uintBitsToFloat(run.terms.x << 16);
+}
+
+vec4 decode_int4(Run run, uint quad) {
+  return levels_of(int4_nibbles(run, quad), int4_scale_of(run));
 }

@@ -88,11 +88,15 @@ vec4 with_signs(vec4 sizes, uint signs) {
                          uvec4(signs) << uvec4(24, 16, 8, 0) & 0x80000000u);
 }
 
-// 0, 1, 2, 3, 4, 6, 8 and 12. Their scale is at least 2^-126, so they carry the rest.
+// The scale of an EXPONENT is at least 2^-126, so the levels carry this.
+float rest_of_exponent(Run run) {
+  return uintBitsToFloat(min(run.terms.x, 2) + 125 << 23);
+}
+
+// 0, 1, 2, 3, 4, 6, 8 and 12.
 vec4 float4_levels(Run run, uint codes) {
   vec4 m = floats_of(codes & 0x07070707u, run.one, 0);
-  precise vec4 sizes =
-      max(m, max(2 * m - 4, 4 * m - 16)) * uintBitsToFloat(min(run.terms.x, 2) + 125 << 23);
+  precise vec4 sizes = max(m, max(2 * m - 4, 4 * m - 16)) * rest_of_exponent(run);
   return with_signs(sizes, codes << 4);
 }
 
@@ -114,6 +118,13 @@ vec4 plane_levels(Run run, uint codes) {
   if (LEVELS == NORMAL4)
     return vec4(NORMAL_LEVELS[i.x], NORMAL_LEVELS[i.y], NORMAL_LEVELS[i.z], NORMAL_LEVELS[i.w]);
   return floats_of(codes, run.one, LEVELS == CENTERED ? 1u << LOW_BITS + HIGH_BITS - 1 : 0);
+}
+
+// These levels are quicker to look up in shared memory, without the rest of an exponent.
+const bool HAS_TABLE = LEVELS == IQ4 || LEVELS == FLOAT4 || LEVELS == NORMAL4;
+
+float level_in_table(uint code) {
+  return plane_levels(run_of(uvec4(0), uvec2(2, 0), 1), code).x;
 }
 
 uint codes_of(Run run, uint quad) {

@@ -83,7 +83,7 @@ void finish(bool quick, uint row, uvec4 bits, uvec4 early) {
   if (corner.x + row >= p.m) return;
   vec4 y;
   [[unroll]] for (uint i = 0; i < 4; ++i)
-    y[i] = corrected(terms_of(row), column_terms[i], int(bits[i]));
+    y[i] = corrected(terms_of(row), column_terms[i], int(bits[i]), p.k);
   uint column = corner.y + own_column();
   Address result = result_row(corner.x + row);
   if (quick || p.result_stride % 4 == 0 && column + 4 <= p.n) {

@@ -8,7 +8,7 @@
 #include "linear.h"
 #include "../product/bands.glsl"
 #include "../common/floats.glsl"
-#include "../common/rows.glsl"
+#include "correction.glsl"
 
 const uint PACK_BYTES = PACK_ROWS * PACK_COLUMNS;
 
@@ -60,20 +60,6 @@ vec4 terms_of(uint index) {
   return term;
 }
 
-float corrected(vec4 x, vec4 w, int product) {
-  if (!TRUSTED_ROUNDING) {
-    // `precise` does not cover fma, whose sums Mesa would order differently in each kernel.
-    precise float y = x.y * w.y * float(p.k) + w.w + x.y * w.x * w.z + x.x * w.y * x.z +
-                      x.x * w.x * float(product);
-    return y;
-  }
-  precise float y = fma(x.y * w.y, float(p.k), w.w);
-  y = fma(x.y * w.x, w.z, y);
-  y = fma(x.x * w.y, x.z, y);
-  y = fma(x.x * w.x, float(product), y);
-  return y;
-}
-
 Address result_row(uint row) {
   return p.result + uint64_t(row) * p.result_stride * ITEM_BYTES;
 }
@@ -81,5 +67,5 @@ Address result_row(uint row) {
 void store_result(uvec2 corner, uint row, uint column, int product) {
   if (corner.x + row >= p.m || corner.y + column >= p.n) return;
   store_float(result_row(corner.x + row), corner.y + column,
-              corrected(terms_of(row), terms_of(TILE_M + column), product));
+              corrected(terms_of(row), terms_of(TILE_M + column), product, p.k));
 }

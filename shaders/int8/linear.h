@@ -14,8 +14,6 @@ CONSTANT(13, uint, BIAS_TYPE, ABSENT);
 CONSTANT(14, bool, OWN_SUMS, false);
 // int8_linear_rows.comp
 CONSTANT(15, uint, HELD, 4);
-CONSTANT(16, uint, STAGED_VECTORS, 0);  // room for each row's codes; 0 if x is packed
-CONSTANT(17, bool, WHOLE_VECTORS, false);
 // int8_linear_tiles.comp
 CONSTANT(18, uint, SPAN, 8);
 END_CONSTANTS;
@@ -30,7 +28,6 @@ struct Operand {
 struct Parameters {
   Operand x;
   Operand w;
-  Rows floats;  // x, for a kernel that quantizes it
   Address bias;
   Address result;
   uint result_stride;

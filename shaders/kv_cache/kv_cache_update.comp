@@ -3,26 +3,13 @@
 // A thread moves the same unit of TOKENS consecutive tokens, so that its three divisions serve
 // several loads in flight. Addresses and strides (in bytes) are multiples of UNIT_BYTES.
 #include "parameters.h"
-#include "../common/fault.glsl"
-#include "../common/modulo.glsl"
+#include "slots.glsl"
 
 PUSH_CONSTANTS(Parameters);
 
-const uint SKIP = 0xFFFFFFFFu;
-
-// The first of `length` slots from a position, or SKIP.
 uint slot_of(uint sequence, uint token, uint length) {
   Address row = p.positions + uint64_t(sequence) * p.position_stride * INDEX_BYTES;
-  int64_t position = load_index(row, token, INDEX_BYTES);
-  int64_t capacity = int64_t(p.capacity);
-  if (position == -1) return SKIP;
-  if (position >= 0 && position <= capacity - int64_t(length)) return uint(position);
-  if (!RING) {
-    raise_fault(p.fault, position, p.capacity);
-    return SKIP;
-  }
-  uint rest = modulo(uint64_t(position >= 0 ? position : ~position), p.capacity);
-  return position >= 0 ? rest : p.capacity - 1 - rest;
+  return slot_for(load_index(row, token, INDEX_BYTES), length, p.capacity, RING, p.fault);
 }
 
 void main() {

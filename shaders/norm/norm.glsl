@@ -16,7 +16,7 @@
 PUSH_CONSTANTS(Parameters);
 
 const uint TEAMS = THREADS / LANES;
-const bool TWO_INPUTS = BACKWARD || ADDS;
+const bool TWO_INPUTS = BACKWARD || ADDS || ADDS_AFTER;
 const uint TEAM_PARTS = LANES / SHUFFLED;
 const uint SLICE = HELD * LANES;
 
@@ -130,6 +130,8 @@ void finish(uint i, uint vector, uint64_t start, uint width, float mean, float s
   }
   if (ROTATION == 0 || p.result != 0)
     store_items(p.result + start, vector, width, WHOLE_VECTORS, y);
+  if (ADDS_AFTER)
+    store_items(p.extras[SUM] + start, vector, width, true, as_stored(y) + upstream[i]);
   if (ROTATION > 0)
     store_items(p.extras[ROTATED] + start, vector, width, true, rotated(as_stored(y), thread));
 }

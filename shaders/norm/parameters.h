@@ -19,6 +19,7 @@ CONSTANT(12, bool, WIDE, false);  // a row is several such slices
 // A graph sets these, in a forward call with whole vectors and none of the above.
 CONSTANT(13, bool, ADDS, false);  // it normalizes x + upstream, which it also stores
 CONSTANT(14, uint, ROTATION, 0);  // the block of hadamard.glsl; the result may then be dropped
+CONSTANT(15, bool, ADDS_AFTER, false);  // it also stores the result + upstream
 END_CONSTANTS;
 
 // Places in `extras`. No call has two that share one.

@@ -1,12 +1,11 @@
 // The matrix product for a few rows of `a`, which run along k. See matmul.glsl.
 //
 // Reading `b` is all the cost, so it goes straight into registers. In each step a thread takes four
-// of its columns, and one run's or one vector's worth of k. The LANES threads of those columns add
-// up at the end. A packed `b` runs along k.
+// of its columns, and one vector's worth of k. The LANES threads of those columns add
+// up at the end. Linear layers take linear_rows/ instead.
 #include "matmul.glsl"
 
-const uint STEP_ITEMS = PACKED ? RUN : VECTOR_ITEMS;
-const uint LANES = TILE_K / STEP_ITEMS;
+const uint LANES = TILE_K / VECTOR_ITEMS;
 const uint QUADS = TILE_N / 4;
 // Neighbouring threads read neighbouring memory.
 const uint LANE_STEP = B_ALONG_K ? 1 : QUADS;
@@ -28,26 +27,22 @@ uvec4 load(bool quick, Reader reader, uint k, uvec2 place, uint items) {
 }
 
 void multiply(bool quick, uint column, uint k) {
-  Run lines[B_LINES];
+  uvec4 lines[B_LINES];
   [[unroll]] for (uint i = 0; i < B_LINES; ++i) {
     uvec2 place = B_ALONG_K ? uvec2(column + i, 0) : uvec2(i, column);
-    lines[i] = PACKED ? fetch_weights(tile, k, place)
-                      : run_of(load(quick, reader_of(tile, true), k, place, B_ITEMS), uvec2(0), 1);
+    lines[i] = load(quick, reader_of(tile, true), k, place, B_ITEMS);
   }
-  [[unroll]] for (uint first = 0; first < STEP_ITEMS; first += VECTOR_ITEMS) {
-    mat4 blocks[VECTOR_QUADS];
-    [[unroll]] for (uint quad = 0; quad < VECTOR_QUADS; ++quad) {
-      [[unroll]] for (uint i = 0; i < 4; ++i)
-        blocks[quad][i] =
-            B_ALONG_K ? decode(lines[i], first / 4 + quad) : decode(lines[4 * quad + i], 0);
-      if (B_ALONG_K) blocks[quad] = transpose(blocks[quad]);
-    }
-    [[unroll]] for (uint row = 0; row < TILE_M; ++row) {
-      if (!PACKED && row > 0 && row >= tile.target.rows) continue;
-      uvec4 a = load(quick, reader_of(tile, false), k, uvec2(row, first), VECTOR_ITEMS);
-      [[unroll]] for (uint i = 0; i < VECTOR_ITEMS; ++i)
-        sums[row] = fma(vec4(get_quad(a, i / 4)[i % 4]), blocks[i / 4][i % 4], sums[row]);
-    }
+  mat4 blocks[VECTOR_QUADS];
+  [[unroll]] for (uint quad = 0; quad < VECTOR_QUADS; ++quad) {
+    [[unroll]] for (uint i = 0; i < 4; ++i)
+      blocks[quad][i] = B_ALONG_K ? get_quad(lines[i], quad) : get_quad(lines[4 * quad + i], 0);
+    if (B_ALONG_K) blocks[quad] = transpose(blocks[quad]);
+  }
+  [[unroll]] for (uint row = 0; row < TILE_M; ++row) {
+    if (row > 0 && row >= tile.target.rows) continue;
+    uvec4 a = load(quick, reader_of(tile, false), k, uvec2(row, 0), VECTOR_ITEMS);
+    [[unroll]] for (uint i = 0; i < VECTOR_ITEMS; ++i)
+      sums[row] = fma(vec4(get_quad(a, i / 4)[i % 4]), blocks[i / 4][i % 4], sums[row]);
   }
 }
 
@@ -75,11 +70,11 @@ void main() {
     sums[row] = vec4(0);
 
   if (ADAPTED) multiply_adapter(4 * quad, lane);
-  uint k = lane * STEP_ITEMS;
-  if (PACKED ? WHOLE_TILES : reader_of(tile, false).aligned && reader_of(tile, true).aligned) {
-    for (; k + STEP_ITEMS <= tile.depth; k += TILE_K) multiply(true, 4 * quad, k);
+  uint k = lane * VECTOR_ITEMS;
+  if (reader_of(tile, false).aligned && reader_of(tile, true).aligned) {
+    for (; k + VECTOR_ITEMS <= tile.depth; k += TILE_K) multiply(true, 4 * quad, k);
   }
-  for (; !WHOLE_TILES && k < tile.depth; k += TILE_K) multiply(false, 4 * quad, k);
+  for (; k < tile.depth; k += TILE_K) multiply(false, 4 * quad, k);
 
   [[unroll]] for (uint row = 0; row < TILE_M; ++row) {
     if (row > 0 && row >= tile.target.rows) continue;

@@ -9,4 +9,4 @@ CONSTANT(8, uint, SHAPE_K, 16);
 CONSTANT(9, uint, GRID_M, 2);
 CONSTANT(10, uint, GRID_N, 2);
 CONSTANT(11, uint, WAYS, 1);
-CONSTANT(12, bool, WHOLE_TILES, false);  // along all three dimensions; for a few rows, whole steps
+CONSTANT(12, bool, WHOLE_TILES, false);  // along all three dimensions

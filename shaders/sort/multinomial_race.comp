@@ -5,16 +5,8 @@
 #include "../common/philox.glsl"
 #include "../common/values.glsl"
 #include "order.glsl"
+#include "race.glsl"
 PUSH_CONSTANTS(RaceParameters);
-
-const float LEAST_NORMAL = 1.17549435e-38;
-
-// The winners have the smallest of these, where a driver's log is least exact.
-float exponential(uint word) {
-  float u = (float(word) + 0.5) / 4294967296.0;
-  float series = u + u * u * (1.0 / 2 + u * (1.0 / 3 + u * (1.0 / 4 + u * (1.0 / 5 + u / 6))));
-  return u < 0.0625 ? series : -log((float(~word) + 0.5) / 4294967296.0);
-}
 
 void main() {
   if (group_index() >= p.groups.count) return;
@@ -26,7 +18,6 @@ void main() {
     uvec2 bits = load_item(TYPE, p.weights + i * ITEM_BYTES);
     float weight = as_real(TYPE, bits);
     if (!(weight >= 0) || isinf(weight)) raise_fault(p.fault, 0, 0);
-    float speed = max(weight / exponential(words[j]), LEAST_NORMAL);
-    Float(p.speeds + i * 4).value = is_nonzero(TYPE, bits) ? speed : 0;
+    Float(p.speeds + i * 4).value = is_nonzero(TYPE, bits) ? speed_of(weight, words[j]) : 0;
   }
 }

@@ -24,3 +24,9 @@ uvec2 order_key(uint type, uvec2 bits) {
   uint key = magnitude == bits.x ? MIDDLE + magnitude : MIDDLE - magnitude;
   return uvec2(is_nan(type, bits) ? ~0u : key, 0);
 }
+
+// The float32 that has a key.
+float real_of_key(uint key) {
+  const uint MIDDLE = 0x80000000u;
+  return uintBitsToFloat(key >= MIDDLE ? key - MIDDLE : MIDDLE - key | MIDDLE);
+}

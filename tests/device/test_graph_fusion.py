@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from placement import FLOATS, Counted, same_bits
-from tiny_models import tiny
+from graphs import replayed_dispatches
+from placement import FLOATS
 
 import gpuops
-import gpuops.hf
 
 rotate = torch.ops.gpuops._rotate_rows
 
@@ -20,17 +19,6 @@ def sum_norm_rotation(a, b, weight):
 def gate_rotation(a, b, weight):
     product = gpuops.gated_activation(a, b)
     return product, rotate(product, 64)
-
-
-def replayed_dispatches(work, *tensors):
-    """It also checks that the replay has the bits of the separate ops."""
-    graph, own = torch.vulkan.Graph(), [tensor.clone() for tensor in tensors]
-    with torch.vulkan.graph(graph):
-        results = work(*own)
-    with Counted() as counted:
-        graph.replay()
-    assert all(map(same_bits, results, work(*tensors)))
-    return counted["dispatches"]
 
 
 def random(dtype, rows, width):
@@ -112,19 +100,3 @@ def test_results_may_take_the_memory_of_earlier_inputs(seed, tune):
     joined = replayed_dispatches(work, *tensors)
     tune({"graph.fuse": 0})
     assert replayed_dispatches(work, *tensors) - joined >= 2 * len(rows)
-
-
-def test_every_chain_of_a_decoding_step_is_joined(tune):
-    def dispatches_of_a_token():
-        model = gpuops.hf.optimize(gpuops.hf.quantize(tiny("llama").to("vulkan").eval()))
-        counts = []
-        for new in (3, 3, 4):
-            with Counted() as counted:
-                model.generate(prompt, max_new_tokens=new, min_new_tokens=new, do_sample=False)
-            counts.append(counted["dispatches"])
-        return counts[2] - counts[1], model.config.num_hidden_layers
-
-    prompt = torch.ones(1, 5, dtype=torch.int64, device="vulkan")
-    joined, layers = dispatches_of_a_token()
-    tune({"graph.fuse": 0})
-    assert dispatches_of_a_token()[0] - joined == 4 * layers

@@ -82,7 +82,7 @@ def test_the_formats_of_other_libraries(name, place):
 def test_each_row_meets_its_own_expert(name, counts, place):
     (fields, exact), counts = weight_of(name, 4 * 37, 256), torch.tensor(counts)
     index, weight = torch.arange(4).repeat_interleave(counts), ([*map(place, fields)], name, 256, 4)
-    choice = place(index if len(index) < 4 else counts.cumsum(0).int())
+    choice = place(counts.cumsum(0).int())
     for linear, matrices in (True, exact.view(4, 37, 256).mT), (False, exact.view(4, 37, 256)):
         x = torch.randn(len(index), matrices.size(1))
         found = host(ops._packed_experts(place(x), *weight, choice, linear))

@@ -141,7 +141,7 @@ void plan_quantize(const DeviceInfo& device) {
 }
 
 void plan_int8_linear(const DeviceInfo& device) {
-  show(int8::plan_linear(device, {word("m"), word("n"), word("k"), true, true}));
+  show(int8::plan_linear(device, {word("m"), word("n"), word("k"), true}));
 }
 
 void plan_delta_rule(const DeviceInfo& device) {

@@ -261,7 +261,11 @@ inline DecodePlan split_keys(const DeviceInfo& device, const Shape& shape, const
   int64_t wanted = shape.keys <= 128 ? 1 : std::min(filling / groups, steps / least_steps);
   if (device.tuning.few_cores) wanted = device.tuning.short_loops ? ceil_div(steps, 1024) : 1;
   const int64_t splits = tuned("attention.splits", std::max<int64_t>(wanted, 1));
-  const auto sharers = std::min<int64_t>(std::bit_ceil(u32(ceil_div(splits, 4))), kernel.THREADS);
+  // One thread can merge a few, and then a graph spares their dispatch.
+  const int64_t sharers =
+      splits <= tuned("attention.lone_splits", 16)
+          ? 1
+          : std::min<int64_t>(std::bit_ceil(u32(ceil_div(splits, 4))), kernel.THREADS);
   const int64_t rows = shape.sequences * shape.query_heads() * shape.queries;
   // Without matrices, or bound by memory, each item counts for more than its two operations.
   const double flops = 16.0 * static_cast<double>(rows * shape.keys) *

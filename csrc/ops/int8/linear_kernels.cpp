@@ -1,5 +1,6 @@
 // Records int8_linear's kernels.
 #include "ops/int8/packed.h"
+#include "ops/linear_rows/linear.h"
 
 namespace gpuops::ops::int8 {
 namespace {
@@ -38,27 +39,26 @@ class Multiplier {
     const auto multiply_chunk = [&](Chunk chunk) {
       const runtime::Rows out = launch_.rows(y, chunk);
       Parameters p{.w = w,
-                   .floats = floating ? launch_.rows(x, chunk) : runtime::Rows{},
                    .bias = bias,
                    .result = out.address,
                    .result_stride = u32(static_cast<int64_t>(out.row_stride) / y.item_size),
                    .m = u32(chunk.count),
                    .n = u32(features.count),
                    .k = u32(linear_.columns)};
+      const runtime::Rows floats = floating ? launch_.rows(x, chunk) : runtime::Rows{};
+      if (floating && multiply_few_rows(p, floats)) return;
       LinearKernel kernel =
-          plan_linear(launch_.device(), {p.m, p.n, p.k, floating, p.result_stride % 4 == 0});
-      const bool quantizes = kernel.STAGED_VECTORS > 0;
+          plan_linear(launch_.device(), {p.m, p.n, p.k, p.result_stride % 4 == 0});
       if (!floating) {
         p.x = bind(linear_.packed_x, chunk);
         if (!kernel.OWN_SUMS) p.x.sums = row_sums(linear_.packed_x, chunk);
-      } else if (!quantizes) {
-        p.x = quantize(p, !kernel.OWN_SUMS);
+      } else {
+        p.x = quantize(p, floats, !kernel.OWN_SUMS);
       }
       // Beside x's sums.
       if (!kernel.OWN_SUMS) p.w.sums = row_sums(linear_.weight, features, Order::Independent);
       kernel.TYPE = float_type(result);
       kernel.BIAS_TYPE = float_type(linear_.bias);
-      kernel.WHOLE_VECTORS = quantizes && has_whole_vectors(p.floats, p.k * y.item_size);
       launch_.dispatch(kernel, p,
                        int64_t{ceil_div(p.m, kernel.TILE_M)} * ceil_div(p.n, kernel.TILE_N));
     };
@@ -72,6 +72,33 @@ class Multiplier {
   }
 
  private:
+  // With no dispatch to quantize them, if they are few enough.
+  bool multiply_few_rows(const Parameters& p, const runtime::Rows& floats) {
+    const uint32_t type = float_type(linear_.x);
+    const product::Packing packing{
+        .format = INT8_TILES, .longest_run = 16, .group = kPackColumns, .band = kPackRows};
+    auto kernel = linear_rows::plan_int8(launch_.device(), {type, p.m, p.n, p.k, packing});
+    const uint64_t stride = p.m > 1 ? floats.row_stride / item_bytes(type) : 0;
+    if (!kernel || floats.run_length != UINT32_MAX || stride > UINT32_MAX) return false;
+    kernel->ADDEND_TYPE = float_type(linear_.bias);
+    linear_rows::Linear(launch_.device(), *kernel,
+                        {.part = {.codes = p.w.codes,
+                                  .terms = {p.w.scale, p.w.offset},
+                                  .result = p.result,
+                                  .addend = p.bias,
+                                  .n = p.n,
+                                  .result_row = p.result_stride,
+                                  .result_column = 1,
+                                  .addend_column = 1},
+                         .a = floats.address,
+                         .m = p.m,
+                         .k = p.k,
+                         .a_row = static_cast<uint32_t>(stride),
+                         .line = u32(column_tiles_ * kPackColumns)})
+        .dispatch(launch_, Order::AfterEarlier);
+    return true;
+  }
+
   // With no columns nothing is read, but lavapipe loads even in a loop that it does not enter.
   Address valid(Address address) {
     return address != 0 ? address : launch_.scratch(kPackRows * kPackColumns);
@@ -106,10 +133,10 @@ class Multiplier {
     return p.totals;
   }
 
-  Operand quantize(const Parameters& p, bool with_sums) {
+  Operand quantize(const Parameters& p, const runtime::Rows& floats, bool with_sums) {
     const int64_t padded_rows = round_up<int64_t>(p.m, kPackRows);
     const packing::QuantizeParameters q{
-        .x = p.floats,
+        .x = floats,
         .tiles = {launch_.scratch(padded_rows * column_tiles_ * kPackColumns), kPackRows,
                   kPackColumns, u32(column_tiles_), u32(padded_rows)},
         .sums = launch_.scratch(padded_rows * column_tiles_ * 4),

@@ -81,7 +81,6 @@ struct LinearShape {
   uint32_t m;
   uint32_t n;
   uint32_t k;
-  bool floating;        // x is still to be quantized
   bool aligned_result;  // its rows start at multiples of four elements
 };
 
@@ -89,8 +88,8 @@ inline LinearKernel plan_few_rows(const DeviceInfo& device, const LinearShape& s
                                   std::string_view variant) {
   const bool few_cores = device.tuning.few_cores;
   const uint32_t rows = std::min(std::bit_ceil(shape.m), 8U);
-  // Each workgroup quantizes x for itself, so there are no more of them than fill a GPU. One row is
-  // cheap to quantize, and there narrower tiles keep more of the weight in flight.
+  // Each workgroup sums x for itself, so there are no more of them than fill a GPU. For one row,
+  // narrower tiles keep more of the weight in flight.
   const bool narrow = rows == 1 && shape.n < 32768;
   const uint32_t wanted = few_cores ? 16
                                     : std::clamp(std::bit_floor(shape.n / (narrow ? 256 : 128)), 8U,
@@ -100,18 +99,13 @@ inline LinearKernel plan_few_rows(const DeviceInfo& device, const LinearShape& s
   const uint32_t threads = workgroup_size(device, few_cores ? 32 : wanted_threads);
   const bool large_weight =
       rows == 1 && int64_t{shape.n} * shape.k > 32 * kMiB && !device.tuning.few_registers;
-  const uint32_t staged_vectors = round_up(ceil_div(shape.k, 16), 64);
-  const bool quantizes = shape.floating && shape.k > 0 &&
-                         shape.m <= tuned("int8.fused_rows", few_cores ? 0 : 4) &&
-                         rows * staged_vectors * 16 + 4 * kKiB <= device.max_shared_bytes;
   return linear::int8_linear_rows({.THREADS = threads,
                                    .TILE_M = rows,
                                    .TILE_N = std::min(u32(wanted), threads / 2),
                                    .OWN_SUMS = true,
                                    .HELD = few_cores      ? 1
                                            : large_weight ? 8
-                                                          : 4,
-                                   .STAGED_VECTORS = quantizes ? staged_vectors : 0},
+                                                          : 4},
                                   variant);
 }
 

@@ -7,6 +7,7 @@
 #include "interop/resident.h"
 #include "ops/checks.h"
 #include "ops/kv_cache/op.h"
+#include "ops/meanings.h"
 #include "ops/memory/op.h"
 #include "shaders/kv_cache/parameters.h"
 
@@ -133,6 +134,7 @@ class Writer {
     p.units = u32(sizes[3]);
     const uint32_t group = workgroup_size(launch_.device(), 128);
     const bool scattered = position_mode != shader::IN_ORDER;
+    if (scattered && unit == 16) describe(p, u32(sizes[0]), box.item_size);
     launch_.dispatch(
         shader::kv_cache_update({.THREADS = group,
                                  .UNIT_BYTES = unit,
@@ -141,6 +143,40 @@ class Writer {
                                  .INDEX_BYTES = scattered ? positions_.tensor.element_size() : 0,
                                  .RING = scattered && positions_.ring}),
         p, ceil_div(threads, group), std::exchange(order_, runtime::Order::Independent));
+  }
+
+  // To a graph, if it writes one contiguous token of each sequence.
+  void describe(const Parameters& p, uint32_t rows, int64_t item_size) {
+    const uint64_t head_bytes = uint64_t{16} * p.units;
+    const uint64_t row_bytes = head_bytes * p.heads;
+    const bool is_dense = p.value_strides[3] == 16 && p.cache_strides[3] == 16 &&
+                          (p.heads == 1 || p.value_strides[2] == head_bytes) &&
+                          (rows == 1 || p.value_strides[0] == row_bytes);
+    if (p.whole_length != 1 || !is_dense || p.capacity == 0 || p.cache_strides[2] > UINT32_MAX)
+      return;
+    const uint32_t index_bytes = u32(positions_.tensor.element_size());
+    const uint64_t extent = (rows - 1) * p.cache_strides[0] +
+                            (p.capacity - 1) * p.cache_strides[1] +
+                            (p.heads - 1) * p.cache_strides[2] + head_bytes;
+    launch_.describe(
+        CacheWrite{
+            .item_size = item_size,
+            .rows = rows,
+            .index_bytes = index_bytes,
+            .ring = positions_.ring,
+            .values = {p.value, rows * row_bytes},
+            .cache = {p.cache, extent},
+            .positions = {p.positions, (uint64_t{rows - 1} * p.position_stride + 1) * index_bytes},
+            .slots = {.cache = p.cache,
+                      .positions = p.positions,
+                      .fault = p.fault,
+                      .sequence_bytes = p.cache_strides[0],
+                      .slot_bytes = p.cache_strides[1],
+                      .head_bytes = static_cast<uint32_t>(p.cache_strides[2]),
+                      .head_items = static_cast<uint32_t>(head_bytes / item_size),
+                      .capacity = p.capacity,
+                      .position_stride = p.position_stride}},
+        {p.value, p.positions}, {p.cache});
   }
 
   runtime::Launch& launch_;

@@ -71,7 +71,8 @@ void launch_gate(const Problem& problem, const Tensor& first, const Tensor& seco
 
 using Call = vulkan::Call<shader::Parameters, shader::Constants>;
 
-std::optional<Call> gate_and_rotation(Call gated, Rotation rotation, runtime::IsNeeded is_needed) {
+std::optional<Call> gate_and_rotation(Call gated, Rotation rotation,
+                                      const runtime::Surroundings& around) {
   auto& [kernel, p, groups] = gated;
   const uint64_t row_bytes = p.width * item_bytes(kernel.TYPE);
   const auto gate = range_of(p.gate, p.rows, row_bytes);
@@ -83,7 +84,7 @@ std::optional<Call> gate_and_rotation(Call gated, Rotation rotation, runtime::Is
   }
   kernel.ROTATION = rotation.block;
   p.results[1] = rotation.result.first;
-  if (!is_needed(rotation.x)) p.results[0] = 0;
+  if (!around.is_needed(rotation.x)) p.results[0] = 0;
   return gated;
 }
 
@@ -157,3 +158,21 @@ TORCH_LIBRARY_FRAGMENT(gpuops, m) {
 }
 
 }  // namespace gpuops::ops::layers
+
+std::optional<gpuops::ops::Gate> gpuops::ops::Gate::of(const std::any& meaning) {
+  const auto* call = std::any_cast<layers::Call>(&meaning);
+  if (call == nullptr) return std::nullopt;
+  const auto& [kernel, p, groups] = *call;
+  if (kernel.BACKWARD || kernel.ROTATION != 0 || p.gate.run_length != UINT32_MAX ||
+      p.up.run_length != UINT32_MAX || p.gate.row_stride != p.up.row_stride) {
+    return std::nullopt;
+  }
+  return Gate{.type = kernel.TYPE,
+              .gelu = kernel.GELU,
+              .rows = p.rows,
+              .width = p.width,
+              .row_bytes = p.gate.row_stride,
+              .gate = p.gate.address,
+              .up = p.up.address,
+              .result = {p.results[0], uint64_t{p.rows} * p.width * item_bytes(kernel.TYPE)}};
+}

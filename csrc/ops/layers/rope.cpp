@@ -1,9 +1,8 @@
 // rope and its gradient.
-#include "shaders/layers/rope.comp"
-
 #include <ATen/ops/empty_strided.h>
 
 #include "ops/autograd.h"
+#include "ops/layers/rope_call.h"
 #include "ops/memory/op.h"
 #include "ops/registration.h"
 #include "ops/rows.h"
@@ -140,14 +139,19 @@ void record(runtime::Launch& launch, const Rotation& rotation, const Tensor& inp
                                  .result = launch.dense(boxes[3][i]),
                                  .sizes = {u32(sizes[0]), u32(sizes[1]), u32(sizes[2])}};
       const bool whole = (offsets | p.result) % 16 == 0;
-      launch.dispatch(shader::rope({.THREADS = threads,
-                                    .TYPE = float_type(input),
-                                    .ANGLE_TYPE = float_type(rotation.cos),
-                                    .HALF = half,
-                                    .REST = rest,
-                                    .TRANSPOSED = rotation.of_gradient,
-                                    .WHOLE_VECTORS = whole}),
-                      p, ceil_div(sizes[0] * sizes[1] * sizes[2] * head_threads, threads), order);
+      const auto kernel = shader::rope({.THREADS = threads,
+                                        .TYPE = float_type(input),
+                                        .ANGLE_TYPE = float_type(rotation.cos),
+                                        .HALF = half,
+                                        .REST = rest,
+                                        .TRANSPOSED = rotation.of_gradient,
+                                        .WHOLE_VECTORS = whole});
+      const int64_t groups = ceil_div(sizes[0] * sizes[1] * sizes[2] * head_threads, threads);
+      const DeviceInfo& device = launch.device();
+      launch.describe(RopeCall{{runtime::with_traits(kernel, device), p, groups},
+                               device.features.full_subgroups ? device.subgroup_size : 1},
+                      {p.x.address, p.cosines.address, p.sines.address}, {p.result});
+      launch.dispatch(kernel, p, groups, order);
     }
   };
   launch.for_chunks(x.numel() / x.sizes[3], {x, cos, sin, out}, rotate_chunk,

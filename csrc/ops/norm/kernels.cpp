@@ -12,7 +12,8 @@ using Call = vulkan::Call<shader::Parameters, shader::Constants>;
 // Its input, if it is a forward call that holds its rows in registers and writes nothing else.
 std::optional<Range> joinable_input(const Call& norm) {
   const auto& [kernel, p, groups] = norm;
-  if (kernel.BACKWARD || kernel.SAVED || kernel.WIDE || !kernel.WHOLE_VECTORS || kernel.ROTATION)
+  if (kernel.BACKWARD || kernel.SAVED || kernel.WIDE || !kernel.WHOLE_VECTORS || kernel.ROTATION ||
+      kernel.ADDS_AFTER)
     return std::nullopt;
   return range_of(p.x, p.rows, p.width * item_bytes(kernel.TYPE));
 }
@@ -21,7 +22,7 @@ Range weight_of(const Call& norm) {
   return {norm.p.weight, static_cast<uint64_t>(norm.p.width * item_bytes(norm.kernel.WEIGHT_TYPE))};
 }
 
-std::optional<Call> sum_and_norm(Sum sum, Call norm, runtime::IsNeeded /*is_needed*/) {
+std::optional<Call> sum_and_norm(Sum sum, Call norm, const runtime::Surroundings& /*around*/) {
   auto& [kernel, p, groups] = norm;
   const Range result{p.result, sum.result.bytes};
   if (joinable_input(norm) != sum.result || kernel.TYPE != sum.type ||
@@ -37,7 +38,8 @@ std::optional<Call> sum_and_norm(Sum sum, Call norm, runtime::IsNeeded /*is_need
   return norm;
 }
 
-std::optional<Call> norm_and_rotation(Call norm, Rotation rotation, runtime::IsNeeded is_needed) {
+std::optional<Call> norm_and_rotation(Call norm, Rotation rotation,
+                                      const runtime::Surroundings& around) {
   auto& [kernel, p, groups] = norm;
   const auto x = joinable_input(norm);
   const auto spares = [&](Address rows) {
@@ -50,11 +52,30 @@ std::optional<Call> norm_and_rotation(Call norm, Rotation rotation, runtime::IsN
   }
   kernel.ROTATION = rotation.block;
   p.extras[shader::ROTATED] = rotation.result.first;
-  if (!is_needed(rotation.x)) p.result = 0;
+  if (!around.is_needed(rotation.x)) p.result = 0;
   return norm;
 }
 
-const std::array rules{runtime::FusionRule(sum_and_norm), runtime::FusionRule(norm_and_rotation)};
+// Gemma normalizes a block's result before it adds the residual.
+std::optional<Call> norm_and_sum(Call norm, Sum sum, const runtime::Surroundings& around) {
+  auto& [kernel, p, groups] = norm;
+  const auto x = joinable_input(norm);
+  if (sum.b.first == p.result) std::swap(sum.a, sum.b);
+  if (!x || kernel.ADDS || kernel.TYPE != sum.type || sum.a != Range{p.result, x->bytes} ||
+      around.first.may_write(sum.b) || !avoids_or_equals(sum.result, sum.a) ||
+      !avoids_or_equals(sum.result, *x) || !sum.result.avoids(weight_of(norm)) ||
+      kernel.BIAS_TYPE != ABSENT) {
+    return std::nullopt;
+  }
+  kernel.ADDS_AFTER = true;
+  p.extras[shader::SUM] = sum.result.first;
+  p.upstream = p.x;
+  p.upstream.address = sum.b.first;
+  return norm;
+}
+
+const std::array rules{runtime::FusionRule(sum_and_norm), runtime::FusionRule(norm_and_rotation),
+                       runtime::FusionRule(norm_and_sum)};
 
 }  // namespace
 
@@ -117,3 +138,26 @@ void launch_norm(const Problem& problem, const Tensor& result, at::TensorList gr
 }
 
 }  // namespace gpuops::ops::norm
+
+std::optional<gpuops::ops::Norm> gpuops::ops::Norm::of(const std::any& meaning) {
+  auto call = runtime::meaning_as<norm::Call>(meaning);
+  if (!call) return std::nullopt;
+  auto& [kernel, p, groups] = *call;
+  const uint32_t rotation = std::exchange(kernel.ROTATION, 0);
+  const auto x = norm::joinable_input(*call);
+  if (!x || kernel.shader != shaders::norm::rms_norm.name || kernel.ADDS ||
+      kernel.BIAS_TYPE != ABSENT)
+    return std::nullopt;
+  return Norm{.type = kernel.TYPE,
+              .weight_type = kernel.WEIGHT_TYPE,
+              .width = p.width,
+              .x = *x,
+              .weight = norm::weight_of(*call),
+              .result = {rotation != 0 ? p.extras[shaders::norm::ROTATED] : p.result, x->bytes},
+              .epsilon = p.epsilon,
+              .weight_offset = p.weight_offset,
+              .rotation = rotation,
+              .lanes = kernel.LANES,
+              .shuffled = kernel.SHUFFLED,
+              .held = kernel.HELD};
+}

@@ -3,6 +3,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "ops/product/few_rows.h"
 #include "ops/product/recorder.h"
 #include "ops/tuner.h"
 #include "runtime/devices.h"
@@ -137,22 +138,28 @@ void Product::transpose() {
 void launch_products(c10::Device device, std::span<Product> products) {
   const DeviceInfo& info = runtime::device_info(device);
   c10::SmallVector<std::tuple<const Product*, Shape, int64_t>, 6> work;
+  c10::SmallVector<std::pair<const Product*, Shape>, 4> few_rows;
   int64_t all_tiles = 0;
   for (Product& product : products) {
     if (product.result.numel() == 0) continue;
     simplify(product);
     const Shape shape = shape_of(product);
+    if (is_linear_of_few_rows(product, shape)) {
+      few_rows.emplace_back(&product, shape);
+      continue;
+    }
     const int64_t tiles = products.size() > 1 ? count_tiles(plan_kernel(info, shape), shape) : 0;
     work.emplace_back(&product, shape, tiles);
     all_tiles += tiles;
   }
-  if (work.empty()) return;
+  if (work.empty() && few_rows.empty()) return;
   c10::SmallVector<Plan, 6> plans;
   for (auto& [product, shape, tiles] : work) {
     shape.tiles_beside = all_tiles - tiles;
     plans.push_back(tuned_plan(device, info, *product, shape));
   }
   runtime::Launch launch(device, runtime::Overlap::WhenDisjoint);
+  for (const auto& [product, shape] : few_rows) record_few_rows(launch, *product, shape);
   c10::SmallVector<Recorder, 2> recorders;
   for (const auto& [product, shape, tiles] : work)
     recorders.emplace_back(launch, *product, shape, plans[recorders.size()],

@@ -9,11 +9,11 @@ namespace {
 
 constexpr const char* kOp = "_packed_experts";
 
-// `choice` is int64 and names each row's expert, or int32 and holds where each expert's rows end.
+// `ends` holds where each expert's rows end.
 // A `linear` product is x @ weight^T, and the other is x @ weight, as for the gradient.
 template <bool kMeta>
 Tensor packed_experts(const Tensor& x, at::TensorList fields, std::string_view format,
-                      c10::SymInt columns, int64_t experts, const Tensor& choice, bool linear,
+                      c10::SymInt columns, int64_t experts, const Tensor& ends, bool linear,
                       bool may_quantize_x) {
   const Checker check(kOp, "x", x);
   check.floating("x", x);
@@ -22,23 +22,21 @@ Tensor packed_experts(const Tensor& x, at::TensorList fields, std::string_view f
   TORCH_CHECK(experts > 0 && all_rows > 0 && all_rows % experts == 0 && columns > 0, kOp,
               ": expected a weight of ", experts, " equal matrices, got ", all_rows, " rows");
   const c10::SymInt rows = all_rows / experts;
-  const bool is_indexed = choice.scalar_type() == at::kLong;
   TORCH_CHECK(x.dim() == 2, kOp, ": expected x to be a matrix, got ", x.sym_sizes());
   check.shape("x", x, {x.sym_size(0), linear ? columns : rows});
-  check.dtype("choice", choice, is_indexed ? at::kLong : at::kInt);
-  check.shape("choice", choice, {is_indexed ? x.sym_size(0) : experts});
+  check.dtype("ends", ends, at::kInt);
+  check.shape("ends", ends, {experts});
   Tensor result = at::empty_symint({x.sym_size(0), linear ? rows : columns}, x.options());
   if (kMeta) return result;
   check.dimension("rows", weight.rows());
-  Product product{
-      .type = float_type(x),
-      .result = matrices(is_indexed ? result.unsqueeze(1) : result, runtime::Access::Write),
-      .a = matrices(is_indexed ? x.unsqueeze(1) : x),
-      .b = matrices(Tensor()),
-      .batched = true,
-      .grouping = is_indexed ? shader::INDEXED : shader::GROUPED_ROWS,
-      .offsets = runtime::read(choice),
-      .packed = PackedOperand{weight.aligned(), linear, may_quantize_x}};
+  Product product{.type = float_type(x),
+                  .result = matrices(result, runtime::Access::Write),
+                  .a = matrices(x),
+                  .b = matrices(Tensor()),
+                  .batched = true,
+                  .grouping = shader::GROUPED_ROWS,
+                  .offsets = runtime::read(ends),
+                  .packed = PackedOperand{weight.aligned(), linear, may_quantize_x}};
   product.b.sizes.front() = experts;
   launch_product(x.device(), std::move(product));
   return result;
@@ -49,7 +47,7 @@ Tensor packed_experts(const Tensor& x, at::TensorList fields, std::string_view f
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
   m.def(
       "_packed_experts(Tensor x, Tensor[] weight, str format, SymInt columns, int experts, "
-      "Tensor choice, bool linear, bool may_quantize_x=False) -> Tensor");
+      "Tensor ends, bool linear, bool may_quantize_x=False) -> Tensor");
   implement<&packed_experts<false>, &packed_experts<true>>(m, kOp);
 }
 

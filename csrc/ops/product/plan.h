@@ -21,12 +21,6 @@ inline int64_t count_tiles(const Kernel& kernel, const Shape& shape) {
 // The threads that share a sum.
 inline int64_t row_lanes(const Shape& shape, int64_t threads, int64_t step_items) {
   const int64_t steps = ceil_div(shape.k, step_items);
-  if (shape.is_packed()) {
-    // A lane takes two steps, unless that would leave a GPU too few threads.
-    const bool ample = steps > threads / 2 || shape.n >= (shape.m > 1 ? 4096 : 32768);
-    const int64_t busy = ample ? steps / 2 : steps;
-    return std::clamp<int64_t>(std::bit_floor(u32(busy)), 4, threads);
-  }
   // Along k, each lane should have two steps. Across it, a line's eight quads fill a cache line.
   // One row with enough columns to fill a GPU gives a lane twice the steps.
   const bool is_wide = !shape.batched && shape.m == 1 && shape.n > 2 * shape.k;
@@ -39,11 +33,8 @@ inline int64_t row_lanes(const Shape& shape, int64_t threads, int64_t step_items
 inline Kernel plan_rows(const DeviceInfo& device, const Shape& shape) {
   const vulkan::Tuning& tuning = device.tuning;
   const int64_t threads = tuning.few_cores ? 32 : 128;
-  const int64_t rows = shape.m <= 1 ? 1 : shape.m <= 4 || shape.is_packed() ? 4 : kFewRows;
-  // A step is unrolled, and holds its loads in registers.
-  const bool short_steps = rows > 1 && (tuning.few_registers || tuning.slow_compiler);
-  const int64_t run = shape.packing.run(short_steps ? 8 : tuning.few_registers ? 16 : 32);
-  const int64_t step_items = shape.is_packed() ? run : 16 / item_bytes(shape.type);
+  const int64_t rows = shape.m <= 1 ? 1 : shape.m <= 4 ? 4 : kFewRows;
+  const int64_t step_items = 16 / item_bytes(shape.type);
   const int64_t lanes = row_lanes(shape, threads, step_items);
   const int64_t abreast = shape.b_along_k ? 1 : threads / lanes;
   const bool shuffles = device.features.full_subgroups && threads % device.subgroup_size == 0;
@@ -53,7 +44,6 @@ inline Kernel plan_rows(const DeviceInfo& device, const Shape& shape) {
        .TILE_M = rows,
        .TILE_N = 4 * threads / lanes,
        .TILE_K = lanes * step_items,
-       .RUN = run,
        .SHUFFLED = shuffles ? std::clamp<int64_t>(device.subgroup_size / abreast, 1, lanes) : 1});
   kernel.full_subgroups = kernel.SHUFFLED > 1;
   return kernel;
@@ -140,9 +130,7 @@ inline int64_t quickest_splits(const Kernel& kernel, const Shape& shape, int64_t
 inline Plan plan(const DeviceInfo& device, const Shape& shape) {
   Kernel kernel = plan_kernel(device, shape);
   const int64_t k = std::max<int64_t>(shape.k, 1);
-  int64_t splits = device.tuning.few_cores || (shape.is_packed() && shape.has_few_rows())
-                       ? 1
-                       : quickest_splits(kernel, shape, device.cores);
+  int64_t splits = device.tuning.few_cores ? 1 : quickest_splits(kernel, shape, device.cores);
   if (device.tuning.short_loops) splits = std::max(splits, ceil_div(k, 65536));
   splits = shape.grouping == shader::UNGROUPED ? tuned("matmul.splits", splits) : 1;
   const int64_t split_k = round_up(ceil_div(k, splits), kernel.TILE_K);

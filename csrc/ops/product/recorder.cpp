@@ -16,40 +16,6 @@ constexpr const char* kOffsetFault =
     "_grouped_mm: offset {} is below the one before it, or beyond the size {}";
 constexpr const char* kIndexFault = "gpuops: expert {} is outside the {} that the layer has";
 
-Bound bound_at(const runtime::Strided& place, const Matrices& matrices) {
-  Bound bound{.address = place.address, .item_size = matrices.item_size};
-  for (const size_t d : {kBatch, kRow, kColumn}) {
-    bound.strides[d] = matrices.sizes[d] == 1 ? 0 : place.strides[d];
-    TORCH_CHECK(std::max(matrices.sizes[d], d == kBatch ? 0 : bound.strides[d]) < kMaxDimension,
-                "gpuops: a matrix product's sizes and strides must be below ", kMaxDimension,
-                ", got sizes ", at::IntArrayRef(matrices.sizes), " and strides ",
-                at::IntArrayRef(matrices.strides), "; split the matrix");
-  }
-  return bound;
-}
-
-Bound bind(runtime::Launch& launch, Matrices matrices, bool may_copy) {
-  if (may_copy) {
-    for (const size_t d : {kBatch, kRow}) {
-      if (matrices.strides[d] == 0) matrices.sizes[d] = 1;
-    }
-    return bound_at(launch.strided(matrices), matrices);
-  }
-  const auto place = launch.in_place(matrices);
-  TORCH_CHECK(place, "gpuops: ", launch.device().name, " cannot address a matrix of ",
-              matrices.bytes(),
-              " bytes in one piece; if it is not that large, set GPUOPS_DISABLE=host_import");
-  return bound_at(*place, matrices);
-}
-
-// An operand as [batch, side, k]. The `a` of a packed weight must run along k.
-Bound bind_operand(runtime::Launch& launch, Matrices operand, bool packed) {
-  const bool has_lines = operand.strides[kColumn] == 1 || operand.sizes[kColumn] == 1 ||
-                         (!packed && !is_along_k(operand, kColumn));
-  if (!has_lines) operand.layout = Layout::Dense;
-  return bind(launch, operand, packed || !has_lines);
-}
-
 // The lines of ranges that an operand has, each with a word for every side.
 int64_t range_lines(const Kernel& kernel, const shader::Parameters& p, bool of_b) {
   if (!of_b && (p.options & shader::KNOWN_RANGES) != 0) return kernel.ADAPTED ? 1 : 0;
@@ -138,7 +104,6 @@ void Recorder::specialize_for_layout(bool on_device) {
       (p.a_line | p.a_batch | (shape_.is_packed() ? 0 : p.b_line | p.b_batch)) * a_.item_size;
   Kernel& kernel = plan_.kernel;
   kernel.ALIGNED = (a_.address | b_.address | steps) % 16 == 0;
-  if (shape_.has_few_rows()) kernel.WHOLE_TILES = kernel.ALIGNED && shape_.k % kernel.RUN == 0;
   if (!uses_matrices(kernel)) return;
   const bool has_quads = result_.address % 16 == 0 && p.result_column == 1 &&
                          (p.result_batch | p.result_row | shape_.n) % 4 == 0;

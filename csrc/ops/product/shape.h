@@ -12,6 +12,7 @@ using Kernel = vulkan::Kernel<shader::Parameters, shader::Constants>;
 constexpr int64_t kFewRows = 8;
 constexpr int64_t kFewPackedRows = 16;
 constexpr int64_t kNarrowSide = 16;
+constexpr int64_t kShortSide = 32;
 
 // How a weight's format lays it out. See shaders/formats/formats.h.
 struct Packing {
@@ -39,15 +40,16 @@ struct Shape {
   int64_t tiles_beside = 0;  // of other products that run with it
 
   bool is_packed() const { return packing.format != FLOATS; }
-  bool has_few_rows() const {
-    return is_packed() ? m <= kFewPackedRows && b_along_k && packing.run(8) == 8
-                       : m <= kFewRows && a_along_k;
+  bool has_few_rows() const { return !is_packed() && m <= kFewRows && a_along_k; }
+  // As a batch of decoded tokens has, which takes as long as reading `b`.
+  bool has_short_m() const {
+    return !batched && a_along_k && b_along_k && m <= kShortSide && !has_narrow_n();
   }
   bool has_narrow_n() const { return !batched && !is_packed() && n <= 2 * kNarrowSide; }
   bool has_narrow_m() const {
     return !batched && !a_along_k && m <= 2 * kNarrowSide && !has_narrow_n();
   }
-  bool is_narrow() const { return has_narrow_n() || has_narrow_m(); }
+  bool is_narrow() const { return has_narrow_n() || has_narrow_m() || has_short_m(); }
   // Whether tiles of this width would waste a fifth of their columns, and half as wide ones not.
   bool wastes(int64_t width) const {
     return !batched && 5 * round_up(n, width / 2) <= 4 * round_up(n, width);

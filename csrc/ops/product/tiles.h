@@ -2,7 +2,8 @@
 // the tuner times. A kernel sums in one order whatever its tile, so they all give the same bits.
 //
 // A new sequence length must not compile a pipeline. So the first tile follows only the sizes that
-// are a model's own: n, and m where `a` is transposed, as in a weight's gradient.
+// are a model's own: n, and m where `a` is transposed, as in a weight's gradient. The exception is
+// a short m.
 #pragma once
 
 #include "ops/product/shape.h"
@@ -55,6 +56,9 @@ inline Kernel plan_khr(const DeviceInfo& device, const Shape& shape, Operands op
     tile = {4, 1, 1, kNarrowSide / matrices.n, step};
   } else if (shape.has_narrow_m()) {
     tile = {1, 4, kNarrowSide / matrices.m, 1, step};
+  } else if (shape.has_short_m() && !tuning.slow_compiler) {
+    tile = {1, tuned("short.grid", 4), kShortSide / matrices.m, tuned("short.span", 1),
+            tuned("short.k", 2 * step)};
   } else if (tuning.few_registers && device.max_threads >= 16 * device.subgroup_size) {
     // Four times the subgroups, each with a quarter of the sums and of the fetches.
     tile = {4, 4, 2, 2, step};
@@ -77,6 +81,8 @@ inline Kernel plan_portable(const DeviceInfo& device, const Shape& shape) {
     tile = {64, kNarrowSide, narrow_step, 1, 1};
   } else if (shape.has_narrow_m()) {
     tile = {kNarrowSide, 64, narrow_step, 1, 1};
+  } else if (shape.has_short_m()) {
+    tile = {kShortSide, 64, narrow_step, 1, 1};
   } else if (tuning.few_registers) {
     tile = {64, 64, 16, 2, 1};
   } else if (tuning.slow_compiler || device.max_threads < 256 ||
@@ -97,7 +103,9 @@ inline Kernel plan_dots(const DeviceInfo& device, const Shape& shape) {
   const Kernel kernel =
       shader::matmul_dots({.TYPE = shape.type, .RUN = 16, .BLOCK = shape.packing.integer_block});
   return with_tile(kernel, device, shape,
-                   small ? ThreadTile{64, 32, 64, 1, 1} : ThreadTile{64, 64, 64, 2, 1});
+                   shape.has_short_m() ? ThreadTile{kShortSide, 64, 64, 1, 1}
+                   : small             ? ThreadTile{64, 32, 64, 1, 1}
+                                       : ThreadTile{64, 64, 64, 2, 1});
 }
 
 // As the shaders declare it.
@@ -129,6 +137,7 @@ inline std::vector<Kernel> rivals_of(const Kernel& first, const DeviceInfo& devi
   };
   using Matrices = std::initializer_list<MatrixTile>;
   using Threads = std::initializer_list<ThreadTile>;
+  if (shape.has_short_m()) return rivals;
   if (uses_dots(first)) {
     add(Threads{{64, 64, 64, 2, 1}, {64, 64, 128, 2, 1}, {128, 64, 64, 2, 1}, {128, 64, 64, 2, 2}});
   } else if (!uses_matrices(first)) {

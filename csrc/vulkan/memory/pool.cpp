@@ -16,6 +16,8 @@ constexpr uint64_t kSmallSegment = 2 * kMiB;
 // Only 4096 live allocations are guaranteed, so middling blocks share segments too.
 constexpr uint64_t kLeastLargeSegment = 8 * kMiB;
 constexpr uint64_t kMostSharedSegment = 64 * kMiB;
+constexpr uint64_t kLargestResting = 256 * kKiB;
+constexpr size_t kMostResting = 24;
 constexpr std::byte kGuard{0xA5};
 
 bool is_intact(std::span<const std::byte> guard) {
@@ -102,12 +104,38 @@ void Pool::release(const Span& span, uint64_t size) {
   const std::scoped_lock lock(mutex_);
   Segment& segment = segments_.at(span.buffer->address());
   if (segment.kind.arena == 0) note_freed(span.address(), size);
-  uint64_t start = span.offset;
-  uint64_t end = start + size;
+  const Gap gap{segment.kind, size, span.buffer->address(), span.offset};
+  const auto resting = resting_.find(segment.kind.arena);
+  if (resting == resting_.end() || size > kLargestResting) {
+    merge_gap(gap);
+    return;
+  }
+  std::deque<Gap>& gaps = resting->second;
+  gaps.push_back(gap);
+  if (gaps.size() <= kMostResting) return;
+  merge_gap(gaps.front());
+  gaps.pop_front();
+}
+
+void Pool::begin_rest(uint64_t arena) {
+  const std::scoped_lock lock(mutex_);
+  resting_.try_emplace(arena);
+}
+
+void Pool::end_rest(uint64_t arena) {
+  const std::scoped_lock lock(mutex_);
+  for (const Gap& gap : resting_[arena]) merge_gap(gap);
+  resting_.erase(arena);
+}
+
+void Pool::merge_gap(const Gap& gap) {
+  Segment& segment = segments_.at(gap.segment);
+  uint64_t start = gap.offset;
+  uint64_t end = start + gap.size;
   auto next = segment.gaps.lower_bound(start);
   if (next != segment.gaps.begin() && std::prev(next)->first + std::prev(next)->second == start) {
     start = std::prev(next)->first;
-    remove_gap(segment, start, span.offset - start);
+    remove_gap(segment, start, gap.offset - start);
   }
   if (next != segment.gaps.end() && next->first == end) {
     end += next->second;
@@ -138,6 +166,7 @@ void Pool::set_arena(Segment& segment, uint64_t arena) {
 }
 
 void Pool::dissolve(uint64_t arena) {
+  end_rest(arena);
   const std::scoped_lock lock(mutex_);
   watches_.erase(arena);
   for (auto& [address, segment] : segments_) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -58,6 +59,9 @@ class Pool {
   // has buffers of its own, which serve no other and are not trimmed until it is dissolved.
   Block allocate(uint64_t bytes, uint64_t arena = 0);
   void dissolve(uint64_t arena);
+  // Between these, the small blocks that an arena got back last are not given out again.
+  void begin_rest(uint64_t arena);
+  void end_rest(uint64_t arena);
   uint64_t arena_of(uint64_t address);
   // Whether it lies in one of the buffers, and in none of their blocks.
   bool is_free(uint64_t address);
@@ -115,6 +119,7 @@ class Pool {
   void set_arena(Segment& segment, uint64_t arena);
   void note_freed(uint64_t address, uint64_t size);
   void release(const Span& span, uint64_t size);
+  void merge_gap(const Gap& gap);
   void add_gap(Segment& segment, uint64_t offset, uint64_t size);
   void remove_gap(Segment& segment, uint64_t offset, uint64_t size);
 
@@ -123,7 +128,8 @@ class Pool {
   std::mutex mutex_;
   std::map<uint64_t, Segment> segments_;  // by address
   std::set<Gap> gaps_;
-  std::map<uint64_t, Watch> watches_;  // by arena
+  std::map<uint64_t, Watch> watches_;            // by arena
+  std::map<uint64_t, std::deque<Gap>> resting_;  // likewise
 };
 
 }  // namespace gpuops::vulkan

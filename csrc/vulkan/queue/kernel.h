@@ -80,9 +80,9 @@ struct Call {
   Parameters p;
   int64_t groups;
 
-  Dispatch dispatch(bool independent) const {
+  Dispatch dispatch() const {
     const auto push = std::as_bytes(std::span(&p, 1));
-    return {kernel.specialization(), {push.begin(), push.end()}, groups, independent};
+    return {kernel.specialization(), {push.begin(), push.end()}, groups, false};
   }
 };
 

@@ -68,20 +68,18 @@ def quantizing(format_name: str) -> Example:
 
 
 def experts(format_name: str, rows: int, dtype: torch.dtype, backward: bool = False) -> Example:
-    """A few rows name their experts, and many are sorted by them."""
     data, scale = drawn_fields(format_name, 3 * 72, 256)
     weights = FORMATS[format_name].decoded([data, scale], 256).view(3, 72, 256)
     x, index = torch.randn(rows, 72 if backward else 256).to(dtype), torch.arange(rows) * 3 // rows
-    choice = index.flip(0) if rows <= 3 else index.bincount().cumsum(0).int()
-    chosen = (weights if backward else weights.mT)[choice if rows <= 3 else index]
+    chosen = (weights if backward else weights.mT)[index]
 
-    def call(x: Tensor, data: Tensor, scale: Tensor, choice: Tensor) -> list[Tensor]:
-        return [ops._packed_experts(x, [data, scale], format_name, 256, 3, choice, not backward)]
+    def call(x: Tensor, data: Tensor, scale: Tensor, ends: Tensor) -> list[Tensor]:
+        return [ops._packed_experts(x, [data, scale], format_name, 256, 3, ends, not backward)]
 
     return Example(
-        {"x": x, "data": data, "scale": scale, "choice": choice},
+        {"x": x, "data": data, "scale": scale, "ends": index.bincount().cumsum(0).int()},
         call,
-        lambda result: [product_of("the result", result, x.unsqueeze(1), chosen, rows > 3)],
+        lambda result: [product_of("the result", result, x.unsqueeze(1), chosen, True)],
     )
 
 
@@ -93,5 +91,4 @@ add = Op("_packed_linear with a quantized input", quantizing).add
 add(format_name=["q4_k", "q6_k"])
 add(format_name=["q4_0", "q8_0", "q2_k", "iq4_xs"], model_size=True)
 add = Op("_packed_experts", experts).add
-add(format_name="mxfp4", rows=3, dtype=BF16)
 add(format_name="q5_k", rows=130, dtype=BF16, backward=[False, True])

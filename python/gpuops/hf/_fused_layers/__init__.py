@@ -16,12 +16,14 @@ from gpuops.hf._fused_layers.layers import (
     plain_norm,
     whole_gelu,
 )
+from gpuops.hf._fused_layers.routers import float32_router, softmax_router
 
 __all__ = [
     "adapted_linear",
     "attention_rotating_by_half_tables",
     "attention_with_sinks",
     "delta_rule_mixer",
+    "float32_router",
     "gated_mlp",
     "gated_norm",
     "indexed_experts",
@@ -30,5 +32,6 @@ __all__ = [
     "offset_norm",
     "plain_norm",
     "rotating_attention",
+    "softmax_router",
     "whole_gelu",
 ]

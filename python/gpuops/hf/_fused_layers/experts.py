@@ -9,9 +9,10 @@ from torch.utils._pytree import tree_map_only
 from transformers.integrations import moe
 
 from gpuops._native import ops
+from gpuops.hf._fused_layers.chosen_experts import can_choose_from, chosen_forward
 from gpuops.hf._fused_layers.layers import on_device
-from gpuops.hf._fused_layers.packed_experts import PackedExperts, indexed_forward
-from gpuops.hf._fused_layers.sorted_experts import sorted_forward
+from gpuops.hf._fused_layers.packed_experts import PackedExperts
+from gpuops.hf._fused_layers.sorted_experts import is_plain, sorted_forward
 from gpuops.hf._stand_in import StandIn
 from gpuops.hf._stock_code import is_as_shipped, is_foreign
 from gpuops.hf._subclass import Members, stock_class
@@ -59,8 +60,8 @@ def indexed_experts(stock: Any) -> dict[str, Any]:
                 if kwargs
                 else args
             )
-            if given[1].numel() <= self.num_experts and len(packed) == 2:
-                return indexed_forward(StandIn(self, **packed), *given)
+            if are_few(self, given[1]) and len(packed) == 2 and is_plain(self):
+                return chosen_forward(self, packed, *given)
             return sorted_forward(self, packed, *given)
         is_usual = len(args) == 3 and not kwargs and self.config._experts_implementation in ALIKE
         if not is_usual or not on_device(args[0]) or is_foreign(FUNCTIONS["grouped_mm"]):
@@ -68,14 +69,20 @@ def indexed_experts(stock: Any) -> dict[str, Any]:
         weights = {name: getattr(self, name) for name in MATRICES if hasattr(self, name)}
         if not is_as_shipped(stock) or any(map(is_unusual, weights.values())):
             return stock.forward(self, *args, **kwargs)
-        # With more choices than experts, one of them would be read twice.
-        if torch.is_grad_enabled() or args[1].numel() > len(weights["down_proj"]):
+        if not are_few(self, args[1]):
             return sorted_forward(self, weights, *args)
+        if all(can_choose_from(self, each) for each in weights.values()) and is_plain(self):
+            return chosen_forward(self, weights, *args)
         choosable = {name: Choosable(each) for name, each in weights.items()}
         return FUNCTIONS["batched_mm"](StandIn(self, **choosable), *args)
 
     forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
     return {"forward": forward}
+
+
+def are_few(module: Any, choices: Tensor) -> bool:
+    """With more choices than experts, one of them would be read twice."""
+    return not torch.is_grad_enabled() and 0 < choices.numel() <= module.num_experts
 
 
 def is_unusual(weights: Tensor) -> bool:

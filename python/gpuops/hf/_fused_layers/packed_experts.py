@@ -29,17 +29,17 @@ def part_name(matrix: str, index: int) -> str:
 
 class ExpertsProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, choice: Tensor, weight: tuple[Any, ...]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, ends: Tensor, weight: tuple[Any, ...]) -> Tensor:
         fields, *ctx.settings = weight
-        ctx.save_for_backward(choice, *fields)
-        return ops._packed_experts.default(x, *weight, choice, True)
+        ctx.save_for_backward(ends, *fields)
+        return ops._packed_experts.default(x, *weight, ends, True)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        choice, *fields = ctx.saved_tensors
+        ends, *fields = ctx.saved_tensors
         return (
-            ops._packed_experts.default(upstream, fields, *ctx.settings, choice, False),
+            ops._packed_experts.default(upstream, fields, *ctx.settings, ends, False),
             None,
             None,
         )
@@ -62,24 +62,21 @@ class PackedExperts:
     def count(self) -> int:
         return int(self.module.num_experts)
 
-    def __getitem__(self, index: Tensor) -> tuple["PackedExperts", Tensor]:
-        return self, index.long()
-
     def joined(self, parts: list[Tensor], dim: int) -> Tensor:
         return join_gate_and_up(self.module, parts, dim) if len(parts) > 1 else parts[0]
 
-    def multiply(self, x: Tensor, choice: Tensor, bias: Tensor | None) -> Tensor:
+    def multiply(self, x: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         results = []
         for part in self.parts:
             part._check_tensors()
             weight = part._packed(), part._format_name, part.in_features, self.count
-            rows = as_packed(x, choice, part)
+            rows = as_packed(x, ends, part)
             if may_quantize_input(self.module):
-                results.append(ops._packed_experts.default(rows, *weight, choice, True, True))
+                results.append(ops._packed_experts.default(rows, *weight, ends, True, True))
             else:
-                results.append(ExpertsProduct.apply(rows, choice, weight))
+                results.append(ExpertsProduct.apply(rows, ends, weight))
         result = self.joined(results, 1)
         return result if bias is None else result.add_(bias)
 
@@ -94,22 +91,16 @@ class PackedExperts:
         return self.joined(results, 1)
 
 
-def as_packed(x: Tensor, choice: Tensor, part: PackedMatrix) -> Tensor:
+def as_packed(x: Tensor, ends: Tensor, part: PackedMatrix) -> Tensor:
     """Puts each row's features in the order of its expert's columns."""
     if (orders := part._buffers.get(INPUT_ORDERS)) is None:
         return x
-    if choice.dtype != torch.long:  # it holds where each expert's rows end
-        rows = torch.arange(len(x), dtype=choice.dtype, device=x.device)
-        choice = torch.searchsorted(choice[:-1], rows, right=True)
-    return x.gather(1, orders[choice])
+    rows = torch.arange(len(x), dtype=ends.dtype, device=x.device)
+    return x.gather(1, orders[torch.searchsorted(ends[:-1], rows, right=True)])
 
 
 def join_gate_and_up(module: Any, pair: list[Tensor], dim: int) -> Tensor:
     return torch.stack(pair, dim + (not module.is_concatenated)).flatten(dim, dim + 1)
-
-
-def chosen_linear(x: Tensor, chosen: Any, bias: Any = None, is_transposed: bool = False) -> Tensor:
-    return chosen[0].multiply(x, chosen[1], bias)
 
 
 def grouped_linear(
@@ -120,5 +111,4 @@ def grouped_linear(
     return packed.multiply(x, ends, bias)
 
 
-indexed_forward = rebound(moe.batched_mm_experts_forward, _batched_linear=chosen_linear)
 grouped_forward = rebound(moe.grouped_mm_experts_forward, _grouped_linear=grouped_linear)

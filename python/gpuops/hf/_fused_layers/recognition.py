@@ -4,7 +4,6 @@ A module is changed only if its forward is transformers' own, and gives what the
 a small sample.
 """
 
-import copy
 import inspect
 from typing import Any
 
@@ -30,7 +29,8 @@ from gpuops.hf._fused_layers.layers import (
     plain_norm,
     whole_gelu,
 )
-from gpuops.hf._fused_layers.samples import agrees, result_of, sample, sampling
+from gpuops.hf._fused_layers.routers import recognize_router
+from gpuops.hf._fused_layers.samples import agrees, result_of, sample, sampling, twin_of
 from gpuops.hf._stock_code import is_as_shipped
 from gpuops.hf._subclass import Members, change, home_of, stock_class
 
@@ -56,13 +56,6 @@ def recognized(module: nn.Module) -> list[Members]:
     if {*ROTATING} & {*found} and has_three_projections(module):
         found.append(joined_attention)
     return found if found and is_as_shipped(stock) else []
-
-
-def twin_of(module: Any, **own: Any) -> Any:
-    """In training, where any dropout shows."""
-    twin = copy.copy(module)
-    vars(twin).update(own, training=True)
-    return twin
 
 
 def widely_spread() -> Tensor:
@@ -166,6 +159,7 @@ RECOGNIZERS = (
     recognize_gelu,
     recognize_gated_norm,
     recognize_experts,
+    recognize_router,
     recognize_rotation,
     recognize_sinks,
     recognize_delta_rule,

@@ -1,5 +1,6 @@
 """Small inputs, on which a model's code shows what it computes."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,13 @@ def result_of(function: Any, *arguments: Any, **keywords: Any) -> Any:
             return function(*arguments, **keywords)
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
         return None
+
+
+def twin_of(module: Any, **own: Any) -> Any:
+    """In training, where any dropout shows."""
+    twin = copy.copy(module)
+    vars(twin).update(own, training=True)
+    return twin
 
 
 def sample(*shape: int) -> Tensor:

@@ -20,13 +20,17 @@ from gpuops.hf._subclass import has_hooks, stock_class
 IS_PLAIN: dict[type, bool] = {}
 
 
-def sorted_forward(module: Any, matrices: dict[str, Any], *inputs: Tensor) -> Tensor:
+def is_plain(module: Any) -> bool:
     # Hooks must see no call that the model does not make.
     if torch.compiler.is_compiling() or any(map(has_hooks, module.children())):
-        return grouped_forward(StandIn(module, **matrices), *inputs)
+        return False
     if type(module) not in IS_PLAIN:
         IS_PLAIN[type(module)] = agrees_on_a_sample(module)
-    forward = forward_in_few_ops if IS_PLAIN[type(module)] else grouped_forward
+    return IS_PLAIN[type(module)]
+
+
+def sorted_forward(module: Any, matrices: dict[str, Any], *inputs: Tensor) -> Tensor:
+    forward = forward_in_few_ops if is_plain(module) else grouped_forward
     return forward(StandIn(module, **matrices), *inputs)
 
 
@@ -52,11 +56,17 @@ def forward_in_few_ops(experts: Any, x: Tensor, choices: Tensor, weights: Tensor
     return (rows * weights.unsqueeze(-1)).sum(1).to(x.dtype)
 
 
-def gated(module: Any, both: Tensor) -> Tensor:
+def activation_of(module: Any, rows: Tensor) -> str | None:
+    """If `gated_activation` can stand for the module's gate."""
     is_usual = getattr(module._apply_gate, "__func__", None) is moe._default_apply_gate
-    if is_usual and on_device(both) and is_fusable(module.act_fn):
+    fits = is_usual and on_device(rows) and is_fusable(module.act_fn)
+    return ACTIVATIONS[stock_class(module.act_fn)] if fits else None
+
+
+def gated(module: Any, both: Tensor) -> Tensor:
+    if activation := activation_of(module, both):
         gate, up = both.chunk(2, -1)
-        return gpuops.gated_activation(gate, up, ACTIVATIONS[stock_class(module.act_fn)])
+        return gpuops.gated_activation(gate, up, activation)
     return module._apply_gate(both)
 
 

@@ -6,13 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, PrefixConstrainedLogitsProcessor
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessorList,
+    PrefixConstrainedLogitsProcessor,
+)
 from transformers.cache_utils import DynamicCache
 
 from gpuops.hf._generation.cache import ResidentCache
 from gpuops.hf._generation.late_stop import LateStopCheck, NeverMet, needs_only_the_last_token
 from gpuops.hf._generation.loan import is_the_users
 from gpuops.hf._generation.replay import Decoder
+from gpuops.hf._generation.sampling import Sampler
 from gpuops.hf._stand_in import StandIn
 from gpuops.hf._stock_code import is_foreign
 from gpuops.hf._subclass import home_of, rebound
@@ -39,6 +45,10 @@ def sample(model: Any, stock_loop: Any, input_ids: Tensor, **arguments: Any) -> 
 
     is_kept = bool(config.return_dict_in_generate) or is_the_users(cache)
     decoder, loop = Decoder(model, name, config.max_length, may_change, is_kept), stock_loop
+    shows_scores = config.return_dict_in_generate and config.output_scores
+    processors = arguments["logits_processor"]
+    if config.do_sample and not shows_scores and type(processors) is LogitsProcessorList:
+        arguments["logits_processor"] = decoder.sampler = Sampler(processors, may_change)
     # One more step may follow the last, which the user's own code should not see.
     if not may_change and not arguments.get("synced_gpus"):
         criteria = None

@@ -17,6 +17,7 @@ from gpuops.hf._generation.cache import ResidentCache
 from gpuops.hf._generation.loan import Loan, can_lend
 from gpuops.hf._generation.make_cache import CachedModel
 from gpuops.hf._generation.replay_obstacles import obstacle_in_model
+from gpuops.hf._generation.sampling import Sampler
 from gpuops.hf._generation.snapshot import Snapshot
 from gpuops.hf._generation.states import has_state
 from gpuops.hf._generation.trial import on_trial
@@ -28,7 +29,12 @@ class Step:
     """A graph, and the tensors that it reads and writes. Its logits hold until the next replay."""
 
     def __init__(
-        self, model: Any, cache: ResidentCache, inputs: dict[str, Any], is_listed: bool
+        self,
+        model: Any,
+        cache: ResidentCache,
+        inputs: dict[str, Any],
+        is_listed: bool,
+        sampler: Sampler | None,
     ) -> None:
         from gpuops.device._graph import Graph, capturing  # importing it registers the device
 
@@ -39,11 +45,14 @@ class Step:
         self.position = tokens.new_full((), length, dtype=torch.int64)
         self.padding = padding_of(inputs.get("attention_mask"), len(tokens), length + 1)
         self.shown_keys = None
+        self.drawn: Tensor | None = None
 
         def capture(mask: Tensor | None) -> None:
             self.graph, self.mask = Graph(), mask  # which unused ops may have read
             with capturing(self.graph):
                 output = model(**inputs | self.fed | {"attention_mask": mask})
+                if sampler is not None and sampler.can_be_replayed(output.logits):
+                    self.drawn = sampler.draw(output.logits[:, -1])
             self.output_type, self.logits = type(output), output.logits
 
         cache.captured_padding = self.padding._replace(position=self.position)
@@ -82,6 +91,7 @@ class Decoder:
         self.parts: CachedModel | None = None
         self.loan: Loan | None = None
         self.step: Step | None = None
+        self.sampler: Sampler | None = None
         self.snapshot: Snapshot | None = None
         self.planned_cache: Any = self  # no step has been planned yet
 
@@ -100,6 +110,8 @@ class Decoder:
         ):
             self.plan(inputs)
         if self.step is not None:
+            if self.sampler is not None:
+                self.sampler.replayed = self.step.drawn
             return self.step.replay(inputs, self.cache_name)
         with self.attending(self.planned_cache):
             return self.model(**inputs)
@@ -117,7 +129,7 @@ class Decoder:
         if can_replay and isinstance(cache, ResidentCache):
             try:
                 with self.attending(cache):
-                    self.step = Step(self.model, cache, inputs, self.is_listed)
+                    self.step = Step(self.model, cache, inputs, self.is_listed, self.sampler)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the step itself then raises again, unless it can run

@@ -1,0 +1,213 @@
+// Draws a token of a row after transformers' top-k, top-p and min-p, with the noise that
+// multinomial would give it. A workgroup takes a row.
+//
+// Nothing is sorted. Each filter is a least key, which is found a byte at a time. Sums are
+// integers, so their order changes nothing.
+#include "parameters.h"
+#include "../common/fault.glsl"
+#include "../common/philox.glsl"
+#include "../common/values.glsl"
+// After values.glsl
+#include "../sort/order.glsl"
+#include "../sort/race.glsl"
+
+PUSH_CONSTANTS(DrawParameters);
+
+// What a search counts.
+const uint BLOCKS = 0;
+const uint TOKENS = 1;
+const uint MASS = 2;
+const uint TIES = 3;  // the tokens that have the least key, by their numbers
+const float WHOLE_MASS = 2147483648.0;
+
+shared uint listed[MOST_BLOCKS];
+shared uint count_listed;
+shared uint bins[256];
+shared uint coarse_bins[16];
+shared uint best_key;
+shared uint limbs[3];
+shared uint best_speed;
+shared uint winner;
+
+uint thread;
+uint row;
+float top;
+float mass_scale;
+uint least_key = 1;
+
+uint best_of(uint block) {
+  return Word(at(p.scores.bests, row * p.scores.blocks + block, 4)).value;
+}
+
+float weight_of(uint key) {
+  return exp(real_of_key(key) - top);
+}
+
+uint mass_of(uint key) {
+  return uint(fma(weight_of(key), mass_scale, 0.5));
+}
+
+// Leaves out the tokens whose weights are surely less.
+void require_weight(float weight) {
+  float score = top + log(weight);
+  score -= 1e-5 * abs(score) + 1e-3;
+  least_key = max(least_key, order_key(FLOAT32, uvec2(floatBitsToUint(score))).x);
+}
+
+// Those that may still hold a token.
+void list_blocks() {
+  barrier();
+  if (thread == 0) count_listed = 0;
+  barrier();
+  for (uint block = thread; block < p.scores.blocks; block += THREADS) {
+    if (best_of(block) >= least_key) listed[atomicAdd(count_listed, 1)] = block;
+  }
+  barrier();
+}
+
+// Runs `statement` for each `token` whose `key` is not less than the least.
+#define FOR_TOKENS(statement)                                                                     \
+  for (uint place = thread; place < count_listed * BLOCK_QUADS; place += THREADS) {               \
+    uint quad = listed[place / BLOCK_QUADS] * BLOCK_QUADS + place % BLOCK_QUADS;                  \
+    uvec4 keys = Vector(at(p.scores.keys, row * p.scores.blocks * BLOCK_QUADS + quad, 16)).value; \
+    [[unroll]] for (uint i = 0; i < 4; ++i) {                                                     \
+      uint key = keys[i];                                                                         \
+      uint token = 4 * quad + i;                                                                  \
+      if (key >= least_key) {                                                                     \
+        statement;                                                                                \
+      }                                                                                           \
+    }                                                                                             \
+  }
+
+struct Found {
+  uint value;  // the largest, from which on the amounts reach the goal
+  uint left;   // of the goal, after the larger ones
+  uint tied;   // the amount at that value
+};
+
+void add_to_bin(uint value, uint amount, uint known, uint shift) {
+  if ((value ^ known) >> shift < 256) atomicAdd(bins[value >> shift & 255u], amount);
+}
+
+Found search(uint what, uint goal) {
+  Found found = Found(0, goal, 0);
+  [[dont_unroll]] for (uint shift = 24; shift < 32; shift -= 8) {
+    barrier();
+    for (uint i = thread; i < 256; i += THREADS) bins[i] = 0;
+    barrier();
+    if (what == BLOCKS) {
+      for (uint block = thread; block < p.scores.blocks; block += THREADS)
+        add_to_bin(best_of(block), 1, found.value, shift);
+    } else if (what == TIES) {
+      FOR_TOKENS(if (key == least_key) add_to_bin(token, 1, found.value, shift));
+    } else {
+      FOR_TOKENS(add_to_bin(key, what == MASS ? mass_of(key) : 1, found.value, shift));
+    }
+    barrier();
+    if (thread < 16) {
+      uint sum = 0;
+      [[unroll]] for (uint i = 0; i < 16; ++i)
+        sum += bins[16 * thread + i];
+      coarse_bins[thread] = sum;
+    }
+    barrier();
+    uint digit = 0;
+    [[unroll]] for (uint level = 0; level < 2; ++level) {
+      uint nibble = 15;
+      [[unroll]] for (uint i = 15; i > 0; --i) {
+        uint amount = level == 0 ? coarse_bins[i] : bins[16 * digit + i];
+        bool passes = nibble == i && amount < found.left;
+        found.left -= passes ? amount : 0;
+        nibble -= uint(passes);
+      }
+      digit = 16 * digit + nibble;
+    }
+    found.tied = bins[digit];
+    found.value |= digit << shift;
+  }
+  return found;
+}
+
+// In three digits of 13 bits, which no sum of a row's overflows.
+float total_weight() {
+  uvec3 sums = uvec3(0);
+  FOR_TOKENS(float x = weight_of(key) * 8192;
+             sums += uvec3(x, fract(x) * 8192, fract(x * 8192) * 8192));
+  sums = subgroupAdd(sums);
+  [[unroll]] for (uint i = 0; i < 3; ++i) {
+    if (subgroupElect()) atomicAdd(limbs[i], sums[i]);
+  }
+  barrier();
+  return (limbs[0] + (limbs[1] + limbs[2] / 8192.0) / 8192.0) / 8192.0;
+}
+
+// Of those with the least key, it returns the first that stays. A stable sort drops the others.
+uint keep_top_p() {
+  float total = total_weight();
+  mass_scale = WHOLE_MASS / total;
+  require_weight((1 - p.top_p) * total / p.scores.tokens);
+  list_blocks();
+  Found found = search(MASS, max(uint(p.top_p * WHOLE_MASS), 1));
+  if (found.value < least_key) return 0;
+  least_key = found.value;
+  uint each = max(mass_of(least_key), 1);
+  uint kept = (found.left - 1) / each + 1;
+  return kept < found.tied / each ? search(TIES, kept).value : 0;
+}
+
+void race(uint first_tie) {
+  uint own_speed = 0;
+  uint own_token = 0;
+  uint64_t first = uint64_t(p.first_row + row) * p.scores.tokens;
+  uint64_t drawn_quad = ~0ul;
+  uvec4 words;
+  FOR_TOKENS({
+    float weight = weight_of(key);
+    if (weight == 0 || (weight < p.min_p && key != best_key) ||
+        (key == least_key && token < first_tie))
+      continue;
+    if ((first + token) / 4 != drawn_quad)
+      words = philox(p.seed, p.offset, drawn_quad = (first + token) / 4);
+    uint speed = floatBitsToUint(speed_of(weight, words[uint(first + token) % 4]));
+    if (speed > own_speed || (speed == own_speed && token < own_token)) own_token = token;
+    own_speed = max(own_speed, speed);
+  });
+  if (own_speed > 0) atomicMax(best_speed, own_speed);
+  barrier();
+  if (own_speed == best_speed) atomicMin(winner, own_token);
+  barrier();
+}
+
+void main() {
+  thread = gl_LocalInvocationIndex;
+  row = group_index();
+  if (row >= p.scores.rows) return;
+  if (thread == 0) {
+    best_key = best_speed = limbs[0] = limbs[1] = limbs[2] = 0;
+    winner = ~0u;
+  }
+  barrier();
+  uint best = 0;
+  for (uint block = thread; block < p.scores.blocks; block += THREADS)
+    best = max(best, best_of(block));
+  best = subgroupMax(best);
+  if (subgroupElect()) atomicMax(best_key, best);
+  barrier();
+  top = real_of_key(best_key);
+  if (isnan(top) || isinf(top)) {
+    raise_fault(p.fault, 0, 0);
+    Long(at(p.drawn, row, 8)).value = 0;
+    return;
+  }
+
+  // Each of the k best blocks has a token that is as good.
+  if (p.top_k <= p.scores.blocks) least_key = search(BLOCKS, p.top_k).value;
+  // Top-p counts the mass of what min-p drops afterwards.
+  if (p.top_p >= 1 && p.min_p > 0) require_weight(p.min_p);
+  list_blocks();
+  if (p.top_k < p.scores.tokens) least_key = max(least_key, search(TOKENS, p.top_k).value);
+  race(p.top_p < 1 ? keep_top_p() : 0);
+  if (thread != 0) return;
+  Long(at(p.drawn, row, 8)).value = int64_t(winner);
+  if (PENALIZES) Byte(at(p.scores.seen, row, p.scores.tokens) + winner).value = uint8_t(1);
+}
