@@ -19,8 +19,6 @@ from benchmarks.device.gguf_files import Kind, drawn_blocks, write_gguf
 from benchmarks.device.timing import Timer
 from benchmarks.harness import on_software
 
-LLAMA_8B = models.llama(4096, 14336, 32, 32, 8, 128256)
-LLAMA_8B.tie_word_embeddings = False
 QWEN_30B = copy.deepcopy(models.MIXTURE)
 QWEN_30B.num_hidden_layers = 48
 # A config and its type. Heads are Q6_K, except beside MXFP4 experts, where all else is float.
@@ -31,8 +29,9 @@ FILES = {
     ),
     "memory Qwen3-30B Q3_K": (QWEN_30B, "Q3_K"),
     "memory Qwen3-30B Q4_K": (QWEN_30B, "Q4_K"),
-    "speed 8B": (LLAMA_8B, "Q4_K"),
-    "speed Q4_0 8B": (LLAMA_8B, "Q4_0"),
+    "speed 1B": (models.LLAMA_1B, "Q4_K"),
+    "speed 8B": (models.LLAMA_8B, "Q4_K"),
+    "speed Q4_0 8B": (models.LLAMA_8B, "Q4_0"),
     "speed mixture": (models.MIXTURE, "Q4_K"),
 }
 
@@ -59,7 +58,7 @@ def time_generation(
     model: Any, workload: models.Workload, path: Path, program: Path | None
 ) -> None:
     timer = Timer("vulkan")
-    for title, count in ("a token", 4 if on_software() else 128), ("the prompt", 0):
+    for title, count in ("a token", 4 if on_software() else 256), ("the prompt", 0):
         result = models.generate(workload, timer, count, model)
         print(f"{title}: {result.seconds * 1e3:.2f} ms", flush=True)
         if program:
@@ -92,7 +91,7 @@ def main() -> None:
     )
     parser.add_argument("--only", default="", help="a regular expression for the files' titles")
     parser.add_argument(
-        "--keep", type=Path, help="a folder for the files, which take 57 GB together"
+        "--keep", type=Path, help="a folder for the files, which take 58 GB together"
     )
     parser.add_argument("--llama-bench", type=Path, help="llama.cpp's program, to time as a peer")
     arguments = parser.parse_args()

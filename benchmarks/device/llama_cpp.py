@@ -1,4 +1,4 @@
-"""Times llama.cpp with its own `llama-bench`, on random weights in the shape of a Llama config."""
+"""Times llama.cpp with its own `llama-bench`, on random weights in the shape of a config."""
 
 import functools
 import json
@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import tempfile
 from collections.abc import Collection
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +26,16 @@ def write_model(path: Path, config: Any, format_name: str) -> None:
     from benchmarks.device.gguf_files import Kind, write_gguf
 
     def encode(name: str, values: torch.Tensor) -> tuple[Any, Kind]:
-        # It is the head too, which gpuops keeps in 8 bits beside 4-bit layers.
-        is_head = (name, format_name) == ("token_embd.weight", "Q4_0")
-        kind = Kind.Q8_0 if is_head else getattr(Kind, format_name)
+        # gpuops keeps a head in 8 bits beside 4-bit layers.
+        head = "token_embd.weight" if config.tie_word_embeddings else "output.weight"
+        kind = Kind.Q8_0 if (name, format_name) == (head, "Q4_0") else getattr(Kind, format_name)
         # A few rows are repeated, since quantizing them all would take minutes.
-        rows = (
-            numpy.random.default_rng(0).standard_normal((61, values.size(1)), numpy.float32) * 0.02
-        )
-        return gguf.quantize(rows, kind)[numpy.arange(len(values)) % len(rows)], kind
+        rows = numpy.random.default_rng(0).standard_normal((61, values.size(-1)), numpy.float32)
+        repeats = numpy.arange(values.shape[:-1].numel()).reshape(values.shape[:-1]) % len(rows)
+        return gguf.quantize(rows * 0.02, kind)[repeats], kind
 
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config)
+        model = transformers.AutoModelForCausalLM.from_config(config)
     write_gguf(path, model, encode)
 
 
@@ -55,15 +55,17 @@ def measure(program: Path, titles: Collection[str], small: bool) -> dict[str, Re
     """The peers of those cases that have one, under their titles. It does not sample tokens."""
     size = models.shrunk if small else lambda workload: workload
     results = {}
-    for variant, format_name in FORMATS.items():
-        works = {f"{name} ({variant})": work for name, work in models.GENERATION.items()}
-        works = {title: work for title, work in works.items() if title in titles and "1B" in title}
-        if not works:
-            continue
+    for (variant, format_name), model_name in product(FORMATS.items(), ("1B", "8B", "mixture")):
+        works = {
+            title: work
+            for name, work in models.GENERATION.items()
+            if name.endswith(model_name) and (title := f"{name} ({variant})") in titles
+        }
         with tempfile.TemporaryDirectory() as folder:
             model = Path(folder, "model.gguf")
-            write_model(model, size(models.DECODING).config, format_name)
             for title, (workload, count) in works.items():
+                if not model.exists():
+                    write_model(model, size(workload).config, format_name)
                 seconds = quickest_seconds(program, model, size(workload).tokens, count)
                 results[title] = Result(seconds, [], 0)
     return results

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
 from torch import Tensor
@@ -40,9 +41,12 @@ class Workload:
     lora_rank: int = 0
     lora_targets: Any = "all-linear"
     variant: str = ""  # a key of VARIANTS
+    samples: bool = False
 
 
 LLAMA_1B = llama(2048, 8192, 16, 32, 8, 128256)
+LLAMA_8B = llama(4096, 14336, 32, 32, 8, 128256)
+LLAMA_8B.tie_word_embeddings = False
 HYBRID = transformers.Qwen3_5TextConfig(
     hidden_size=1024,
     intermediate_size=3584,
@@ -74,6 +78,10 @@ GENERATION = {
     "decode 1B": (DECODING, 256),
     "prompt 1B": (DECODING, 0),
     "long prompt 1B": (replace(DECODING, tokens=4096), 0),
+    "decode 1B sampled": (replace(DECODING, samples=True), 256),
+    "decode 1B batch 32": (replace(DECODING, batch=32), 256),
+    "decode 8B": (replace(DECODING, config=LLAMA_8B), 256),
+    "decode mixture": (replace(DECODING, config=MIXTURE), 256),
     "decode hybrid": (replace(DECODING, config=HYBRID), 256),
     "decode gpt-oss": (replace(DECODING, config=GPT_OSS), 256),
 }
@@ -222,18 +230,31 @@ def checked_logits(model: Any, workload: Workload) -> list[float]:
     options = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
     prompt = random_tokens(workload, model.device)
     output = model.generate(prompt, max_new_tokens=4, sequence_bias=[[[7], 1e4]], **options)
-    return list(output.logits[-1][0, :256].tolist())
+    return list(output.logits[-1][0].tolist())
+
+
+def sampling_options(config: Any) -> dict[str, Any]:
+    """As a chat has them, with a streamer that turns each token into text."""
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w0")
+    tokenizer: Any = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words)
+    )
+    settings = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "min_p": 0.05}
+    streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True)
+    return settings | {"do_sample": True, "repetition_penalty": 1.1, "streamer": streamer}
 
 
 def generate(workload: Workload, timer: Timer, count: int, model: Any = None) -> Result:
-    """Seconds for each of `count` greedy tokens after the first. With 0, up to the first."""
+    """Seconds for each of `count` tokens after the first. With 0, up to the first."""
     model = model or build(workload, timer.device, training=False)
     prompt = random_tokens(workload, timer.device)
     # Each step looks for the end, but random weights must not come upon it.
     model.generation_config.eos_token_id = workload.config.vocab_size
 
+    options = sampling_options(workload.config) if workload.samples else {}
+
     def run(new: int) -> Any:
-        output = model.generate(prompt, max_new_tokens=new, pad_token_id=0)
+        output = model.generate(prompt, max_new_tokens=new, pad_token_id=0, **options)
         assert output.size(1) == prompt.size(1) + new, "the text ended early"
         return output
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import gpuops
 from benchmarks.device.timing import Result, Timer
+from gpuops._selfcheck.decoding import decoded, drawn_weight
 from gpuops._selfcheck.layers import PLAIN
 
 aten = torch.ops.aten
@@ -81,23 +82,42 @@ def sample(result: Tensor) -> list[float]:
     return result.flatten()[-256:].float().tolist()
 
 
+def seconds_of_fifty(op: Callable[[], object], timer: Timer) -> float:
+    """For each call, in the median of five runs."""
+
+    def fifty() -> None:
+        for _ in range(50):
+            op()
+
+    timer.warm_up(fifty)
+    return statistics.median(timer.seconds(fifty) for _ in range(5)) / 50
+
+
 def large(name: str, dtype: torch.dtype, matrix_bytes: int, timer: Timer) -> Result:
-    """The median of five runs of fifty calls, on matrices of `matrix_bytes` each."""
+    """On matrices of `matrix_bytes` each."""
     block = (torch.randn(129, WIDTH, generator=torch.manual_seed(0)) + 0.1).to(timer.device, dtype)
     copies = matrix_bytes // block[1:].nbytes
     x, y, row = block[1:].repeat(copies, 1), block[:-1].repeat(copies, 1), block[0]
 
     op = fused(name, x, y, row) if name in FUSED else partial(LARGE[name][0], x, y, row)
     matrices = FUSED[name] if name in FUSED else LARGE[name][1]
+    return Result(
+        seconds_of_fifty(op, timer), sample(op()), 0.01, traffic_bytes=matrices * x.nbytes
+    )
 
-    def fifty() -> None:
-        for _ in range(50):
-            op()
 
-    checked = sample(op())
-    timer.warm_up(fifty)
-    seconds = statistics.median(timer.seconds(fifty) for _ in range(5)) / 50
-    return Result(seconds, checked, 0.01, traffic_bytes=matrices * x.nbytes)
+def packed_row(name: str, outputs: int, timer: Timer) -> Result:
+    """Times a weight of 4096 columns as a layer of a decoded token has it. Its rows repeat."""
+    block, x = drawn_weight(name, 256, 4096, torch.bfloat16), torch.randn(1, 4096).bfloat16()
+    fields = [torch.cat([each.to(timer.device)] * (outputs // 256)) for each in block]
+    op = partial(
+        torch.ops.gpuops._packed_linear, x.to(timer.device), fields, name, 4096, None, True
+    )
+    exact = (x.double() @ decoded(name, block, 4096).t()).repeat(1, outputs // 256)
+    assert (op().cpu() - exact).norm() < 2**-8 * exact.norm(), "the result is wrong"
+    return Result(
+        seconds_of_fifty(op, timer), [], 0, traffic_bytes=sum(each.nbytes for each in fields)
+    )
 
 
 def small(timer: Timer) -> Result:

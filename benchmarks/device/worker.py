@@ -36,13 +36,22 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
         add(f"train {name}", models.train, workload, ["", *ours[:1], *quantized, *compiled])
     for title, (workload, count) in models.GENERATION.items():
         measure = partial(models.generate, count=min(count, 4) if small else count)
-        add(title, measure, workload, ["", *ours, int4] if "1B" in title else ["", *ours[:1]])
+        variants = ["", *ours[:1], *([int4] if "B" in title else [])]
+        add(title, measure, workload, [*variants, *ours[1:]] if title.endswith("1B") else variants)
     if device == "cpu":
-        return {title: each for title, each in found.items() if not re.search(r"\(|long", title)}
+        return {
+            title: each
+            for title, each in found.items()
+            if not re.search(r"\(|long|8B|batch", title)
+        }
     # Liger changes transformers' own functions, so it comes after the stock models.
     for name in ["small Llama", "1B LoRA"] if not ours and find_spec("liger_kernel") else []:
         add(f"train {name}", models.train, models.TRAINING[name], ["Liger"])
     found["issue a small op"] = operators.small
+    for name in ("int4", "q4_k") if ours else ():
+        found[f"one row times {name}"] = partial(
+            operators.packed_row, name, 512 if small else 128256
+        )
     for dtype in (torch.float32, torch.bfloat16):
         for name in (*operators.LARGE, *operators.FUSED):
             title = f"large {name}, {str(dtype).removeprefix('torch.')}"

@@ -10,7 +10,7 @@ Part merged(Part a, Part b) {
 
 // Every `gap`th split from `first` on, in their order.
 Part merged_parts(uvec3 row, uint quad, uint first, uint gap) {
-  const uint HELD = FEW_REGISTERS ? 4 : 8;
+  const uint HELD = FEW_REGISTERS || !MERGES ? 4 : 8;
   const Part EMPTY = Part(vec4(0), -FLOAT_MAX, 0);
   Part part = EMPTY;
   for (; first < p.splits; first += HELD * gap) {

@@ -17,8 +17,9 @@ Address int4_scale(Weight w, uint row, uint column) {
 }
 
 Run fetch_int4(Weight w, uint row, uint column) {
-  return run_of(load_unit(int4_codes(w, row, column), RUN / 2),
-                uvec2(Short(int4_scale(w, row, column)).value, 0), min(w.columns, 1));
+  uvec4 codes = load_unit(int4_codes(w, row, column), RUN / 2);
+  uvec2 scale = fetch_term(int4_scale(w, row, column), 2);
+  return Run(codes, uvec2(scale.x, 0), min(w.columns, 1), uvec2(0), 0, uvec2(scale.y, 0));
 }
 
 // Converting an integer is slow on some GPUs. So each nibble, with its sign bit flipped, stays

@@ -14,24 +14,29 @@ uvec4 fetch_plane(Address plane, uint column, uint bits) {
 }
 
 // The block's own terms, and then those of the 32 columns at hand.
-uvec2 fetch_terms(Weight w, uint row, uint column) {
+const uint OWN_BYTES = TERMS == EXPONENT ? 1 : TERMS == HALVES || TERMS >= NIBBLE_PAIRS ? 4 : 2;
+const uint PART_BYTES = TERMS == BYTE_FOR_32 ? 1 : 2;
+
+uvec4 fetch_terms(Weight w, uint row, uint column) {
   if (TERMS == FLOAT)
-    return uvec2(Word(at(at(w.terms[0], row, w.columns / w.group * 4), column / w.group, 4)).value,
-                 0);
+    return uvec4(Word(at(at(w.terms[0], row, w.columns / w.group * 4), column / w.group, 4)).value,
+                 0, 0, 0);
   const uint BLOCK = BLOCK_COLUMNS(TERMS);
   Address record = at(at(w.terms[0], row, w.columns / BLOCK * RECORD_BYTES(TERMS)), column / BLOCK,
                       RECORD_BYTES(TERMS));
-  const uint OWN = TERMS == EXPONENT ? 1 : TERMS == HALVES || TERMS >= NIBBLE_PAIRS ? 4 : 2;
-  const uint PART = TERMS == BYTE_FOR_32 ? 1 : 2;
-  uint part = BLOCK > 32 ? load_unit(at(record + OWN, column % BLOCK / 32, PART), PART).x : 0;
-  return uvec2(load_unit(record, OWN).x, part);
+  uvec2 part = BLOCK > 32
+                   ? fetch_term(at(record + OWN_BYTES, column % BLOCK / 32, PART_BYTES), PART_BYTES)
+                   : uvec2(0);
+  return uvec4(fetch_term(record, OWN_BYTES), part);
 }
 
 Run fetch_planes(Weight w, uint row, uint column) {
   Address low = at(w.codes, row, ceil_div(w.columns / 8 * (LOW_BITS + HIGH_BITS), 16) * 16);
-  return Run(fetch_plane(low, column, LOW_BITS), fetch_terms(w, row, column), min(w.columns, 1),
+  uvec4 codes = fetch_plane(low, column, LOW_BITS);
+  uvec4 terms = fetch_terms(w, row, column);
+  return Run(codes, terms.xz, min(w.columns, 1),
              fetch_plane(low + w.columns / 8 * LOW_BITS, column, HIGH_BITS).xy,
-             RUN < 32 ? column / 4 % 8 : 0);
+             RUN < 32 ? column / 4 % 8 : 0, terms.yw);
 }
 
 // A quad's fields of a plane, in the low bits of four bytes.

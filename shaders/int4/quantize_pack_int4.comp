@@ -27,6 +27,8 @@ const uint RUN = 8;  // a word of codes
 #include "../common/floats.glsl"
 #include "../common/row_items.glsl"
 #include "../common/rows.glsl"
+
+const bool FETCHES_WORDS = false;
 #include "../formats/decoder.glsl"
 
 PUSH_CONSTANTS(Parameters);

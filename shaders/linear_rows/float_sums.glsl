@@ -5,6 +5,10 @@ const uint SUM_ROWS = TILE_M;
 
 Sums sums[SUM_ROWS];
 
+uvec2 place_of_run(uint i) {
+  return uvec2(i, thread % LANES);
+}
+
 vec2 results_of(Sums totals, Sums last_totals) {
   return fma(vec2(p.alpha), totals.xy + own.adapted, own.addends);
 }

@@ -5,10 +5,14 @@
 // thread a run of those four in each step. The next step's runs are on their way meanwhile. The
 // order of a sum depends on LANES and TILE_K alone.
 //
+// A decoding step is quicker if the code of a whole layer fits the instruction cache, so what runs
+// only once stays a loop where it can.
+//
 // The includer has inputs.glsl and outputs.glsl, and defines `Sum`, `Sums`, `sums[SUM_ROWS]` and:
 //   void start()                    comes before a barrier
 //   void stage(uint start)          may have barriers
-//   void multiply(Run[4], uint run) adds to `sums` the products with that staged run
+//   uvec2 place_of_run(uint i)      the column among the four, and the run in the step
+//   void multiply(Run[4], uint)     adds to `sums`, for the step from that staged run on
 //   vec2 results_of(Sums, Sums)     from the totals of a thread's pair, in its row and in the last
 
 const uint SUBTEAMS = LANES / SHUFFLED;
@@ -24,16 +28,18 @@ uint expert_row(uint choice) {
 }
 
 // Beyond the weight's edges it reads its last row or run.
-void fetch(uint turn, uint k) {
-  k = min(k, (depth - 1) / RUN * RUN);
-  uint choice = SUMS_CHOICES ? k / p.k : 0;
-  k -= choice * p.k;
-  uint first =
-      CHOICES > 0 ? expert_row(SUMS_CHOICES ? first_row * CHOICES + choice : first_row) : 0;
+void fetch(uint turn, uint step) {
   uint pair = first_pair + 2 * (turn * TEAMS + thread / LANES);
   [[unroll]] for (uint i = 0; i < 4; ++i) {
-    Part part = parts[i % 2];
-    uint row = first + part.first_row + min(column_of(pair + i / 2, i % 2), part.n - 1);
+    uvec2 place = place_of_run(i);
+    uint k = min(step + place.y * RUN, (depth - 1) / RUN * RUN);
+    uint choice = SUMS_CHOICES ? k / p.k : 0;
+    k -= choice * p.k;
+    Part part = parts[0];
+    if (TWINS) part.codes = place.x % 2 == 1 ? parts[1].codes : part.codes;
+    if (TWINS && i % 2 == 1) part.terms = parts[1].terms;
+    uint row = part.first_row + min(column_of(pair + place.x / 2, place.x % 2), part.n - 1);
+    if (CHOICES > 0) row += expert_row(SUMS_CHOICES ? first_row * CHOICES + choice : first_row);
     next[i] =
         FORMAT == FLOATS
             ? run_of(Vector(at(at(part.codes, row, p.line * ITEM_BYTES), k, ITEM_BYTES)).value,
@@ -67,19 +73,32 @@ void add_up(uint turn, bool is_first) {
   }
 }
 
-void take_turn(uint turn, uint start, uint end) {
-  uint own_k = thread % LANES * RUN;
+void clear_sums() {
   [[unroll]] for (uint row = 0; row < SUM_ROWS; ++row)
     sums[row] = Sums(0);
-  [[dont_unroll]] for (uint k = start; k < end; k += STEP) {
-    Run runs[4] = next;
-    uvec2 coming = k + STEP < end       ? uvec2(turn, k + STEP)
+}
+
+// All turns are one loop, since each further one makes NVIDIA copy the runs again.
+void take_turns(uint start, uint end) {
+  uint turn = 0;
+  uint k = start;
+  clear_sums();
+  [[dont_unroll]] do {
+    Run runs[4];
+    [[unroll]] for (uint i = 0; i < 4; ++i)
+      runs[i] = settled(next[i], min(p.turns, 1));
+    bool ends_turn = k + STEP >= end;
+    uvec2 coming = !ends_turn           ? uvec2(turn, k + STEP)
                    : turn + 1 < p.turns ? uvec2(turn + 1, start)
                                         : uvec2(0, end);
-    if (coming.y < depth) fetch(coming.x, coming.y + own_k);
-    if (k + own_k < depth) multiply(runs, (k + own_k - start) / RUN);
-  }
-  add_up(turn, start == 0);
+    if (coming.y < depth) fetch(coming.x, coming.y);
+    if (k + place_of_run(0).y * RUN < depth) multiply(runs, (k - start) / RUN);
+    if (ends_turn) {
+      add_up(turn++, start == 0);
+      clear_sums();
+    }
+    k = coming.y;
+  } while (turn < p.turns);
 }
 
 Sums totals_of(uint row) {
@@ -91,17 +110,23 @@ Sums totals_of(uint row) {
 
 void main() {
   if (!find_tile()) return;
-  fetch(0, thread % LANES * RUN);
-  if (NORMALIZES) start_norm(thread % UNITS);
-  start_output();
+  fetch_inputs();
+  fetch_outlet();
+  fetch(0, 0);
   start();
-  [[dont_unroll]] for (uint first = 0; first < depth; first += TILE_K) {
-    barrier();
+  // Without this, a compiler puts some of those loads off until others have arrived.
+  barrier();
+  for (uint row = 0; NORMALIZES && row < rows; ++row) sum_squares(row);
+  if (NORMALIZES) barrier();
+  start_output();
+  uint first = 0;
+  [[dont_unroll]] do {
     stage(first);
     barrier();
-    [[dont_unroll]] for (uint turn = 0; turn < p.turns; ++turn)
-      take_turn(turn, first, min(first + TILE_K, depth));
-  }
-  barrier();
+    take_turns(first, min(first + TILE_K, depth));
+    first += TILE_K;
+    if (first < depth) fetch_unit(thread / UNITS, first / UNIT + thread % UNITS);
+    barrier();
+  } while (first < depth);
   if (own.exists) finish(results_of(totals_of(own.row), totals_of(SUM_ROWS - 1)));
 }

@@ -9,8 +9,11 @@ const uint NORM_PARTS = NORM_LANES / NORM_SHUFFLED;
 
 shared float squares[TILE_M * NORM_PARTS + 1];
 
-Unit norm_weights;
+// The next unit of `a`, and of the norm's weight.
+uvec4 fetched_input[4];
+uvec4 fetched_weights[4];
 float epsilon;
+float weight_offset;
 
 Address row_of_a(uint row) {
   row += first_row;
@@ -18,26 +21,44 @@ Address row_of_a(uint row) {
                    ITEM_BYTES;
 }
 
+// A place past the end reads the last vector.
+void fetch_vectors(out uvec4 vectors[4], uint type, Address row, uint unit) {
+  uint items = type == FLOAT32 ? 4 : 8;
+  [[unroll]] for (uint v = 0; v < UNIT / items; ++v)
+    vectors[v] = Vector(at(row, min(unit * UNIT + v * items, depth - items), 16 / items)).value;
+}
+
+void fetch_unit(uint row, uint unit) {
+  if (WHOLE_VECTORS) fetch_vectors(fetched_input, TYPE, row_of_a(min(row, rows - 1)), unit);
+  if (NORM_WEIGHT_TYPE != ABSENT)
+    fetch_vectors(fetched_weights, NORM_WEIGHT_TYPE, p.norm_weight, unit);
+}
+
+Unit unpacked(uvec4 vectors[4], uint type) {
+  Unit x = Unit(0);
+  [[unroll]] for (uint q = 0; type != ABSENT && q < 4; ++q)
+    x[q] = get_quad(type, vectors[type == FLOAT32 ? q : q / 2], q % 2);
+  return x;
+}
+
 // With zeros past the end.
-Unit load_whole_unit(uint type, Address row, uint unit) {
+Unit fetched_unit(uint row, uint unit) {
   Unit x;
+  uvec4 vectors[4] = fetched_input;
   [[unroll]] for (uint v = 0; v < UNIT_VECTORS; ++v) {
-    Items items = load_items(type, row, unit * UNIT_VECTORS + v, depth, WHOLE_VECTORS);
+    uint vector = unit * UNIT_VECTORS + v;
+    if (vector * VECTOR_ITEMS >= depth) vectors[v] = uvec4(0);
+    if (WHOLE_VECTORS) continue;
+    Items items = load_items(TYPE, row_of_a(row), vector, depth, false);
     FOR_QUADS(q) x[v * VECTOR_QUADS + q] = items[q];
   }
-  return x;
+  return WHOLE_VECTORS ? unpacked(vectors, TYPE) : x;
 }
 
-Unit as_stored(Unit x) {
-  [[unroll]] for (uint i = 0; i < UNIT; ++i)
+Unit rounded(Unit x) {
+  [[unroll]] for (uint i = 0; NORMALIZES && i < UNIT; ++i)
     x[i / 4][i % 4] = as_stored(TYPE, x[i / 4][i % 4]);
   return x;
-}
-
-void load_norm_weights(uint unit) {
-  norm_weights =
-      NORM_WEIGHT_TYPE == ABSENT ? Unit(0) : load_whole_unit(NORM_WEIGHT_TYPE, p.norm_weight, unit);
-  norm_weights += p.extras.weight_offset;
 }
 
 void sum_squares(uint row) {
@@ -55,33 +76,36 @@ void sum_squares(uint row) {
   }
 }
 
-// A barrier must follow. `unit` is the first that this thread will ask for.
-void start_norm(uint unit) {
+void fetch_inputs() {
+  fetch_unit(thread / UNITS, thread % UNITS);
+  if (!NORMALIZES) return;
   epsilon = p.extras.epsilon;
-  load_norm_weights(unit);
-  for (uint row = 0; row < rows; ++row) sum_squares(row);
+  weight_offset = p.extras.weight_offset;
 }
 
-Unit input_unit(uint row, uint unit, bool is_first) {
-  Unit x = load_whole_unit(TYPE, row_of_a(row), unit);
+// It must be the one that was fetched last. A norm's result has yet to be rounded.
+Unit input_unit(uint row, uint unit) {
+  Unit x = fetched_unit(row, unit);
   if (SUMS_CHOICES) {
     uint choice = min(unit * UNIT / p.k, CHOICES - 1);
     x *= load_float(SHARE_TYPE, p.extras.shares, first_row * CHOICES + choice);
   }
   if (!NORMALIZES) return x;
-  if (!is_first) load_norm_weights(unit);
   float sum = 0;
   [[unroll]] for (uint i = 0; i < NORM_PARTS; ++i)
     sum += squares[row * NORM_PARTS + i];
-  return as_stored(matrixCompMult(x * inversesqrt(sum / float(depth) + epsilon), norm_weights));
+  Unit weights = unpacked(fetched_weights, NORM_WEIGHT_TYPE) + weight_offset;
+  return matrixCompMult(x * inversesqrt(sum / float(depth) + epsilon), weights);
 }
 
-// Runs `statement` for each of a thread's units `x` of the TILE_K items from `start` on.
-#define FOR_OWN_UNITS(start, statement)                                               \
-  [[dont_unroll]] for (uint index = thread; index < rows * UNITS; index += THREADS) { \
-    uint row = index / UNITS;                                                         \
-    uint unit = index % UNITS;                                                        \
-    if (start + unit * UNIT / RUN * RUN >= depth) continue;                           \
-    Unit x = input_unit(row, start / UNIT + unit, start == 0 && index == thread);     \
-    statement;                                                                        \
+// Runs `statement` for each of a thread's units `x` of the TILE_K items from `start` on. The first
+// has been fetched.
+#define FOR_OWN_UNITS(start, statement)                                                \
+  [[dont_unroll]] for (uint index = thread; index < rows * UNITS; index += THREADS) {  \
+    uint row = index / UNITS;                                                          \
+    uint unit = index % UNITS;                                                         \
+    Unit x = rounded(input_unit(row, start / UNIT + unit));                            \
+    if (TILE_M * UNITS > THREADS)                                                      \
+      fetch_unit((index + THREADS) / UNITS, start / UNIT + (index + THREADS) % UNITS); \
+    if (start + unit * UNIT / RUN * RUN < depth) statement;                            \
   }

@@ -74,9 +74,9 @@ void multiply_span(Run runs[4], uint run, uint first) {
   }
 }
 
-void multiply(Run runs[4], uint run) {
+void multiply(Run runs[4], uint step) {
   [[unroll]] for (uint first = 0; first < RUN_QUADS; first += SPAN_QUADS)
-    multiply_span(runs, run, first);
+    multiply_span(runs, step + thread % LANES, first);
 }
 
 #include "frame.glsl"

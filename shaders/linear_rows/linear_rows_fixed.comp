@@ -75,9 +75,9 @@ void multiply_unit(Run runs[4], uint run, uint unit) {
   }
 }
 
-void multiply(Run runs[4], uint run) {
+void multiply(Run runs[4], uint step) {
   [[unroll]] for (uint unit = 0; unit < RUN_UNITS; ++unit)
-    multiply_unit(runs, run, unit);
+    multiply_unit(runs, step + thread % LANES, unit);
 }
 
 #include "frame.glsl"

@@ -27,6 +27,9 @@ void start() {
     ranges[thread] = NO_RANGE;
     row_sums[thread] = 0;
   }
+}
+
+void fetch_weight_terms() {
   [[unroll]] for (uint i = 0; i < 4; ++i) {
     Part part = parts[i / 2];
     uint row = part.first_row + min(own.columns[i / 2], part.n - 1);
@@ -45,7 +48,7 @@ Unit rotated(Unit x) {
     x = Unit(x[0] + x[1], x[0] - x[1], x[2] + x[3], x[2] - x[3]);
     x = Unit(x[0] + x[2], x[1] + x[3], x[0] - x[2], x[1] - x[3]);
   }
-  [[unroll]] for (uint gap = 1; gap < ROTATION / UNIT; gap *= 2) {
+  [[dont_unroll]] for (uint gap = 1; gap < ROTATION / UNIT; gap *= 2) {
     vec4 own_sign = vec4((thread & gap) != 0 ? -1 : 1);
     [[unroll]] for (uint q = 0; q < 4; ++q)
       x[q] = fma(own_sign, x[q], subgroupShuffleXor(x[q], gap));
@@ -57,62 +60,84 @@ void hold_row(uint row) {
   Range range = NO_RANGE;
   [[unroll]] for (uint i = 0; i < HELD; ++i) {
     uint unit = i * THREADS + thread;
+    Unit x = input_unit(row, unit);
+    uvec4 given[4] = fetched_input;
+    if (i + 1 < HELD) fetch_unit(row, unit + THREADS);
     if (unit / SHUFFLED * SHUFFLED * UNIT >= depth) continue;
-    Unit x = input_unit(row, unit, i == 0 && (row == 0 || HELD == 1));
-    if (ROTATION > 0) x = rotated(x);
+    if (ROTATION > 0) x = rotated(rounded(x));
     [[unroll]] for (uint v = 0; v < UNIT_VECTORS; ++v) {
-      uvec4 vector = uvec4(0);
-      FOR_QUADS(q) set_quad(vector, q, x[v * VECTOR_QUADS + q]);
+      uvec4 vector = given[v];
+      if (NORMALIZES || ROTATION > 0 || !WHOLE_VECTORS)
+        FOR_QUADS(q) set_quad(vector, q, x[v * VECTOR_QUADS + q]);
       held[i * UNIT_VECTORS + v] = vector;
       if (unit * UNIT < depth) widen(range, vector);
     }
   }
-  range = Range(subgroupMax(range.signed_max), subgroupMax(range.unsigned_max),
-                subgroupMin(range.unsigned_min));
-  if (!subgroupElect()) return;
+  [[dont_unroll]] for (uint step = 1; step < SHUFFLED; step *= 2) {
+    range = Range(max(range.signed_max, subgroupShuffleXor(range.signed_max, step)),
+                  max(range.unsigned_max, subgroupShuffleXor(range.unsigned_max, step)),
+                  min(range.unsigned_min, subgroupShuffleXor(range.unsigned_min, step)));
+  }
+  if (thread % SHUFFLED != 0) return;
   atomicMax(ranges[row].signed_max, range.signed_max);
   atomicMax(ranges[row].unsigned_max, range.unsigned_max);
   atomicMin(ranges[row].unsigned_min, range.unsigned_min);
 }
 
-// The same codes as quantize_pack_int8.comp's.
+// The same codes as quantize_pack_int8.comp's, and zeros after them. It gives their sum.
+int stage_codes(uint row, Quantizer quantizer, bool plain) {
+  int sum = 0;
+  [[unroll]] for (uint i = 0; i < HELD; ++i) {
+    uint unit = i * THREADS + thread;
+    uvec4 codes = uvec4(0);
+    if (unit * UNIT < depth && !quantizer.blank) {
+      [[unroll]] for (uint v = 0; v < UNIT_VECTORS; ++v) {
+        uvec2 words = codes_of(held[i * UNIT_VECTORS + v], VECTOR_ITEMS, quantizer, plain, sum);
+        FOR_QUADS(q) codes[v * VECTOR_QUADS + q] = words[q];
+      }
+    }
+    if (unit < UNITS) staged[row * UNITS + unit] = codes;
+  }
+  return sum;
+}
+
 void stage_row(uint row) {
   vec2 ends = ends_of(ranges[row]);
   vec2 terms = scale_for(ends, false);
   if (thread == 0) row_terms[row] = terms;
   Quantizer quantizer = quantizer_for(terms.x, terms.y);
-  bool plain = is_plain(quantizer, ends);
-  int sum = 0;
-  [[unroll]] for (uint i = 0; i < HELD; ++i) {
-    uint unit = i * THREADS + thread;
-    if (unit * UNIT >= depth) continue;
-    uvec4 codes = uvec4(0);
-    [[unroll]] for (uint v = 0; v < UNIT_VECTORS; ++v) {
-      if (quantizer.blank) continue;
-      uvec4 vector = held[i * UNIT_VECTORS + v];
-      uvec2 words = plain ? codes_of(vector, VECTOR_ITEMS, quantizer, true, sum)
-                          : codes_of(vector, VECTOR_ITEMS, quantizer, false, sum);
-      FOR_QUADS(q) codes[v * VECTOR_QUADS + q] = words[q];
-    }
-    staged[row * UNITS + unit] = codes;
-  }
-  sum = subgroupAdd(sum);
+  int sum = subgroupAdd(is_plain(quantizer, ends) ? stage_codes(row, quantizer, true)
+                                                  : stage_codes(row, quantizer, false));
   if (subgroupElect()) atomicAdd(row_sums[row], sum);
 }
 
 void stage(uint start) {
+  fetch_weight_terms();
   [[dont_unroll]] for (uint row = 0; row < rows; ++row) {
+    if (row > 0) fetch_unit(row, thread);
     hold_row(row);
     barrier();
     stage_row(row);
   }
 }
 
-void multiply(Run runs[4], uint run) {
+// A tile has two runs of each row, and then the next row's. So a thread keeps to one column, and
+// eight neighbours read a cache line.
+uvec2 place_of_run(uint i) {
+  uint lane = thread % LANES;
+  return uvec2(lane / 2 % 4, lane & ~6u | 2 * i);
+}
+
+void multiply(Run runs[4], uint step) {
   [[unroll]] for (uint row = 0; row < SUM_ROWS; ++row) {
-    uvec4 codes = row < TILE_M ? staged[min(row, TILE_M - 1) * UNITS + run] : ONES;
-    [[unroll]] for (uint i = 0; i < 4; ++i)
-      sums[row][i] = add_dot(sums[row][i], codes, runs[i].codes);
+    int sum = 0;
+    [[unroll]] for (uint i = 0; i < 4; ++i) {
+      uint run = step + place_of_run(i).y;
+      uvec4 codes = row < TILE_M ? staged[min(row, TILE_M - 1) * UNITS + run]
+                                 : ONES * uint(run * RUN < depth);
+      sum = add_dot(sum, codes, runs[i].codes);
+    }
+    sums[row] += sum * ivec4(equal(uvec4(0, 1, 2, 3), place_of_run(0).xxxx));
   }
 }
 

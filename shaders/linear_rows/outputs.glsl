@@ -21,6 +21,10 @@ struct Output {
   uvec2 head;  // its items, and the bytes to the next
 } own;
 
+Outlet outlet;
+Address operands[2];
+uint angle_row;
+
 float adapter_sum(uint side, uint row, uint column) {
   Adapter adapter = p.extras.adapters[TWINS ? side : part_index];
   Address hidden = adapter.hidden + uint64_t(row) * adapter.hidden_row * ITEM_BYTES;
@@ -42,18 +46,26 @@ void fetch_for_side(uint side, uint row, uint column) {
   }
   if (ADAPTED) own.adapted[side] = adapter_sum(side, row, column);
   if (EPILOGUE == RESIDUAL)
-    own.operands[0][side] =
-        load_float(TYPE, at(p.extras.operands[0], row, part.n * ITEM_BYTES), column);
+    own.operands[0][side] = load_float(TYPE, at(operands[0], row, part.n * ITEM_BYTES), column);
   [[unroll]] for (uint i = 0; EPILOGUE == ROPE && i < 2; ++i) {
     own.operands[i][side] =
-        load_float(ANGLE_TYPE, p.extras.operands[i], row * p.extras.angle_row + column % (2 * GAP));
+        load_float(ANGLE_TYPE, operands[i], row * angle_row + column % (2 * GAP));
   }
 }
 
+void fetch_outlet() {
+  if (EPILOGUE == NOTHING && INDEX_BYTES == 0) return;
+  outlet = p.extras.outlets[part_index];
+  operands = p.extras.operands;
+  angle_row = p.extras.angle_row;
+}
+
+// The last threads have the least to stage.
 void start_output() {
+  uint place = THREADS - 1 - thread;
   uint pairs = p.turns * 2 * TEAMS;
-  own.row = TILE_M == 1 ? uint(thread >= pairs) : thread / pairs;
-  own.pair = thread - own.row * pairs;
+  own.row = TILE_M == 1 ? uint(place >= pairs) : place / pairs;
+  own.pair = place - own.row * pairs;
   own.columns = uvec2(column_of(first_pair + own.pair, 0), column_of(first_pair + own.pair, 1));
   own.exists = own.row < rows && first_pair + own.pair < count_pairs(parts[0].n) &&
                own.columns.x < parts[0].n;
@@ -63,18 +75,16 @@ void start_output() {
   uint row = first_row + min(own.row, rows - 1);
   [[unroll]] for (uint side = 0; side < 2; ++side)
     fetch_for_side(side, row, min(own.columns[side], parts[0].n - 1));
-  if (EPILOGUE != NOTHING) own.finished = p.extras.outlets[part_index].finished;
+  if (EPILOGUE != NOTHING) own.finished = outlet.finished;
   if (INDEX_BYTES > 0) {
-    Slots slots = p.extras.outlets[part_index].slots;
+    Slots slots = outlet.slots;
     own.slot = slot_address(slots, row, INDEX_BYTES, RING, Address(p.extras));
     own.head = uvec2(slots.head_items, slots.head_bytes);
   }
 }
 
-void store_result(uint side, uint row, float x) {
-  Part part = parts[side];
-  uint64_t index =
-      uint64_t(row) * part.result_row + uint64_t(own.columns[side]) * part.result_column;
+void store_result(Part part, uint row, uint column, float x) {
+  uint64_t index = uint64_t(row) * part.result_row + uint64_t(column) * part.result_column;
   if (RESULT_TYPE == TYPE) {
     store_float(part.result + index * ITEM_BYTES, 0, x);
   } else {
@@ -84,28 +94,27 @@ void store_result(uint side, uint row, float x) {
 
 void finish(vec2 results) {
   uint row = first_row + own.row;
-  uint n = parts[0].n;
-  [[unroll]] for (uint side = 0; side < 2; ++side) {
-    if (own.columns[side] < n) store_result(side, row, results[side]);
-    results[side] = as_stored(TYPE, results[side]);
-  }
+  Part part = parts[0];
+  vec2 finished = vec2(as_stored(TYPE, results.x), as_stored(TYPE, results.y));
   if (GATES) {
     vec4 slope;
-    float open = opening(EPILOGUE == GELU_GATE, results.xxxx, slope).x;
-    store_float(at(own.finished, row, (TWINS ? n : GAP) * ITEM_BYTES), own.columns.x,
-                results.x * open * results.y);
-    return;
+    float open = opening(EPILOGUE == GELU_GATE, finished.xxxx, slope).x;
+    store_float(at(own.finished, row, (TWINS ? part.n : GAP) * ITEM_BYTES), own.columns.x,
+                finished.x * open * finished.y);
   }
-  if (EPILOGUE == RESIDUAL) results += own.operands[0];
+  if (EPILOGUE == RESIDUAL) finished += own.operands[0];
   if (EPILOGUE == ROPE && own.finished != 0)
-    results = turned(results, own.operands[0], own.operands[1]);
-  [[unroll]] for (uint side = 0; side < 2; ++side) {
-    uint column = own.columns[side];
-    if (column >= n) continue;
-    if (EPILOGUE != NOTHING && own.finished != 0)
-      store_float(at(own.finished, row, n * ITEM_BYTES), column, results[side]);
+    finished = turned(finished, own.operands[0], own.operands[1]);
+  uint column = own.columns.x;
+  [[dont_unroll]] for (uint side = 0; side < 2 && column < part.n; ++side) {
+    store_result(part, row, column, results.x);
+    if (EPILOGUE != NOTHING && !GATES && own.finished != 0)
+      store_float(at(own.finished, row, part.n * ITEM_BYTES), column, finished.x);
     if (INDEX_BYTES > 0 && own.slot != 0)
-      store_float(at(own.slot, column / own.head.x, own.head.y), column % own.head.x,
-                  results[side]);
+      store_float(at(own.slot, column / own.head.x, own.head.y), column % own.head.x, finished.x);
+    part = parts[1];
+    column = own.columns.y;
+    results = results.yx;
+    finished = finished.yx;
   }
 }

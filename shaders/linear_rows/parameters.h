@@ -84,8 +84,8 @@ struct Outlet {
   Slots slots;
 };
 
-// Only for the constants that need it.
-READ_ONLY IN_MEMORY(8, Extras) {
+// Only for the constants that need it. If it were READ_ONLY, its loads could be put off.
+IN_MEMORY(8, Extras) {
   Part parts[MOST_PARTS];
   Adapter adapters[MOST_PARTS];
   Outlet outlets[MOST_PARTS];

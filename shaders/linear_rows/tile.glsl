@@ -3,6 +3,8 @@
 #include "../common/floats.glsl"
 // After floats.glsl
 #include "../common/row_items.glsl"
+
+const bool FETCHES_WORDS = true;
 #include "../formats/decoder.glsl"
 
 PUSH_CONSTANTS(Parameters);
@@ -33,7 +35,9 @@ uint column_of(uint pair, uint side) {
 bool find_tile() {
   thread = THREAD_INDEX(SHUFFLED > 1);
   uint row_tiles = ceil_div(p.m, TILE_M);
-  uint tile = row_tiles == 1 ? group_index() : group_index() / row_tiles;
+  uint tile = group_index();
+  [[dont_flatten]] if (row_tiles > 1)
+    tile /= row_tiles;
   first_row = (group_index() - tile * row_tiles) * TILE_M;
   rows = TILE_M == 1 ? 1 : min(p.m - first_row, TILE_M);
   depth = SUMS_CHOICES ? CHOICES * p.k : p.k;

@@ -2,6 +2,8 @@
 #include "parameters.h"
 #include "../common/floats.glsl"
 #include "../common/row_items.glsl"
+
+const bool FETCHES_WORDS = false;
 #include "../formats/decoder.glsl"
 
 PUSH_CONSTANTS(DequantizeParameters);

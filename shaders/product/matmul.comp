@@ -90,7 +90,8 @@ void stage_block(uint fetch, uint k, bool of_adapter) {
   mat4 lines;
   [[unroll]] for (uint i = 0; i < 4; ++i) {
     Run run = fetched[4 * fetch + i];
-    lines[i] = PACKED && block.in_b && !of_adapter ? decode(run, 0) : get_quad(run.codes, 0);
+    lines[i] = PACKED && block.in_b && !of_adapter ? decode(settled(run, run.one), 0)
+                                                   : get_quad(run.codes, 0);
   }
   if (block.along_k) lines = transpose(lines);
   uint first = line_start(4 * block.k_quad) + (block.in_b ? A_QUADS : 0) + block.side_quad;

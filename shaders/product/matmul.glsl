@@ -11,6 +11,9 @@
 #include "bands.glsl"
 #include "../common/fault.glsl"
 #include "../common/scaling.glsl"
+
+// A tile of a few rows has registers to spare, and little work to hide a wait behind.
+const bool FETCHES_WORDS = TILE_M <= 32;
 #include "../formats/decoder.glsl"
 
 const bool PACKED = FORMAT != FLOATS;

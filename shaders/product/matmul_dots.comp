@@ -63,6 +63,7 @@ void stage() {
     stage_vector(false, moved(f), fetched_codes[f], scale * vec2(1, int(fetched_terms[f].y)));
   }
   [[unroll]] for (uint f = 0; f < B_FETCHES; ++f) {
+    runs[f] = settled(runs[f], 1);
     uvec4 levels;
     [[unroll]] for (uint quad = 0; quad < 4; ++quad)
       levels[quad] = level_bytes(runs[f], quad);

@@ -74,6 +74,8 @@ void fetch_runs(uint k) {
 }
 
 void stage_runs() {
+  [[unroll]] for (uint r = 0; r < RUNS; ++r)
+    runs[r] = settled(runs[r], min(p.b_line, 1));
   [[unroll]] for (uint i = 0; i < B_FETCHES; ++i) {
     uvec4 vector = uvec4(0);
     uvec2 place = place_of_run(i / RUN_VECTORS) + uvec2(0, i % RUN_VECTORS);

@@ -15,7 +15,7 @@ uvec4 own[2];
 void widen(Tile tile, Reader reader, bool packed, uint depth, uint k, uvec2 place) {
   Run run;
   if (packed) {
-    run = fetch_weights(tile, k, place);
+    run = settled(fetch_weights(tile, k, place), 1);
   } else if (reader.aligned) {
     uint count = count_inside(reader, k, depth, place, 8);
     run.codes =

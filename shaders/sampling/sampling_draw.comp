@@ -22,8 +22,7 @@ const float WHOLE_MASS = 2147483648.0;
 
 shared uint listed[MOST_BLOCKS];
 shared uint count_listed;
-shared uint bins[256];
-shared uint coarse_bins[16];
+shared uint bins[256 + 16];  // the last are the sums of sixteen each
 shared uint best_key;
 shared uint limbs[3];
 shared uint best_speed;
@@ -90,32 +89,35 @@ void add_to_bin(uint value, uint amount, uint known, uint shift) {
 }
 
 Found search(uint what, uint goal) {
-  Found found = Found(0, goal, 0);
-  [[dont_unroll]] for (uint shift = 24; shift < 32; shift -= 8) {
+  uvec2 ends = what == TIES ? uvec2(0, p.scores.tokens) : uvec2(least_key, best_key);
+  uint first_shift = findMSB(ends.x ^ ends.y | 1u) & 24;
+  Found found = Found(ends.y >> first_shift >> 8 << 8 << first_shift, goal, 0);
+  // For the blocks, a value that is a little too low will do.
+  [[dont_unroll]] for (int shift = int(first_shift); shift >= (what == BLOCKS ? 16 : 0);
+                       shift -= 8) {
     barrier();
     for (uint i = thread; i < 256; i += THREADS) bins[i] = 0;
     barrier();
     if (what == BLOCKS) {
       for (uint block = thread; block < p.scores.blocks; block += THREADS)
         add_to_bin(best_of(block), 1, found.value, shift);
-    } else if (what == TIES) {
-      FOR_TOKENS(if (key == least_key) add_to_bin(token, 1, found.value, shift));
     } else {
-      FOR_TOKENS(add_to_bin(key, what == MASS ? mass_of(key) : 1, found.value, shift));
+      FOR_TOKENS(if (what != TIES || key == least_key) add_to_bin(
+          what == TIES ? token : key, what == MASS ? mass_of(key) : 1, found.value, shift));
     }
     barrier();
     if (thread < 16) {
       uint sum = 0;
       [[unroll]] for (uint i = 0; i < 16; ++i)
         sum += bins[16 * thread + i];
-      coarse_bins[thread] = sum;
+      bins[256 + thread] = sum;
     }
     barrier();
     uint digit = 0;
-    [[unroll]] for (uint level = 0; level < 2; ++level) {
+    [[dont_unroll]] for (uint level = 0; level < 2; ++level) {
       uint nibble = 15;
       [[unroll]] for (uint i = 15; i > 0; --i) {
-        uint amount = level == 0 ? coarse_bins[i] : bins[16 * digit + i];
+        uint amount = bins[(level == 0 ? 256 : 16 * digit) + i];
         bool passes = nibble == i && amount < found.left;
         found.left -= passes ? amount : 0;
         nibble -= uint(passes);
@@ -141,18 +143,36 @@ float total_weight() {
   return (limbs[0] + (limbs[1] + limbs[2] / 8192.0) / 8192.0) / 8192.0;
 }
 
-// Of those with the least key, it returns the first that stays. A stable sort drops the others.
-uint keep_top_p() {
-  float total = total_weight();
-  mass_scale = WHOLE_MASS / total;
-  require_weight((1 - p.top_p) * total / p.scores.tokens);
-  list_blocks();
-  Found found = search(MASS, max(uint(p.top_p * WHOLE_MASS), 1));
-  if (found.value < least_key) return 0;
-  least_key = found.value;
+// What a search is to reach, or 0 if it has nothing to do. Before TIES, `last` is that of MASS.
+uint goal_of(uint what, Found last) {
+  // Each of the k best blocks has a token that is as good.
+  if (what == BLOCKS) return p.top_k <= p.scores.blocks ? p.top_k : 0;
+  if (what == TOKENS) return p.top_k < p.scores.tokens ? p.top_k : 0;
+  if (p.top_p >= 1) return 0;
+  if (what == MASS) return max(uint(p.top_p * WHOLE_MASS), 1);
   uint each = max(mass_of(least_key), 1);
-  uint kept = (found.left - 1) / each + 1;
-  return kept < found.tied / each ? search(TIES, kept).value : 0;
+  uint kept = (last.left - 1) / each + 1;
+  return last.value == least_key && kept < last.tied / each ? kept : 0;
+}
+
+// Of those with the least key, it returns the first that stays. A stable sort drops the others.
+// One loop serves all the searches, since fetching code that runs once takes longer than running
+// it.
+uint apply_filters() {
+  Found found = Found(0, 0, 0);
+  [[dont_unroll]] for (uint what = BLOCKS; what <= TIES; ++what) {
+    uint goal = goal_of(what, found);
+    if (what == MASS && goal > 0) {
+      float total = total_weight();
+      mass_scale = WHOLE_MASS / total;
+      require_weight((1 - p.top_p) * total / p.scores.tokens);
+    }
+    if (what == TOKENS || (what == MASS && p.top_k > p.scores.blocks)) list_blocks();
+    found = Found(0, 0, 0);
+    if (goal > 0) found = search(what, goal);
+    if (what != TIES) least_key = max(least_key, found.value);
+  }
+  return found.value;
 }
 
 void race(uint first_tie) {
@@ -200,13 +220,9 @@ void main() {
     return;
   }
 
-  // Each of the k best blocks has a token that is as good.
-  if (p.top_k <= p.scores.blocks) least_key = search(BLOCKS, p.top_k).value;
   // Top-p counts the mass of what min-p drops afterwards.
   if (p.top_p >= 1 && p.min_p > 0) require_weight(p.min_p);
-  list_blocks();
-  if (p.top_k < p.scores.tokens) least_key = max(least_key, search(TOKENS, p.top_k).value);
-  race(p.top_p < 1 ? keep_top_p() : 0);
+  race(apply_filters());
   if (thread != 0) return;
   Long(at(p.drawn, row, 8)).value = int64_t(winner);
   if (PENALIZES) Byte(at(p.scores.seen, row, p.scores.tokens) + winner).value = uint8_t(1);

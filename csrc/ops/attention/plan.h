@@ -299,8 +299,20 @@ inline std::optional<DecodePlan> plan_matrix_decoding(const DeviceInfo& device,
                     shape.sequences * shape.queries * shape.heads * token_units, 2, 1024);
 }
 
+// Whether the time is that of a few loads in turn, even if each query head reads the keys itself.
+// Many workgroups with short code are then quickest.
+inline bool is_brief(const DeviceInfo& device, const Shape& shape) {
+  const int64_t tokens = shape.sequences * shape.queries;
+  const int64_t bytes = tokens * shape.query_heads() * shape.keys * (shape.k_dim + shape.v_dim) *
+                        item_bytes(shape.key_type);
+  return !device.tuning.few_cores && tokens <= 2 && shape.keys > 128 &&
+         bytes <= device.cores * tuned("attention.brief_bytes", 256 * kKiB);
+}
+
 inline DecodePlan plan_decoding(const DeviceInfo& device, const Shape& shape) {
-  if (const auto on_matrices = plan_matrix_decoding(device, shape)) return *on_matrices;
+  const bool brief = is_brief(device, shape);
+  if (const auto on_matrices = plan_matrix_decoding(device, shape); on_matrices && !brief)
+    return *on_matrices;
   const bool few_cores = device.tuning.few_cores;
   const bool few_registers = device.tuning.few_registers;
   const bool codes = shape.key_type == INT8;
@@ -310,10 +322,12 @@ inline DecodePlan plan_decoding(const DeviceInfo& device, const Shape& shape) {
   const int64_t items =
       std::max<int64_t>(ceil_div(shape.dim(), lanes), few_registers && codes ? 16 : 1);
   const int64_t most_rows = std::clamp<int64_t>((few_registers ? 32 : 64) / items, 1, 4);
-  const int64_t token_units = ceil_div(shape.group, tuned("attention.shared_heads", most_rows));
+  const int64_t token_units =
+      ceil_div(shape.group, tuned("attention.shared_heads", brief ? 1 : most_rows));
   const uint32_t room = std::bit_floor(u32(12 * kKiB / (round_up(shape.v_dim, 4) * 4 + 32)));
   const uint32_t teams = std::min(workgroup_size(device, few_cores ? 32 : 128) / lanes, room);
-  const uint32_t units = std::min(std::bit_ceil(u32(shape.queries * token_units)), teams);
+  const uint32_t units =
+      brief ? 1 : std::min(std::bit_ceil(u32(shape.queries * token_units)), teams);
   const bool one_key = few_cores || few_registers || lanes == 1 || !shape.whole_vectors;
   Kernel kernel = shader::attention_decode(shape.constants(device), shape.textures);
   kernel.THREADS = teams * lanes;
@@ -325,8 +339,8 @@ inline DecodePlan plan_decoding(const DeviceInfo& device, const Shape& shape) {
   kernel.WAYS = teams / units;
   kernel.STEP = kernel.WAYS * (one_key ? 1 : codes ? 4 : 2);
   return split_keys(device, shape, kernel,
-                    shape.sequences * shape.heads * ceil_div(shape.queries * token_units, units), 8,
-                    512);
+                    shape.sequences * shape.heads * ceil_div(shape.queries * token_units, units),
+                    brief ? 2 : 8, brief ? 2 * int64_t{device.cores} : 512);
 }
 
 }  // namespace gpuops::ops::attention

@@ -35,7 +35,8 @@ inline Arithmetic arithmetic_for(const DeviceInfo& device, const Shape& shape) {
 // input can be joined and keep their bits.
 inline int64_t lanes_for(const DeviceInfo& device, const Shape& shape, int64_t runs) {
   if (device.tuning.few_cores) return 16;
-  const bool is_long = runs >= 256 && 8 * round_up(runs, 128) <= 9 * runs;
+  // More threads each have less of a long row to quantize.
+  const bool is_long = shape.packing.format == INT8_TILES && runs >= 512;
   const int64_t most = shape.n <= 128 ? 256 : tuned("linear_rows.lanes", is_long ? 128 : 64);
   return std::clamp<int64_t>(std::bit_floor(u32(runs + runs / 2)), 16, most);
 }
@@ -47,7 +48,7 @@ inline Kernel plan(const DeviceInfo& device, const Shape& shape, Arithmetic arit
   const bool roomy = shuffles && !tuning.few_registers && device.max_shared_bytes >= 32 * kKiB;
   const int64_t rows = std::min<int64_t>(std::bit_ceil(u32(shape.m)), roomy ? 8 : 4);
   // A step is unrolled, and holds its loads and the next step's in registers.
-  const bool short_runs = is_int8 || tuning.few_registers || (tuning.slow_compiler && rows > 1);
+  const bool short_runs = is_int8 || tuning.few_registers || rows > (tuning.slow_compiler ? 1 : 2);
   const int64_t run = shape.packing.format == FLOATS ? 16 / item_bytes(shape.type)
                                                      : shape.packing.run(short_runs ? 16 : 32);
   const int64_t widest = workgroup_size(device,
@@ -60,8 +61,8 @@ inline Kernel plan(const DeviceInfo& device, const Shape& shape, Arithmetic arit
   const int64_t staged = rows * (is_int8 ? 4 : arithmetic == Arithmetic::Fixed ? 10 : 17);
   const int64_t room = std::min<int64_t>(device.max_shared_bytes, 48 * kKiB) - 7 * kKiB;
   const int64_t longest = std::bit_floor(u32(4 * room / staged));
-  const int64_t lanes =
-      std::min({lanes_for(device, shape, ceil_div(shape.depth, run)), widest, longest / run});
+  const int64_t runs = ceil_div(shape.depth, run);
+  const int64_t lanes = std::min({lanes_for(device, shape, runs), widest, longest / run});
   const int64_t wanted =
       tuned("linear_rows.threads", shape.n <= 128 ? 256 : std::max<int64_t>(256, 4 * lanes));
   const int64_t threads = std::clamp(wanted, lanes, widest);

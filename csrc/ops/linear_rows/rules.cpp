@@ -74,7 +74,8 @@ std::optional<Linear> with_gate(Linear linear, Gate gate, const Surroundings& ar
   }
   const uint32_t n = twins ? gate.width : 2 * gate.width;
   for (uint32_t i = 0; i < linear.parts; ++i) {
-    if (!results_of(linear, i) || parts[i].n != n) return std::nullopt;
+    if (!results_of(linear, i) || parts[i].n != n || parts[i].first_row != parts[0].first_row)
+      return std::nullopt;
   }
   const Address up = twins ? parts[1].result : parts[0].result + row_bytes(linear, gate.width);
   if (gate.gate != parts[0].result || gate.up != up ||

@@ -94,7 +94,7 @@ Plan tuned_plan(c10::Device device, const DeviceInfo& info, const Product& produ
   const auto side = [](int64_t size) { return static_cast<double>(std::max<int64_t>(size, 64)); };
   const auto layers = shape.grouping == shader::UNGROUPED ? shape.batches : 1;
   const double flops = 2 * side(shape.m) * side(shape.n) * static_cast<double>(shape.k * layers);
-  if (shape.has_few_rows() || !tuner::is_worth_choosing(flops)) return chosen;
+  if (uses_rows(chosen.kernel) || !tuner::is_worth_choosing(flops)) return chosen;
   const auto size = [&](int64_t size, bool is_length) {
     return is_length || shape.batched ? tuner::bucket(size) : size;
   };
@@ -144,7 +144,7 @@ void launch_products(c10::Device device, std::span<Product> products) {
     if (product.result.numel() == 0) continue;
     simplify(product);
     const Shape shape = shape_of(product);
-    if (is_linear_of_few_rows(product, shape)) {
+    if (is_linear_of_few_rows(product, shape) && !prefers_matrices(info, shape)) {
       few_rows.emplace_back(&product, shape);
       continue;
     }

@@ -66,7 +66,9 @@ inline Kernel plan_tiles(const DeviceInfo& device, const Shape& shape) {
 }
 
 inline Kernel plan_kernel(const DeviceInfo& device, const Shape& shape) {
-  Kernel kernel = shape.has_few_rows() ? plan_rows(device, shape) : plan_tiles(device, shape);
+  Kernel kernel = shape.has_few_rows() && !prefers_matrices(device, shape)
+                      ? plan_rows(device, shape)
+                      : plan_tiles(device, shape);
   kernel.FORMAT = shape.packing.format;
   kernel.GROUP = shape.packing.group;
   kernel.BAND = shape.packing.band;
@@ -135,7 +137,7 @@ inline Plan plan(const DeviceInfo& device, const Shape& shape) {
   splits = shape.grouping == shader::UNGROUPED ? tuned("matmul.splits", splits) : 1;
   const int64_t split_k = round_up(ceil_div(k, splits), kernel.TILE_K);
   // Elsewhere k or the batch may be a length.
-  kernel.ONE_LAYER = shape.has_few_rows() && shape.b_along_k && !shape.batched && split_k >= k &&
+  kernel.ONE_LAYER = uses_rows(kernel) && shape.b_along_k && !shape.batched && split_k >= k &&
                      shape.batches == 1 && shape.grouping == shader::UNGROUPED;
   return {kernel, ceil_div(k, split_k), split_k};
 }

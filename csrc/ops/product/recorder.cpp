@@ -79,7 +79,7 @@ Recorder::Recorder(runtime::Launch& launch, const Product& product, const Shape&
   if (product.adapter) bind_adapter(*product.adapter);
   plan_.kernel.EPILOGUE = product.epilogue;
   // In a batched or grouped product of floats, the layout would change with the lengths.
-  if (!empty && (packed || (!product.batched && !grouped && !shape_.has_few_rows())))
+  if (!empty && (packed || (!product.batched && !grouped && !uses_rows(plan_.kernel))))
     specialize_for_layout(on_device);
 }
 

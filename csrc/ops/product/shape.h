@@ -56,6 +56,16 @@ struct Shape {
   }
 };
 
+// From five rows on, matrix units are quicker, even though most of their rows are idle.
+inline bool prefers_matrices(const DeviceInfo& device, const Shape& shape) {
+  return shape.m > tuned("linear_rows.most", 4) && shape.has_short_m() &&
+         !device.tuning.few_cores && matrices_of(device, shape.type);
+}
+
+inline bool uses_rows(const Kernel& kernel) {
+  return kernel.shader == shader::matmul_rows.name;
+}
+
 inline bool uses_matrices(const Kernel& kernel) {
   return kernel.shader == shader::matmul_khr.name;
 }

@@ -57,8 +57,7 @@ inline Kernel plan_khr(const DeviceInfo& device, const Shape& shape, Operands op
   } else if (shape.has_narrow_m()) {
     tile = {1, 4, kNarrowSide / matrices.m, 1, step};
   } else if (shape.has_short_m() && !tuning.slow_compiler) {
-    tile = {1, tuned("short.grid", 4), kShortSide / matrices.m, tuned("short.span", 1),
-            tuned("short.k", 2 * step)};
+    tile = {1, 4, kShortSide / matrices.m, 1, shape.is_packed() ? step : 2 * step};
   } else if (tuning.few_registers && device.max_threads >= 16 * device.subgroup_size) {
     // Four times the subgroups, each with a quarter of the sums and of the fetches.
     tile = {4, 4, 2, 2, step};

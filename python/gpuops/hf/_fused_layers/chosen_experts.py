@@ -66,5 +66,5 @@ def products(
                 rows, own = x.repeat_interleave(choices.size(1), 0), choices.reshape(-1, 1)
             rows = rows.gather(1, of_choices(orders, choices))
         form = part._packed(), part._format_name, matrices.count
-        results.append(multiply(rows, *form, own, shares, may_quantize_input(module)))
+        results.append(multiply(rows, *form, own, shares, may_quantize_input(module, x)))
     return results

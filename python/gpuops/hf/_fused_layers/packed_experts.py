@@ -73,7 +73,7 @@ class PackedExperts:
             part._check_tensors()
             weight = part._packed(), part._format_name, part.in_features, self.count
             rows = as_packed(x, ends, part)
-            if may_quantize_input(self.module):
+            if may_quantize_input(self.module, x):
                 results.append(ops._packed_experts.default(rows, *weight, ends, True, True))
             else:
                 results.append(ExpertsProduct.apply(rows, ends, weight))

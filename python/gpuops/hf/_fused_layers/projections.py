@@ -150,7 +150,7 @@ def project(parts: list[Part], x: Tensor, gate: str | None = None) -> list[Tenso
         counts,
         [1.0 if part.adapter is None else part.adapter.scale for part in parts],
         gate,
-        may_quantize_input(parts[0].base),
+        may_quantize_input(parts[0].base, x),
     )
 
 

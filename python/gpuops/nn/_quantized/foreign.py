@@ -5,13 +5,16 @@ from torch import Tensor
 
 from gpuops.nn._quantized.layer import QuantizedLinear
 
-# A head has this attribute. Rounding its input would cost half as much as all other layers' do.
+# A head has this attribute. Rounding its input to 8 bits would cost half as much as all other
+# layers' do. Up to four rows keep 15 bits.
 IS_HEAD = "_gpuops_is_head"
 
 
-def may_quantize_input(layer: torch.nn.Module) -> bool:
+def may_quantize_input(layer: torch.nn.Module, x: Tensor) -> bool:
     """Training keeps floats in every pass, also in those that checkpointing runs without grad."""
-    return not (layer.training or torch.is_grad_enabled() or IS_HEAD in vars(layer))
+    if layer.training or torch.is_grad_enabled():
+        return False
+    return IS_HEAD not in vars(layer) or x.shape[:-1].numel() <= 4
 
 
 class PackedLinear(QuantizedLinear):
@@ -40,7 +43,7 @@ class PackedLinear(QuantizedLinear):
     def _product(self, x: Tensor) -> Tensor:
         may_quantize = False
         if not torch.jit.is_scripting():
-            may_quantize = may_quantize_input(self)
+            may_quantize = may_quantize_input(self, x)
         return torch.ops.gpuops._packed_linear(
             x, self._packed(), self._format_name, self.in_features, self.bias, may_quantize
         )
