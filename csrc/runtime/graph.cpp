@@ -188,7 +188,7 @@ void Graph::replay() {
       run_alone(dispatch);
     }
   }
-  if (queue.is_recording() && vulkan::tuned("graph.flush", 1) != 0) stream.flush();
+  if (queue.is_recording()) stream.flush();
 }
 
 void Graph::run_alone(const Node::Command& command) {

@@ -2,7 +2,7 @@
 //
 // A workgroup stages TILE_K items of its rows in shared memory, in the form that its arithmetic
 // wants. A team of LANES threads then takes two pairs of columns in each of its turns, and each
-// thread a run of those four in each step. The next step's runs are on their way meanwhile. The
+// thread a run of those four in each step. With PREFETCH, the next step's are on their way. The
 // order of a sum depends on LANES and TILE_K alone.
 //
 // A decoding step is quicker if the code of a whole layer fits the instruction cache, so what runs
@@ -84,6 +84,7 @@ void take_turns(uint start, uint end) {
   uint k = start;
   clear_sums();
   [[dont_unroll]] do {
+    if (!PREFETCH) fetch(turn, k);
     Run runs[4];
     [[unroll]] for (uint i = 0; i < 4; ++i)
       runs[i] = settled(next[i], min(p.turns, 1));
@@ -91,7 +92,7 @@ void take_turns(uint start, uint end) {
     uvec2 coming = !ends_turn           ? uvec2(turn, k + STEP)
                    : turn + 1 < p.turns ? uvec2(turn + 1, start)
                                         : uvec2(0, end);
-    if (coming.y < depth) fetch(coming.x, coming.y);
+    if (PREFETCH && coming.y < depth) fetch(coming.x, coming.y);
     if (k + place_of_run(0).y * RUN < depth) multiply(runs, (k - start) / RUN);
     if (ends_turn) {
       add_up(turn++, start == 0);
@@ -111,22 +112,24 @@ Sums totals_of(uint row) {
 void main() {
   if (!find_tile()) return;
   fetch_inputs();
-  fetch_outlet();
-  fetch(0, 0);
+  if (PREFETCH) fetch_outlet();
+  if (PREFETCH) fetch(0, 0);
   start();
   // Without this, a compiler puts some of those loads off until others have arrived.
   barrier();
   for (uint row = 0; NORMALIZES && row < rows; ++row) sum_squares(row);
   if (NORMALIZES) barrier();
-  start_output();
+  if (PREFETCH) start_output();
   uint first = 0;
   [[dont_unroll]] do {
     stage(first);
     barrier();
     take_turns(first, min(first + TILE_K, depth));
     first += TILE_K;
-    if (first < depth) fetch_unit(thread / UNITS, first / UNIT + thread % UNITS);
+    if (PREFETCH && first < depth) fetch_unit(thread / UNITS, first / UNIT + thread % UNITS);
     barrier();
   } while (first < depth);
+  if (!PREFETCH) fetch_outlet();
+  if (!PREFETCH) start_output();
   if (own.exists) finish(results_of(totals_of(own.row), totals_of(SUM_ROWS - 1)));
 }

@@ -77,14 +77,15 @@ void sum_squares(uint row) {
 }
 
 void fetch_inputs() {
-  fetch_unit(thread / UNITS, thread % UNITS);
+  if (PREFETCH) fetch_unit(thread / UNITS, thread % UNITS);
   if (!NORMALIZES) return;
   epsilon = p.extras.epsilon;
   weight_offset = p.extras.weight_offset;
 }
 
-// It must be the one that was fetched last. A norm's result has yet to be rounded.
+// With PREFETCH it must be the one that was fetched last. A norm's result has yet to be rounded.
 Unit input_unit(uint row, uint unit) {
+  if (!PREFETCH) fetch_unit(row, unit);
   Unit x = fetched_unit(row, unit);
   if (SUMS_CHOICES) {
     uint choice = min(unit * UNIT / p.k, CHOICES - 1);
@@ -105,7 +106,7 @@ Unit input_unit(uint row, uint unit) {
     uint row = index / UNITS;                                                          \
     uint unit = index % UNITS;                                                         \
     Unit x = rounded(input_unit(row, start / UNIT + unit));                            \
-    if (TILE_M * UNITS > THREADS)                                                      \
+    if (PREFETCH && TILE_M * UNITS > THREADS)                                          \
       fetch_unit((index + THREADS) / UNITS, start / UNIT + (index + THREADS) % UNITS); \
     if (start + unit * UNIT / RUN * RUN < depth) statement;                            \
   }

@@ -55,7 +55,8 @@ void multiply_span(Run runs[4], uint run, uint first) {
   vec4 spans[TILE_M];
   [[unroll]] for (uint row = 0; row < TILE_M; ++row)
     spans[row] = HAS_LEVELS ? vec4(0) : sums[row];
-  [[unroll]] for (uint quad = first; quad < first + SPAN_QUADS; ++quad) {
+  [[unroll]] for (uint own_quad = 0; own_quad < SPAN_QUADS; ++own_quad) {
+    uint quad = first + own_quad;
     mat4 factors;
     [[unroll]] for (uint i = 0; i < 4; ++i)
       factors[i] = factors_of(runs[i], quad);

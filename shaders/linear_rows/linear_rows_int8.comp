@@ -62,7 +62,7 @@ void hold_row(uint row) {
     uint unit = i * THREADS + thread;
     Unit x = input_unit(row, unit);
     uvec4 given[4] = fetched_input;
-    if (i + 1 < HELD) fetch_unit(row, unit + THREADS);
+    if (PREFETCH && i + 1 < HELD) fetch_unit(row, unit + THREADS);
     if (unit / SHUFFLED * SHUFFLED * UNIT >= depth) continue;
     if (ROTATION > 0) x = rotated(rounded(x));
     [[unroll]] for (uint v = 0; v < UNIT_VECTORS; ++v) {
@@ -112,9 +112,9 @@ void stage_row(uint row) {
 }
 
 void stage(uint start) {
-  fetch_weight_terms();
+  if (PREFETCH) fetch_weight_terms();
   [[dont_unroll]] for (uint row = 0; row < rows; ++row) {
-    if (row > 0) fetch_unit(row, thread);
+    if (PREFETCH && row > 0) fetch_unit(row, thread);
     hold_row(row);
     barrier();
     stage_row(row);
@@ -142,6 +142,7 @@ void multiply(Run runs[4], uint step) {
 }
 
 vec2 results_of(Sums products, Sums weight_sums) {
+  if (!PREFETCH) fetch_weight_terms();
   vec4 x = vec4(row_terms[own.row], row_sums[own.row], 0);
   vec2 results;
   [[unroll]] for (uint i = 0; i < 2; ++i)

@@ -22,6 +22,7 @@ CONSTANT(4, uint, TILE_K, 512);  // what is staged at once, in whole steps
 CONSTANT(5, uint, LANES, 32);    // the threads of a team
 CONSTANT(6, uint, SHUFFLED, 1);  // those of them that are in one subgroup
 CONSTANT(7, uint, MOST_TURNS, 1);
+CONSTANT(33, bool, PREFETCH, true);  // loads start early, which takes twice the registers
 // Of the weight. See decoder.glsl.
 CONSTANT(8, uint, FORMAT, FLOATS);
 CONSTANT(9, uint, RUN, 8);

@@ -4,7 +4,7 @@
 // After floats.glsl
 #include "../common/row_items.glsl"
 
-const bool FETCHES_WORDS = true;
+const bool FETCHES_WORDS = PREFETCH;
 #include "../formats/decoder.glsl"
 
 PUSH_CONSTANTS(Parameters);

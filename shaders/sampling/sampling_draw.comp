@@ -18,10 +18,13 @@ const uint BLOCKS = 0;
 const uint TOKENS = 1;
 const uint MASS = 2;
 const uint TIES = 3;  // the tokens that have the least key, by their numbers
+const uint MOST_QUADS = 512;
 const float WHOLE_MASS = 2147483648.0;
 
 shared uint listed[MOST_BLOCKS];
 shared uint count_listed;
+shared uint quads[MOST_QUADS];
+shared uint count_quads;
 shared uint bins[256 + 16];  // the last are the sums of sixteen each
 shared uint best_key;
 shared uint limbs[3];
@@ -33,6 +36,7 @@ uint row;
 float top;
 float mass_scale;
 uint least_key = 1;
+bool are_few = false;  // the quads that hold a token
 
 uint best_of(uint block) {
   return Word(at(p.scores.bests, row * p.scores.blocks + block, 4)).value;
@@ -53,29 +57,47 @@ void require_weight(float weight) {
   least_key = max(least_key, order_key(FLOAT32, uvec2(floatBitsToUint(score))).x);
 }
 
-// Those that may still hold a token.
-void list_blocks() {
+uint quad_in_blocks(uint place) {
+  return listed[place / BLOCK_QUADS] * BLOCK_QUADS + place % BLOCK_QUADS;
+}
+
+uvec4 keys_of(uint quad) {
+  return Vector(at(p.scores.keys, row * p.scores.blocks * BLOCK_QUADS + quad, 16)).value;
+}
+
+// The blocks that may still hold a token, and their quads that do, if those are few.
+void list_candidates() {
   barrier();
-  if (thread == 0) count_listed = 0;
+  if (thread == 0) count_listed = count_quads = 0;
   barrier();
   for (uint block = thread; block < p.scores.blocks; block += THREADS) {
     if (best_of(block) >= least_key) listed[atomicAdd(count_listed, 1)] = block;
   }
   barrier();
+  are_few = count_listed <= MOST_QUADS;
+  for (uint place = thread; are_few && place < count_listed * BLOCK_QUADS; place += THREADS) {
+    uint quad = quad_in_blocks(place);
+    if (all(lessThan(keys_of(quad), uvec4(least_key)))) continue;
+    uint found = atomicAdd(count_quads, 1);
+    if (found < MOST_QUADS) quads[found] = quad;
+  }
+  barrier();
+  are_few = are_few && count_quads <= MOST_QUADS;
 }
 
 // Runs `statement` for each `token` whose `key` is not less than the least.
-#define FOR_TOKENS(statement)                                                                     \
-  for (uint place = thread; place < count_listed * BLOCK_QUADS; place += THREADS) {               \
-    uint quad = listed[place / BLOCK_QUADS] * BLOCK_QUADS + place % BLOCK_QUADS;                  \
-    uvec4 keys = Vector(at(p.scores.keys, row * p.scores.blocks * BLOCK_QUADS + quad, 16)).value; \
-    [[unroll]] for (uint i = 0; i < 4; ++i) {                                                     \
-      uint key = keys[i];                                                                         \
-      uint token = 4 * quad + i;                                                                  \
-      if (key >= least_key) {                                                                     \
-        statement;                                                                                \
-      }                                                                                           \
-    }                                                                                             \
+#define FOR_TOKENS(statement)                                                             \
+  for (uint place = thread; place < (are_few ? count_quads : count_listed * BLOCK_QUADS); \
+       place += THREADS) {                                                                \
+    uint quad = are_few ? quads[place] : quad_in_blocks(place);                           \
+    uvec4 keys = keys_of(quad);                                                           \
+    [[unroll]] for (uint i = 0; i < 4; ++i) {                                             \
+      uint key = keys[i];                                                                 \
+      uint token = 4 * quad + i;                                                          \
+      if (key >= least_key) {                                                             \
+        statement;                                                                        \
+      }                                                                                   \
+    }                                                                                     \
   }
 
 struct Found {
@@ -167,7 +189,7 @@ uint apply_filters() {
       mass_scale = WHOLE_MASS / total;
       require_weight((1 - p.top_p) * total / p.scores.tokens);
     }
-    if (what == TOKENS || (what == MASS && p.top_k > p.scores.blocks)) list_blocks();
+    if (what == TOKENS || (what == MASS && goal > 0 && !are_few)) list_candidates();
     found = Found(0, 0, 0);
     if (goal > 0) found = search(what, goal);
     if (what != TIES) least_key = max(least_key, found.value);

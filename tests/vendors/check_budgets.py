@@ -9,15 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from chips import CHIPS, compile_cases
+from loops import instructions_of_a_step
 
 from gpuops import _C
 
 MAX_SECONDS = 3
 # The others are bound by memory, and may not spill at all.
 COMPUTE_BOUND = re.compile(
-    r"(matmul|matrix_probe|int8_linear|attention)(?!_(sum_splits|ranges|gather|mask_ranges|scale$))"
+    r"(matmul|linear_rows|matrix_probe|int8_linear|attention)(?!_(sum_splits|ranges|gather|mask_ranges|scale$))"
 )
 TILE_SIDES = slice(3, 6)  # of shaders/product/tile_constants.h
+RUN = 9  # of shaders/linear_rows/parameters.h
 NVIDIA_ONLY = re.compile(r"_nv2_")
 
 
@@ -28,7 +30,10 @@ def excesses(pipeline, driver):
 
 
 def cost_of_a_term(pipeline, driver):
-    """For each term that a thread adds in one step of a tiled product. It compares inner loops."""
+    """For each term or weight that a thread takes in one step. It compares inner loops."""
+    if pipeline.kernel.startswith("linear_rows"):
+        step = instructions_of_a_step(pipeline.assembly)
+        return f"{step / (4 * pipeline.constants[RUN]):.1f}" if step else ""
     if pipeline.kernel not in ("matmul", "matmul_dots"):
         return ""
     terms = math.prod(pipeline.constants[TILE_SIDES]) / pipeline.constants[0]
@@ -70,7 +75,12 @@ def parse_arguments():
     parser.add_argument("work", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--chips", nargs="+", choices=CHIPS, default=list(CHIPS))
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose names match")
-    parser.add_argument("--dump", type=Path, metavar="FOLDER", help="for the IR and the assembly")
+    parser.add_argument(
+        "--dump",
+        type=Path,
+        metavar="FOLDER",
+        help="for the IR and the assembly, which also gives the instructions for each weight",
+    )
     parser.add_argument(
         "--verbose",
         action="store_true",

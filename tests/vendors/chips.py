@@ -53,6 +53,7 @@ class Pipeline:
     spills: int
     seconds: float
     statistics: dict[str, int]
+    assembly: str = ""
 
 
 @dataclass
@@ -117,5 +118,6 @@ def compile_cases(work, chip, pattern, code_folder=None):
         found.errors.append(f"{last_case}: exit status {child.returncode}\n{child.stderr}")
     if code_folder:
         for number, pipeline in found.pipelines.items():
-            (code_folder / str(number)).replace(code_folder / f"{number}-{pipeline.kernel}.txt")
+            path = code_folder / f"{number}-{pipeline.kernel}.txt"
+            pipeline.assembly = (code_folder / str(number)).replace(path).read_text()
     return found

@@ -48,7 +48,7 @@ inline Kernel plan(const DeviceInfo& device, const Shape& shape, Arithmetic arit
   const bool roomy = shuffles && !tuning.few_registers && device.max_shared_bytes >= 32 * kKiB;
   const int64_t rows = std::min<int64_t>(std::bit_ceil(u32(shape.m)), roomy ? 8 : 4);
   // A step is unrolled, and holds its loads and the next step's in registers.
-  const bool short_runs = is_int8 || tuning.few_registers || rows > (tuning.slow_compiler ? 1 : 2);
+  const bool short_runs = is_int8 || rows > (tuning.slow_compiler || tuning.few_registers ? 1 : 2);
   const int64_t run = shape.packing.format == FLOATS ? 16 / item_bytes(shape.type)
                                                      : shape.packing.run(short_runs ? 16 : 32);
   const int64_t widest = workgroup_size(device,
@@ -84,6 +84,7 @@ inline Kernel plan(const DeviceInfo& device, const Shape& shape, Arithmetic arit
        .SHUFFLED = shuffled,
        .MOST_TURNS =
            std::clamp<int64_t>(std::min<int64_t>(6 * kKiB / turn_bytes, 16), 1, lanes / (2 * rows)),
+       .PREFETCH = !tuning.few_registers,
        .FORMAT = shape.packing.format,
        .RUN = run,
        .GROUP = shape.packing.group,

@@ -51,7 +51,7 @@ def linear(format_name: str, rows: int, dtype: torch.dtype) -> Example:
     return Example(
         {"x": x, "data": data, "scale": scale},
         lambda x, data, scale: [ops._packed_linear(x, [data, scale], format_name, 512)],
-        lambda result: [product_of("the result", result, x, weight.t(), rows > 16)],
+        lambda result: [product_of("the result", result, x, weight.t(), rows > 4)],
     )
 
 
@@ -85,7 +85,7 @@ def experts(format_name: str, rows: int, dtype: torch.dtype, backward: bool = Fa
 
 Op("_dequantize", decoder).add(format_name=list(PLANE_FORMATS))
 add = Op("_packed_linear", linear).add
-add(format_name="q4_k", rows=[1, 6, 130], dtype=[F32, F16])
+add(format_name="q4_k", rows=[1, 6, 20, 130], dtype=[F32, F16])
 add(format_name=list(PLANE_FORMATS), rows=[1, 130], dtype=BF16, model_size=True)
 add = Op("_packed_linear with a quantized input", quantizing).add
 add(format_name=["q4_k", "q6_k"])
