@@ -61,6 +61,19 @@ Unit rounded(Unit x) {
   return x;
 }
 
+vec4 rounded_product(vec4 a, vec4 b) {
+  precise vec4 product = a * b;
+  return product;
+}
+
+// In float32 nothing else keeps the last product from being fused with a sum that follows.
+Unit weighted(Unit x, float scale, Unit weights) {
+  x *= scale;
+  if (TYPE != FLOAT32) return matrixCompMult(x, weights);
+  [[unroll]] for (uint q = 0; q < 4; ++q) x[q] = rounded_product(x[q], weights[q]);
+  return x;
+}
+
 void sum_squares(uint row) {
   [[unroll]] for (uint first = 0; first < NORM_LANES; first += THREADS) {
     uint lane = first + thread;
@@ -96,7 +109,7 @@ Unit input_unit(uint row, uint unit) {
   [[unroll]] for (uint i = 0; i < NORM_PARTS; ++i)
     sum += squares[row * NORM_PARTS + i];
   Unit weights = unpacked(fetched_weights, NORM_WEIGHT_TYPE) + weight_offset;
-  return matrixCompMult(x * inversesqrt(sum / float(depth) + epsilon), weights);
+  return weighted(x, inversesqrt(sum / float(depth) + epsilon), weights);
 }
 
 // Runs `statement` for each of a thread's units `x` of the TILE_K items from `start` on. The first

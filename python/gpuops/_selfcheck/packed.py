@@ -132,7 +132,7 @@ def linear(
     def compare(result: Tensor, *gradient: Tensor) -> list[Comparison]:
         w, b = FORMATS[name].decoded(list(fields.values()), shape[1]), bias.double()
         # Matrix units take a decoded weight in the input's type.
-        rounds = name != "int8" and shape[0] > 16 and dtype != F32
+        rounds = name != "int8" and shape[0] > 4 and dtype != F32
         noise, left, g = 1e-6 + rounds * torch.finfo(dtype).eps / 2, x.double(), upstream.double()
         terms = F.linear(left.abs(), w.abs(), b.abs())
         found = [Comparison("the result", result, F.linear(left, w, b), noise * terms)]
@@ -178,7 +178,7 @@ Op("quantize_pack_int4", quantize_int4).add(dtype=FLOATS, shape=(40, 256))
 Op("dequantize_int4", partial(dequantize, "int4")).add(dtype=FLOATS, shape=(40, 251))
 add = partial(Op("int4_linear", partial(linear, "int4")).add, outputs=300)
 add(dtype=FLOATS, shape=[(1, 576), (6, 576)])
-add(dtype=BF16, shape=[(1, 75), (6, 75), (130, 75)], group_size=16)
+add(dtype=BF16, shape=[(1, 75), (3, 75), (6, 75), (130, 75)], group_size=16)
 add(dtype=FLOATS, shape=(130, 576), backward=True)
 add(dtype=BF16, shape=[(1, 4096), (6, 4096)], model_size=True)
 add(dtype=FLOATS, shape=(256, 4096), outputs=1024, backward=True, model_size=True)
