@@ -22,6 +22,8 @@ shared vec4 team_maxima[TEAMS];
 shared float team_sums[TEAMS];
 shared uvec4 staged[TEAMS * HEAD_QUADS > 2 * THREADS ? TEAMS * HEAD_QUADS : 2 * THREADS];
 #include "merge.glsl"
+// After merge.glsl
+#include "last_split.glsl"
 
 uint lane;
 uvec3 row;  // the first, as splits.glsl has it

@@ -232,7 +232,7 @@ void finish(uint split) {
 void main() {
   uint index;
   if (!find_index(index)) return;
-  if (!MERGES && p.sharers > 0) {
+  if (p.sharers > 0) {
     merge_splits(index);
     return;
   }
@@ -258,7 +258,4 @@ void main() {
   uvec2 keys = keys_of(row.z) + uvec2(split * THREADS, 0);
   if (keys.x < keys.y) attend(keys);
   finish(split);
-  if (!MERGES) return;
-  if (is_last_split(token * token_units * heads + index % (token_units * heads)))
-    merge_rows(row, min(rows, ROWS), lane, THREADS);
 }

@@ -43,7 +43,7 @@ CONSTANT(27, bool, SOFTWARE, false);  // a subgroup is one vector of a CPU
 CONSTANT(28, uint, SINK_TYPE, ABSENT);
 CONSTANT(29, uint, PART, 64);
 CONSTANT(30, bool, SCALED, false);  // TYPE is bfloat16, and the matrices are float16
-CONSTANT(31, bool, MERGES, false);  // a graph sets it; see merge.glsl
+CONSTANT(31, bool, MERGES, false);  // a graph sets it; see last_split.glsl
 END_CONSTANTS;
 
 // An index for each sequence. Without an address, `otherwise` serves for all.

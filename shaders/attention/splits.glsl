@@ -7,8 +7,14 @@
 
 const uint HEAD_QUADS = (V_DIM + 3) / 4;
 
-// One workgroup may read what another of the same dispatch has written.
-layout(buffer_reference, buffer_reference_align = 16) coherent buffer Handed {
+// With MERGES, one workgroup reads what another of the same dispatch has written. The kernel on
+// matrices never does: under its memory model such accesses make it a third slower.
+#ifdef Element
+#define COHERENT
+#else
+#define COHERENT coherent
+#endif
+layout(buffer_reference, buffer_reference_align = 16) COHERENT buffer Handed {
   vec4 value;
 };
 

@@ -51,6 +51,7 @@ END_FAMILY;
 // After floats.glsl
 #include "../common/row_items.glsl"
 #include "../kv_cache/slots.glsl"
+#include "../norm/rms.glsl"
 #include "rotary.glsl"
 
 PUSH_CONSTANTS(Parameters);
@@ -89,7 +90,8 @@ void store(uint first, uint width, Items items) {
 Items normalized(Items x, uint side, float scale) {
   Heads weight = Heads(p.extras.norm_weight, uint64_t[](0, 0, 0));
   Items weights = NORM_WEIGHT_TYPE == ABSENT ? Items(0) : load_half(NORM_WEIGHT_TYPE, weight, side);
-  return as_stored(matrixCompMult(x * scale, weights + p.extras.weight_offset));
+  FOR_QUADS(q) x[q] = rms_weighted(x[q], scale, weights[q] + p.extras.weight_offset);
+  return as_stored(x);
 }
 
 void rotate() {
@@ -98,10 +100,10 @@ void rotate() {
   Items cosines[2] = {load_half(ANGLE_TYPE, p.cosines, 0), load_half(ANGLE_TYPE, p.cosines, 1)};
   Items sines[2] = {load_half(ANGLE_TYPE, p.sines, 0), load_half(ANGLE_TYPE, p.sines, 1)};
   if (NORMALIZES) {
-    float sum = dot_of(a, a) + dot_of(b, b);
+    float sum = add_squares(add_squares(0, a), b);
     [[unroll]] for (uint step = 1; step < HALF_VECTORS; step *= 2)
       sum += subgroupShuffleXor(sum, step);
-    float scale = inversesqrt(sum / float(2 * HALF) + p.extras.epsilon);
+    float scale = rms_scale(sum, 2 * HALF, p.extras.epsilon);
     a = normalized(a, 0, scale);
     b = normalized(b, 1, scale);
   }

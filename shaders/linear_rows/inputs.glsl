@@ -1,6 +1,8 @@
 // Reads `a` a unit at a time. Every workgroup repeats the norm before it, which costs less than a
 // dispatch to wait for.
 #include "tile.glsl"
+// After tile.glsl
+#include "../norm/rms.glsl"
 
 #define Unit mat4
 const uint UNIT_VECTORS = UNIT / VECTOR_ITEMS;
@@ -61,26 +63,13 @@ Unit rounded(Unit x) {
   return x;
 }
 
-vec4 rounded_product(vec4 a, vec4 b) {
-  precise vec4 product = a * b;
-  return product;
-}
-
-// In float32 nothing else keeps the last product from being fused with a sum that follows.
-Unit weighted(Unit x, float scale, Unit weights) {
-  x *= scale;
-  if (TYPE != FLOAT32) return matrixCompMult(x, weights);
-  [[unroll]] for (uint q = 0; q < 4; ++q) x[q] = rounded_product(x[q], weights[q]);
-  return x;
-}
-
 void sum_squares(uint row) {
   [[unroll]] for (uint first = 0; first < NORM_LANES; first += THREADS) {
     uint lane = first + thread;
     float sum = 0;
     [[unroll]] for (uint i = 0; i < NORM_HELD; ++i) {
       Items x = load_items(TYPE, row_of_a(row), i * NORM_LANES + lane, depth, true);
-      sum += dot_of(x, x);
+      sum = add_squares(sum, x);
     }
     [[unroll]] for (uint step = 1; step < NORM_SHUFFLED; step *= 2)
       sum += subgroupShuffleXor(sum, step);
@@ -109,7 +98,10 @@ Unit input_unit(uint row, uint unit) {
   [[unroll]] for (uint i = 0; i < NORM_PARTS; ++i)
     sum += squares[row * NORM_PARTS + i];
   Unit weights = unpacked(fetched_weights, NORM_WEIGHT_TYPE) + weight_offset;
-  return weighted(x, inversesqrt(sum / float(depth) + epsilon), weights);
+  float scale = rms_scale(sum, depth, epsilon);
+  [[unroll]] for (uint q = 0; q < 4; ++q)
+    x[q] = rms_weighted(x[q], scale, weights[q]);
+  return x;
 }
 
 // Runs `statement` for each of a thread's units `x` of the TILE_K items from `start` on. The first

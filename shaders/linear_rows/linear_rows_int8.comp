@@ -114,8 +114,8 @@ void stage_row(uint row) {
 void stage(uint start) {
   if (PREFETCH) fetch_weight_terms();
   [[dont_unroll]] for (uint row = 0; row < rows; ++row) {
-    if (PREFETCH && row > 0) fetch_unit(row, thread);
     hold_row(row);
+    if (PREFETCH && TILE_M > 1) fetch_unit(row + 1, thread);
     barrier();
     stage_row(row);
   }

@@ -12,11 +12,13 @@
 #include "../common/row_items.glsl"
 // After row_items.glsl
 #include "../common/hadamard.glsl"
+#include "rms.glsl"
 
 PUSH_CONSTANTS(Parameters);
 
 const uint TEAMS = THREADS / LANES;
 const bool TWO_INPUTS = BACKWARD || ADDS || ADDS_AFTER;
+const bool IS_RMS_FORWARD = !CENTERED && !BACKWARD;
 const uint TEAM_PARTS = LANES / SHUFFLED;
 const uint SLICE = HELD * LANES;
 
@@ -125,7 +127,8 @@ void finish(uint i, uint vector, uint64_t start, uint width, float mean, float s
     Items slopes = matrixCompMult(upstream[i], weights[i]);
     y = ((CENTERED ? slopes - means.x : slopes) - y * (means.y * scale)) * scale;
   } else {
-    y = matrixCompMult(y, weights[i]);
+    FOR_QUADS(q)
+    y[q] = CENTERED ? y[q] * weights[i][q] : rms_weighted(x[i][q], scale, weights[i][q]);
     if (BIAS_TYPE != ABSENT) y += load(BIAS_TYPE, p.extras[BIAS], vector);
   }
   if (ROTATION == 0 || p.result != 0)
@@ -158,9 +161,12 @@ void normalize_row(uint row, uint turn) {
   }
   float scale = BACKWARD && SAVED ? saved_scale.value : 0;
   vec2 means = vec2(0);
-  FOR_SLICES(FOR_HELD(slice, means += sums_of(i, centered(i, vector, mean))));
-  means = over_team(means) / float(p.width);
-  if (!BACKWARD || !SAVED) scale = inversesqrt(means.x + p.epsilon);
+  FOR_SLICES(FOR_HELD(slice, means = IS_RMS_FORWARD
+                                         ? vec2(add_squares(means.x, x[i]), 0)
+                                         : means + sums_of(i, centered(i, vector, mean))));
+  means = over_team(means);
+  if (!BACKWARD || !SAVED) scale = rms_scale(means.x, p.width, p.epsilon);
+  means /= float(p.width);
   if (!BACKWARD && SAVED && width > 0 && thread % LANES == 0) {
     if (CENTERED) saved_mean.value = mean;
     saved_scale.value = scale;

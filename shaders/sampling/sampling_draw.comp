@@ -247,5 +247,7 @@ void main() {
   race(apply_filters());
   if (thread != 0) return;
   Long(at(p.drawn, row, 8)).value = int64_t(winner);
-  if (PENALIZES) Byte(at(p.scores.seen, row, p.scores.tokens) + winner).value = uint8_t(1);
+  // An 8-bit constant would need another feature.
+  if (PENALIZES)
+    Byte(at(p.scores.seen, row, p.scores.tokens) + winner).value = uint8_t(min(p.scores.rows, 1));
 }

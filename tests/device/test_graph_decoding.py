@@ -31,7 +31,14 @@ def random(dtype, *shapes):
     ],
 )
 def test_a_llama_layer_is_five_dispatches_with_the_same_bits(name, dtype, rows, width, tune):
-    tune({"attention.splits": 3, "submission_flops": 2**50})
+    tune(
+        {
+            "attention.splits": 3,
+            "attention.extensions": 0,
+            "linear_rows.most": 8,
+            "submission_flops": 2**50,
+        }
+    )
     torch.manual_seed(0)
     layer = llama_layer(name, dtype, rows, width)
     torch.manual_seed(0)
@@ -47,7 +54,8 @@ def test_a_llama_layer_is_five_dispatches_with_the_same_bits(name, dtype, rows, 
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_the_norms_of_heads_join_their_rotation(dtype):
+def test_the_norms_of_heads_join_their_rotation(dtype, tune):
+    tune({"attention.splits": 1})
     layer, [x] = llama_layer("", dtype, 2, 384, norms_heads=True), random(dtype, (2, 384))
     graph, results = captured(lambda: layer(x))
     with Counted() as counted:

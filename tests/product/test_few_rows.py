@@ -22,7 +22,8 @@ def multiplied(name, x, fields, place, may_quantize=False):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("name", ["int4", "int8", *PLANE_FORMATS])
-def test_every_format_in_several_stages_and_turns(name, place):
+def test_every_format_in_several_stages_and_turns(name, place, tune):
+    tune({"linear_rows.most": 8})
     seed = sum(map(ord, name))
     rows, columns = [1, 2, 1, 7][seed % 4], 256 * [5, 35][seed % 2]
     dtype = FLOATS[seed % 3]

@@ -263,7 +263,7 @@ inline DecodePlan split_keys(const DeviceInfo& device, const Shape& shape, const
   const int64_t splits = tuned("attention.splits", std::max<int64_t>(wanted, 1));
   // One thread can merge a few, and then a graph spares their dispatch.
   const int64_t sharers =
-      splits <= tuned("attention.lone_splits", 16)
+      kernel.shader == shader::attention_decode.name && splits <= 16
           ? 1
           : std::min<int64_t>(std::bit_ceil(u32(ceil_div(splits, 4))), kernel.THREADS);
   const int64_t rows = shape.sequences * shape.query_heads() * shape.queries;

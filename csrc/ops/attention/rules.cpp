@@ -1,5 +1,5 @@
 // In a graph, the last workgroup of a decoding dispatch merges the splits. That takes counters
-// which start at 0, and only a graph has memory that lasts. See shaders/attention/merge.glsl.
+// which start at 0, and only a graph has memory that lasts. See shaders/attention/last_split.glsl.
 #include "ops/attention/plan.h"
 #include "runtime/passes.h"
 
@@ -25,7 +25,8 @@ struct Merging {
 std::optional<Merging> with_merge(Call splits, Call merge,
                                   const runtime::Surroundings& /*around*/) {
   // A later slice of a grid starts elsewhere, so one that starts at 0 and comes last is whole.
-  const bool is_pair = splits.p.problem == merge.p.problem && splits.p.splits > 1 &&
+  const bool is_pair = splits.kernel.shader == shader::attention_decode.name &&
+                       splits.p.problem == merge.p.problem && splits.p.splits > 1 &&
                        splits.p.sharers == 0 && merge.p.sharers == 1 && splits.p.groups.first == 0;
   if (!is_pair || splits.groups / splits.p.splits > kMostCounters) return std::nullopt;
   return Merging{splits};

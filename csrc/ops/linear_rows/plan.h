@@ -96,7 +96,9 @@ inline Kernel plan(const DeviceInfo& device, const Shape& shape, Arithmetic arit
 
 // It needs rows of whole units, which its threads can hold while they find the range.
 inline std::optional<Kernel> plan_int8(const DeviceInfo& device, const Shape& shape) {
-  if (shape.m > tuned("int8.fused_rows", 4) || shape.depth == 0 || shape.depth % shader::UNIT != 0)
+  // A head has so many workgroups that quantizing in each costs more than a dispatch.
+  const int64_t most_rows = tuned("int8.fused_rows", shape.n < 32768 ? 4 : 2);
+  if (shape.m > most_rows || shape.depth == 0 || shape.depth % shader::UNIT != 0)
     return std::nullopt;
   const Kernel kernel = plan(device, shape, Arithmetic::Int8);
   const int64_t held_bytes = kernel.TILE_K / kernel.THREADS * item_bytes(shape.type);
