@@ -8,7 +8,7 @@
 const uint HEAD_QUADS = (V_DIM + 3) / 4;
 
 // With MERGES, one workgroup reads what another of the same dispatch has written. The kernel on
-// matrices never does: under its memory model such accesses make it a third slower.
+// matrices never does.
 #ifdef Element
 #define COHERENT
 #else

@@ -28,7 +28,7 @@ bool is_linear_of_few_rows(const Product& product, const Shape& shape) {
 }
 
 void record_few_rows(runtime::Launch& launch, const Product& product, const Shape& shape) {
-  const bool packed = shape.is_packed();
+  const bool packed = product.packed.has_value();
   const rows::Shape own{shape.type, shape.m, shape.n, shape.k, shape.packing, shape.may_quantize_a};
   rows::Kernel kernel =
       rows::plan(launch.device(), own, rows::arithmetic_for(launch.device(), own));
@@ -44,7 +44,7 @@ void record_few_rows(runtime::Launch& launch, const Product& product, const Shap
   Bound hidden;
   Bound up;
   const int64_t rank = product.adapter ? product.adapter->a.sizes[kColumn] : 0;
-  if (rank > 0) {
+  if (product.adapter && rank > 0) {
     hidden = bind_operand(launch, product.adapter->a, true);
     up = bind_operand(launch, transposed(product.adapter->b), true);
     const int64_t steps = (hidden.strides[kRow] | up.strides[kRow] | rank) * a.item_size;

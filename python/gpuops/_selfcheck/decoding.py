@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -138,11 +139,9 @@ def replayed_layer(
     """The reference is the separate kernels, which other cases check."""
 
     def call(x: Tensor) -> list[Tensor]:
-        layer, graph = (
-            llama_layer(format_name, dtype, rows, width, norms_heads),
-            torch.vulkan.Graph(),
-        )  # type: ignore[attr-defined]
-        with torch.vulkan.graph(graph):  # type: ignore[attr-defined]
+        layer = llama_layer(format_name, dtype, rows, width, norms_heads)
+        vulkan: Any = torch.get_device_module("vulkan")
+        with vulkan.graph(graph := vulkan.Graph()):
             results = layer(x)
         graph.replay()
         return [each.clone() for each in results] + layer(x)
