@@ -8,6 +8,7 @@ Part merged(Part a, Part b) {
               a.sum * factors.x + b.sum * factors.y);
 }
 
+#ifndef Element
 // Every `gap`th split from `first` on, in their order.
 Part merged_parts(uvec3 row, uint quad, uint first, uint gap) {
   const uint HELD = FEW_REGISTERS || !MERGES ? 4 : 8;
@@ -25,6 +26,7 @@ Part merged_parts(uvec3 row, uint quad, uint first, uint gap) {
   }
   return part;
 }
+#endif
 
 // A workgroup takes some quads of one row, and `sharers` threads share each. That is a power of
 // two.
@@ -37,7 +39,24 @@ void merge_splits(uint index) {
   index /= slabs;
   uint head = index / p.own_rows;
   uvec3 row = uvec3(head / p.query_heads, head % p.query_heads, index % p.own_rows);
+#ifdef Element
+  const uint HELD = 4;
+  const Part EMPTY = Part(vec4(0), -FLOAT_MAX, 0);
+  Part part = EMPTY;
+  for (uint first = way; first < p.splits; first += HELD * p.sharers) {
+    Part held[HELD];
+    [[unroll]] for (uint i = 0; i < HELD; ++i) {
+      uint split = min(first + i * p.sharers, p.splits - 1);
+      vec2 softmax = uintBitsToFloat(Pair(part_address(row, split, HEAD_QUADS)).value);
+      uvec4 total = Vector(part_address(row, split, min(quad, HEAD_QUADS - 1))).value;
+      held[i] = Part(uintBitsToFloat(total), softmax.x, softmax.y);
+    }
+    [[unroll]] for (uint i = 0; i < HELD; ++i)
+      part = merged(part, first + i * p.sharers < p.splits ? held[i] : EMPTY);
+  }
+#else
   Part part = merged_parts(row, min(quad, HEAD_QUADS - 1), way, p.sharers);
+#endif
   [[dont_unroll]] for (uint kept = p.sharers / 2; kept > 0; kept /= 2) {
     if (way >= kept && way < 2 * kept) {
       staged[thread] = floatBitsToUint(part.total);
@@ -50,5 +69,9 @@ void merge_splits(uint index) {
       part = merged(part, Part(uintBitsToFloat(staged[other]), softmax.x, softmax.y));
     }
   }
+#ifdef Element
+  if (way == 0 && quad < HEAD_QUADS) store_part(row, 0, quad, part);
+#else
   if (way == 0 && quad < HEAD_QUADS) store_whole(row, quad, part);
+#endif
 }

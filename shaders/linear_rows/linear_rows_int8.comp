@@ -40,8 +40,6 @@ void fetch_weight_terms() {
 // With the sums of hadamard.glsl. A block's units lie in one subgroup.
 Unit rotated(Unit x) {
   [[unroll]] for (uint q = 0; q < 4; ++q) {
-    // A 1 that looks like none keeps a float32 norm's product from being fused with these sums.
-    if (TYPE == FLOAT32) x[q] = uintBitsToFloat(floatBitsToUint(x[q]) * min(p.turns, 1));
     vec4 y = x[q] / float(1u << findMSB(ROTATION) / 2);
     y = y.xxzz + y.yyww * vec4(1, -1, 1, -1);
     x[q] = y.xyxy + y.zwzw * vec4(1, 1, -1, -1);

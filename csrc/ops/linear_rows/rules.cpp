@@ -176,6 +176,8 @@ std::optional<Linear> after_norm(Norm norm, Linear linear, const Surroundings& a
     return std::nullopt;
   }
   if (norm.rotation != 0) kernel.ROTATION = norm.rotation;
+  // With no rounding between the two, NVIDIA's compiler does not keep the separate kernels' bits.
+  if (kernel.TYPE == FLOAT32 && kernel.ROTATION != 0) return std::nullopt;
   kernel.NORM_LANES = norm.lanes;
   kernel.NORM_SHUFFLED = norm.shuffled;
   kernel.NORM_HELD = norm.held;
