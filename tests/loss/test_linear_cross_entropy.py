@@ -108,7 +108,9 @@ def test_only_what_requires_grad_is_computed(place, trained, reduction):
         loss.sum().backward()
     _, exact, terms = linear_reference(problem, reduction=reduction)
     assert_gradients([tensors[trained].grad], [exact[trained]], [terms[trained]], torch.float32)
-    products = sum(kernel.name in ("matmul", "matmul_rows") for kernel in profile.kernels)
+    products = sum(
+        kernel.name in ("matmul", "matmul_rows", "linear_rows") for kernel in profile.kernels
+    )
     assert products == (2 + (reduction == "none") if place.device != "cuda" else 0)
 
 
