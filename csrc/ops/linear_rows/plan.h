@@ -71,6 +71,8 @@ inline Kernel plan(const DeviceInfo& device, const Shape& shape, Arithmetic arit
   const int64_t covering =
       std::bit_ceil(u32(std::clamp<int64_t>(shape.depth, 1024, longest + 1024)));
 
+  // Older AMD GPUs halve the registers of so wide a workgroup.
+  const bool crowded = threads > 256 && device.subgroup_size > 32;
   const auto make = is_int8                           ? shader::linear_rows_int8
                     : arithmetic == Arithmetic::Fixed ? shader::linear_rows_fixed
                                                       : shader::linear_rows;
@@ -84,7 +86,7 @@ inline Kernel plan(const DeviceInfo& device, const Shape& shape, Arithmetic arit
        .SHUFFLED = shuffled,
        .MOST_TURNS =
            std::clamp<int64_t>(std::min<int64_t>(6 * kKiB / turn_bytes, 16), 1, lanes / (2 * rows)),
-       .PREFETCH = !tuning.few_registers,
+       .PREFETCH = !tuning.few_registers && !crowded,
        .FORMAT = shape.packing.format,
        .RUN = run,
        .GROUP = shape.packing.group,

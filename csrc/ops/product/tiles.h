@@ -56,7 +56,7 @@ inline Kernel plan_khr(const DeviceInfo& device, const Shape& shape, Operands op
     tile = {4, 1, 1, kNarrowSide / matrices.n, step};
   } else if (shape.has_narrow_m()) {
     tile = {1, 4, kNarrowSide / matrices.m, 1, step};
-  } else if (shape.has_short_m() && !tuning.slow_compiler) {
+  } else if (shape.has_short_m() && !tuning.slow_compiler && !tuning.few_registers) {
     tile = {1, 4, kShortSide / matrices.m, 1, shape.is_packed() ? step : 2 * step};
   } else if (tuning.few_registers && device.max_threads >= 16 * device.subgroup_size) {
     // Four times the subgroups, each with a quarter of the sums and of the fetches.
