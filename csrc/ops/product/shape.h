@@ -59,7 +59,8 @@ struct Shape {
 // From five rows on, matrix units are quicker, even though most of their rows are idle.
 inline bool prefers_matrices(const DeviceInfo& device, const Shape& shape) {
   return shape.m > tuned("linear_rows.most", 4) && shape.has_short_m() &&
-         !device.tuning.few_cores && matrices_of(device, shape.type);
+         !device.tuning.few_cores && !device.tuning.few_registers &&
+         matrices_of(device, shape.type);
 }
 
 inline bool uses_rows(const Kernel& kernel) {
