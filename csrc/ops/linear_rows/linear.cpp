@@ -21,7 +21,7 @@ runtime::Addresses Linear::operands() const {
 }
 
 vulkan::Call<shader::Parameters, shader::Constants> Linear::lowered(runtime::Keep keep) const {
-  vulkan::Call call{kernel, p, 0};
+  vulkan::Call<shader::Parameters, shader::Constants> call{kernel, p, 0};
   c10::SmallVector<int64_t, shader::MOST_PARTS> pairs;
   for (uint32_t i = 0; i < (kernel.TWINS ? 1 : parts); ++i) {
     const int64_t n = extras.parts[i].n;
