@@ -24,11 +24,11 @@ struct Shape {
 };
 
 inline Arithmetic arithmetic_for(const DeviceInfo& device, const Shape& shape) {
-  const bool has_dots = device.features.integer_dot && tuned("matmul.dots", device.quick_dot) != 0;
   const uint32_t levels = shape.packing.format >> shaders::planes::LEVELS_SHIFT & 15;
   const bool fits = shape.packing.integer_block != 0 && levels != shaders::planes::IQ4;
-  return has_dots && fits && shape.may_quantize_a && shape.type != FLOAT32 ? Arithmetic::Fixed
-                                                                           : Arithmetic::Float;
+  return product::has_quick_dots(device) && fits && shape.may_quantize_a && shape.type != FLOAT32
+             ? Arithmetic::Fixed
+             : Arithmetic::Float;
 }
 
 // The threads that share a sum. They follow n only where it is narrow, so that the layers of one

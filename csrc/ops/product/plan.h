@@ -57,8 +57,7 @@ inline Kernel plan_tiles(const DeviceInfo& device, const Shape& shape) {
       operands && (operands->element == shape.type || shape.grouping != shader::INDEXED);
   if (gains && (!shape.is_packed() || shape.packing.run(8) == 8))
     return plan_khr(device, shape, *operands);
-  const bool has_dots = device.features.integer_dot && tuned("matmul.dots", device.quick_dot) != 0;
-  if (has_dots && shape.may_quantize_a && shape.packing.integer_block != 0 &&
+  if (has_quick_dots(device) && shape.may_quantize_a && shape.packing.integer_block != 0 &&
       shape.type != FLOAT32 && shape.b_along_k) {
     return plan_dots(device, shape);
   }

@@ -49,12 +49,16 @@ struct Shape {
   bool has_narrow_m() const {
     return !batched && !a_along_k && m <= 2 * kNarrowSide && !has_narrow_n();
   }
-  bool is_narrow() const { return has_narrow_n() || has_narrow_m() || has_short_m(); }
+  bool is_narrow() const { return has_narrow_n() || has_narrow_m(); }
   // Whether tiles of this width would waste a fifth of their columns, and half as wide ones not.
   bool wastes(int64_t width) const {
     return !batched && 5 * round_up(n, width / 2) <= 4 * round_up(n, width);
   }
 };
+
+inline bool has_quick_dots(const DeviceInfo& device) {
+  return device.features.integer_dot && tuned("matmul.dots", device.quick_dot) != 0;
+}
 
 // From five rows on, matrix units are quicker, even though most of their rows are idle.
 inline bool prefers_matrices(const DeviceInfo& device, const Shape& shape) {
