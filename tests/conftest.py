@@ -34,6 +34,8 @@ def pytest_report_header():
 def pytest_ignore_collect(collection_path, config):
     if collection_path.name == "test_large.py" and not config.getoption("--large"):
         return True
+    if collection_path.name == "test_pretrained.py":  # downloads models, so only when it is named
+        return True
     if collection_path.name == "device":  # runs only when it is named; see its conftest.py
         return True
     if collection_path.name == "test_cuda.py" and not torch.cuda.is_available():

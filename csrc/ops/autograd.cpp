@@ -37,6 +37,10 @@ bool is_traced(const Tensor& tensor) {
   return at::isTensorSubclassLike(tensor);
 }
 
+bool is_plain(const Tensor& tensor, c10::Device device) {
+  return !is_traced(tensor) && !tensor._fw_grad(0).defined() && tensor.device() == device;
+}
+
 bool saved_tensor_hooks_active() {
   return at::SavedTensorDefaultHooks::get_hooks().has_value();
 }

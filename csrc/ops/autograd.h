@@ -16,6 +16,9 @@ bool needs_grad(const char* op, const Tensor& tensor);
 // Whether something may be recording or replaying ops, so that memory must not be touched directly.
 bool is_traced(const Tensor& tensor);
 
+// Whether it lies on `device`, and neither a trace nor a forward derivative follows it.
+bool is_plain(const Tensor& tensor, c10::Device device);
+
 // Saved-tensor hooks switch off the version check that protects a saved tensor.
 bool saved_tensor_hooks_active();
 

@@ -71,6 +71,11 @@ void fetch_block(uint fetch, uint k, bool of_adapter) {
   [[dont_flatten]] if (PACKED && block.in_b && !of_adapter) {
     [[unroll]] for (uint i = 0; i < 4; ++i)
       fetched[4 * fetch + i] = fetch_weights(tile, k, place + uvec2(i, 0));
+  } else if (WINDOWED && !block.in_b) {
+    [[unroll]] for (uint i = 0; i < 4; ++i) {
+      Address address = located_address(tile, place + uvec2(i, 0));
+      fetched[4 * fetch + i].codes = load_unit(address, 4 * ITEM_BYTES);
+    }
   } else if (reader.aligned) {
     Address address = address_of(reader, k, place);
     [[unroll]] for (uint i = 0; i < 4; ++i) {
@@ -131,11 +136,14 @@ void main() {
   if (!find_tile(tile)) return;
   clear_sums();
   if (ADAPTED) multiply_adapter();
+  if (WINDOWED) locate_first_step(tile, 0);
   [[unroll]] for (uint f = 0; f < FETCHES; ++f)
     fetch_block(f, 0, false);
+  if (WINDOWED) barrier();
   for (uint k = 0; k < tile.depth; k += TILE_K) {
     [[unroll]] for (uint f = 0; f < FETCHES; ++f)
       stage_block(f, k, false);
+    if (WINDOWED) locate_step(tile, k + TILE_K);
     barrier();
     [[unroll]] for (uint f = 0; f < FETCHES; ++f)
       fetch_block(f, k + TILE_K, false);

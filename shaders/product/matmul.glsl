@@ -3,7 +3,7 @@
 //
 // Each operand is lines of contiguous elements, which run along k or across it. Lines that start at
 // a vector are quicker, and may be read to the end of their last one. A packed weight may stand for
-// `b`, with its rows as the lines. The result and the addend
+// `b`, with its rows as the lines, and an image's windows for `a`. The result and the addend
 // have any strides, and nothing outside the result is written. Grid: a workgroup for each tile of
 // the result, times the splits of k, times the batch. Each split has a result of its own, as if it
 // were a matrix of the batch.
@@ -29,6 +29,8 @@ struct Tile {
   uint first_weight_row;
   Target target;
 };
+
+#include "windows.glsl"
 
 // The end of the group before `group`. One more group takes what is left after the last offset.
 uint group_start(uint group, uint size) {
@@ -66,6 +68,7 @@ uint b_of(uint batch) {
 }
 
 Address operand_at(bool of_b, uint batch, uint side, uint k) {
+  if (WINDOWED && !of_b) side = k = 0;
   bool along_k = of_b ? B_ALONG_K : A_ALONG_K;
   uint64_t index = wide_product(batch, of_b ? p.b_batch : p.a_batch) +
                    wide_product(along_k ? side : k, of_b ? p.b_line : p.a_line) +
@@ -159,7 +162,7 @@ uint count_parts(bool of_b) {
 }
 
 Address range_address(bool of_b, uint batch, uint part, uint side) {
-  bool has_extras = ADAPTED || GROUPING != UNGROUPED || has(KNOWN_RANGES);
+  bool has_extras = ADAPTED || WINDOWED || GROUPING != UNGROUPED || has(KNOWN_RANGES);
   Address all = has_extras ? p.extras.ranges : Address(p.extras);
   if (of_b) all += 4 * wide_product(count_matrices(false) * count_parts(false), p.m);
   uint line = min(batch, count_matrices(of_b) - 1) * count_parts(of_b) + part;

@@ -102,14 +102,20 @@ void stage_runs() {
     if (vectors >= THREADS || gl_LocalInvocationIndex < vectors) statement;            \
   }
 
+// The loaders that need no care at the tile's edges. False if the operand has none.
+bool fetch_by_loader(bool of_b, uint k) {
+  if (PACKED && of_b) fetch_runs(k);
+  if (WINDOWED && !of_b) {
+    FOR_OWN_VECTORS(false, fetched[i] = Vector(located_address(tile, place)).value);
+  }
+  return of_b ? PACKED : WINDOWED;
+}
+
 // A branch would keep these loads from mingling with the products. So a vector
 // beyond the tile's sides is read from within them, and its sums are not stored, and a step that
 // is not `wanted` reads the tile's first vector.
 void fetch(bool of_b, uint k, bool wanted) {
-  if (PACKED && of_b) {
-    fetch_runs(k);
-    return;
-  }
+  if (fetch_by_loader(of_b, k)) return;
   Reader reader = reader_of(tile, of_b);
   if (WHOLE_TILES) {
     FOR_OWN_VECTORS(of_b, fetched[i] = Vector(at(address_of(reader, k, own * uvec2(1, ITEMS)),
@@ -130,10 +136,7 @@ void fetch(bool of_b, uint k, bool wanted) {
 }
 
 void fetch_last(bool of_b, uint k) {
-  if (PACKED && of_b) {
-    fetch_runs(k);
-    return;
-  }
+  if (fetch_by_loader(of_b, k)) return;
   Reader reader = reader_of(tile, of_b);
   [[dont_flatten]] if (!reader.aligned)
     return;
@@ -145,7 +148,7 @@ void fetch_last(bool of_b, uint k) {
 }
 
 void trim(bool of_b, uint k) {
-  if (PACKED && of_b) return;
+  if (of_b ? PACKED : WINDOWED) return;
   Reader reader = reader_of(tile, of_b);
   FOR_OWN_VECTORS(of_b, fetched[i] = first_halves(
                             fetched[i], count_inside(reader, k, tile.depth, place, ITEMS)));
@@ -166,6 +169,7 @@ void stage(bool of_b, uint k) {
                     fetched[i] = as_elements(fetched[i], factors_at(of_b, own + uvec2(down, 0))));
   }
   FOR_OWN_VECTORS(of_b, stage_vector(of_b, own + uvec2(down, 0), fetched[i]));
+  if (WINDOWED && !of_b) locate_step(tile, k - TILE_K);
 }
 
 // One matrix's depth of it, as the first slice of a step.
@@ -210,6 +214,7 @@ void finish(bool quick, uint row, uvec4 bits, uvec4 early) {
 
 void main() {
   if (!find_tile(tile)) return;
+  if (WINDOWED) locate_first_step(tile, last_step(tile.depth));
   fetch_first(tile.depth);
   if (SCALED) load_factors();
   clear_sums();

@@ -12,10 +12,13 @@ shared uint ranges[RANGE_LANES * 8];
 uvec4 own[2];
 
 // A place is as in matmul.glsl. Where it is outside, this gives zeros, or values of its own sides.
-void widen(Tile tile, Reader reader, bool packed, uint depth, uint k, uvec2 place) {
+void widen(Tile tile, Reader reader, bool packed, bool windowed, uint depth, uint k, uvec2 place) {
   Run run;
   if (packed) {
     run = settled(fetch_weights(tile, k, place), 1);
+  } else if (windowed) {
+    uvec4 position = locate(tile, k, true, place.x) + locate(tile, k, false, place.y);
+    run.codes = Vector(address_in_image(tile, position)).value;
   } else if (reader.aligned) {
     uint count = count_inside(reader, k, depth, place, 8);
     run.codes =
@@ -28,13 +31,13 @@ void widen(Tile tile, Reader reader, bool packed, uint depth, uint k, uvec2 plac
 }
 
 // The parts take turns along k.
-void scan(Tile tile, Reader reader, bool packed, uint depth, uint part, uint parts) {
+void scan(Tile tile, Reader reader, bool packed, bool windowed, uint depth, uint part, uint parts) {
   uvec2 place =
       uvec2(gl_LocalInvocationIndex / RANGE_LANES, gl_LocalInvocationIndex % RANGE_LANES * 8);
   uint step = reader.along_k ? 8 * RANGE_LANES : LINES;
   for (uint k = part * TOGETHER * step; k < depth; k += parts * TOGETHER * step) {
     [[unroll]] for (uint i = 0; i < TOGETHER; ++i)
-      widen(tile, reader, packed, depth, k,
+      widen(tile, reader, packed, windowed, depth, k,
             place + (reader.along_k ? uvec2(0, i * step) : uvec2(i * step, 0)));
   }
 }
@@ -60,8 +63,11 @@ void find_ranges(bool of_b, uint index) {
   uint thread = gl_LocalInvocationIndex;
   for (uint i = thread; i < ranges.length(); i += THREADS) ranges[i] = 0;
   own[0] = own[1] = uvec4(0);
-  scan(tile, reader, PACKED && of_b, !of_b && has(KNOWN_RANGES) ? 0 : p.k, part, count_parts(of_b));
-  if (ADAPTED) scan(tile, adapter_of(tile, of_b), false, p.extras.rank, part, count_parts(of_b));
+  if (WINDOWED) image_sizes = TRIPLE(sizes);
+  scan(tile, reader, PACKED && of_b, WINDOWED && !of_b, !of_b && has(KNOWN_RANGES) ? 0 : p.k, part,
+       count_parts(of_b));
+  if (ADAPTED)
+    scan(tile, adapter_of(tile, of_b), false, false, p.extras.rank, part, count_parts(of_b));
   barrier();
   if (reader.along_k) {
     atomicMax(ranges[thread / RANGE_LANES], largest_of(max(own[0], own[1])));

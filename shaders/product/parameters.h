@@ -26,6 +26,7 @@ CONSTANT(20, bool, PLAIN, false);      // every target is known to be; see is_pl
 CONSTANT(21, bool, ONE_LAYER, false);  // one matrix of few rows, with k in one piece
 CONSTANT(26, bool, ADAPTED, false);    // see Extras
 CONSTANT(27, uint, EPILOGUE, ADDED);
+CONSTANT(33, bool, WINDOWED, false);  // see windows.glsl
 // matmul_khr.comp
 CONSTANT(28, bool, ROW_ADDENDS, false);  // a PLAIN target's addend is whole, aligned quads too
 CONSTANT(29, bool, SCALED, false);       // TYPE is bfloat16, and the matrices are float16
@@ -57,9 +58,24 @@ const uint RANGE_LANES = 16;
 #define RANGE_PARTS(k, along_k) \
   ((k) / ((along_k) ? 4096u : 256u) < 31u ? (k) / ((along_k) ? 4096u : 256u) + 1u : 32u)
 
-// Only for a product that is grouped or ADAPTED, or has KNOWN_RANGES. Any other has the address of
-// its ranges in their place.
+// Axes are innermost first. A tap lies at place * stride + tap * dilation + origin.
+struct Windows {
+  uint sizes[3];  // of the image
+  uint places[3];
+  uint taps[3];
+  uint strides[3];
+  uint dilations[3];
+  uint origin[3];
+  uint pixel_quads;
+  uint tap_quads;  // those of one matrix of the batch, which are whole vectors
+  uint first_row;
+  uint first_k;
+};
+
+// Only for a product that is grouped, ADAPTED or WINDOWED, or has KNOWN_RANGES. Any other has the
+// address of its ranges in their place.
 READ_ONLY IN_MEMORY(8, Extras) {
+  uint zeros[4];  // a vector for windows to read outside their image
   Address ranges;
   Address known_ranges;  // of `a`, from an earlier product. Its own then cover only the adapter
   Address offsets;       // int32: where each group ends
@@ -71,6 +87,7 @@ READ_ONLY IN_MEMORY(8, Extras) {
   uint rank;
   uint choices;  // of `b`
   uint rows;     // of each, if it is packed
+  Windows windows;
 };
 
 // Strides are in elements.

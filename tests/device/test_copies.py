@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from opinfo import DTYPES
 from placement import Counted
+from same_as_cpu import assert_same
 
 import gpuops
 
@@ -123,3 +124,13 @@ def test_resizing_keeps_the_values_and_a_freed_storage_is_refused():
 def test_printing_needs_no_fallback():
     x = torch.tensor([0.5, 1e6], device="vulkan", requires_grad=True)
     assert repr(x) == "tensor([5.0000e-01, 1.0000e+06], device='vulkan:0', requires_grad=True)"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("sides", [(2, 700), (700, 3), (64, 32), (67, 131)])
+def test_a_transposing_copy_moves_tiles(sides, dtype):
+    source = torch.randn(3, 2, sides[1], sides[0] + 1).to(dtype)[..., 1:].mT
+    target = torch.zeros(3, 3, sides[0], sides[1] + 3, dtype=dtype)[:, 1:, :, 2:-1]
+    with gpuops.profile() as profile:
+        assert_same(torch.Tensor.copy_, target, source)
+    assert "transpose" in [each.name for each in profile.kernels]

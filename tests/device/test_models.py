@@ -4,7 +4,6 @@ import gc
 
 import pytest
 import torch
-import transformers
 from placement import Counted
 from tiny_models import ALL, DECODERS, batch, tiny
 from torch.utils.checkpoint import checkpoint
@@ -78,24 +77,6 @@ def test_a_static_cache_gives_the_same_tokens():
     model = tiny("llama")
     options = {"cache_implementation": "static", "disable_compile": True}
     assert torch.equal(generate(model, "vulkan", **options), generate(tiny("llama"), "cpu"))
-
-
-def test_a_model_with_a_convolution_is_right_through_the_fallback(fallback):
-    config = transformers.ViTConfig(
-        hidden_size=32,
-        intermediate_size=48,
-        num_hidden_layers=1,
-        num_attention_heads=4,
-        image_size=32,
-    )
-    model, images = transformers.ViTForImageClassification(config), torch.randn(2, 3, 32, 32)
-
-    def gradients(device):
-        loss = model.to(device)(images.to(device), labels=torch.tensor([0, 1], device=device)).loss
-        return [g.cpu() for g in torch.autograd.grad(loss, list(model.parameters()))]
-
-    torch.testing.assert_close(gradients("vulkan"), gradients("cpu"), rtol=1e-3, atol=1e-5)
-    assert torch.vulkan.fallbacks()["aten::convolution"] > 0
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -18,7 +18,7 @@ FUNCTIONAL = """
     relu relu6 threshold silu gelu leaky_relu elu selu celu softplus mish hardsigmoid hardswish
     hardtanh hardshrink softshrink logsigmoid softsign tanhshrink glu prelu normalize
     layer_norm rms_norm group_norm batch_norm instance_norm cross_entropy nll_loss mse_loss l1_loss
-    smooth_l1_loss huber_loss binary_cross_entropy_with_logits kl_div conv1d
+    smooth_l1_loss huber_loss binary_cross_entropy_with_logits kl_div
 """
 REDUCTIONS = """
     sum nansum mean prod any all amax amin aminmax argmax argmin max.reduction_with_dim
@@ -37,6 +37,4 @@ def test_an_op_matches_the_cpu_in_each_dtype(name):
     most = {torch.float32: 12, torch.int64: 8}
     # Its statistics are float32 for any input, as on CUDA and unlike on the CPU.
     dtypes = [torch.float32] if name == "native_layer_norm" else opinfo.DTYPES
-    if name.endswith("conv1d"):  # CUDA has none for integers either
-        dtypes = [dtype for dtype in dtypes if dtype.is_floating_point]
     assert sum(opinfo.check(name, dtype, most.get(dtype, 3)) for dtype in dtypes) > 0

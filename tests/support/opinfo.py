@@ -117,15 +117,25 @@ def in_place(function):
     return call
 
 
+def in_layout(sample, layout):
+    def laid(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        return layout(value.detach()).requires_grad_(value.requires_grad)
+
+    return sample.transform(laid)
+
+
 def first_result(function):
     return lambda *args, **kwargs: tree_leaves(function(*args, **kwargs))[0]
 
 
-def check(name, dtype, most_samples=None, reference_inputs=False, values_only=False):
+def check(name, dtype, most_samples=None, reference_inputs=False, values_only=False, layouts=None):
     """Checks an op's samples, contiguous or not, with gradients, and its other forms.
 
     A sample that the CPU refuses is left out. Returns how many were compared. `values_only` leaves
-    out the indices and gradients, which may follow any of several equal values.
+    out the indices and gradients, which may follow any of several equal values. `layouts` are more
+    forms, each a function of a tensor.
     """
     op = all_ops()[name]
     if dtype not in op.supported_dtypes("cpu"):
@@ -141,6 +151,8 @@ def check(name, dtype, most_samples=None, reference_inputs=False, values_only=Fa
     for number, sample in enumerate(samples):
         plain = sample.transform(lambda t: t.detach() if isinstance(t, torch.Tensor) else t)
         forms = {"contiguous": (op, sample), "with gaps": (op, sample.noncontiguous())}
+        for form, layout in (layouts or {}).items():
+            forms[form] = (op, in_layout(sample, layout))
         if op.supports_out and number % 4 == 0:
             forms["out="] = (with_out(op), plain)
         if op.inplace_variant and not sample.broadcasts_input and number % 2 == 0:

@@ -1,8 +1,12 @@
 """Runs one call on the `vulkan` device and on the CPU, and compares the two."""
 
+from functools import partial
+
 import torch
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gpuops._selfcheck.layers import results_and_gradients
 
 DTYPES = [
     *(torch.float32, torch.float16, torch.bfloat16),
@@ -39,6 +43,28 @@ def assert_same(call, *arguments, rtol=0.0, atol=0.0):
         storages = [whole_storage(t) for t in tree_leaves(own) if isinstance(t, torch.Tensor)]
         outcomes.append([tensor.cpu() for tensor in results + storages])
     torch.testing.assert_close(*outcomes, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def assert_near_float64(function, tensors, noise=3e-6):
+    """The result and all gradients are float64's, rounded once. Returns the device's."""
+    found, expected = (
+        results_and_gradients(function, [*map(move, tensors)], len(tensors))
+        for move in (partial(copy_on, "vulkan"), torch.Tensor.double)
+    )
+    for ours, exact, given in zip(found, expected, [tensors[0], *tensors], strict=True):
+        assert (ours.dtype, ours.shape) == (given.dtype, exact.shape)
+        rounding = torch.finfo(ours.dtype).eps / 2 * exact.abs()
+        allowed = rounding + noise * exact.abs().max().clamp(min=10)
+        assert ((ours.cpu().double() - exact).abs() <= allowed).all()
+    return found
+
+
+def channels_last(tensor):
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return tensor.contiguous(memory_format=formats.get(tensor.dim(), torch.contiguous_format))
+
+
+LAYOUTS = {"contiguous": torch.Tensor.contiguous, "channels last": channels_last}
 
 
 def shapes(most_dims=5, most_size=5, least_size=1):

@@ -77,10 +77,6 @@ struct TorchCrossEntropy : torch::autograd::Function<TorchCrossEntropy> {
   }
 };
 
-bool is_plain(const Tensor& tensor, c10::Device device) {
-  return !is_traced(tensor) && !tensor._fw_grad(0).defined() && tensor.device() == device;
-}
-
 bool is_target_for(const Tensor& logits, const Tensor& target, const c10::SymInt& ignore_index) {
   if (is_float_type(target.scalar_type()))
     return target.sizes() == logits.sizes() && ignore_index < 0;

@@ -18,9 +18,10 @@ bool has_lines_of_vectors(const Matrices& b) {
 }  // namespace
 
 bool is_linear_of_few_rows(const Product& product, const Shape& shape) {
-  if (shape.m > kFewRows || shape.k == 0 || shape.batched || shape.batches != 1 ||
-      !shape.a_along_k || !shape.b_along_k || shape.grouping != shader::UNGROUPED ||
-      product.epilogue != shader::ADDED || (product.addend && product.beta != 1)) {
+  if (shape.m > kFewRows || shape.k == 0 || shape.batched || shape.of_pixels ||
+      shape.batches != 1 || !shape.a_along_k || !shape.b_along_k ||
+      shape.grouping != shader::UNGROUPED || product.epilogue != shader::ADDED ||
+      (product.addend && product.beta != 1)) {
     return false;
   }
   return shape.is_packed() ? shape.packing.run(8) == 8

@@ -35,7 +35,9 @@ void simplify(Product& product) {
     }
     product.addend->sizes = product.result.sizes;
   }
-  if (product.grouping != shader::UNGROUPED || product.packed || product.adapter) return;
+  if (product.grouping != shader::UNGROUPED || product.packed || product.of_pixels ||
+      product.adapter)
+    return;
 
   const bool shares_b = product.b.sizes[kBatch] > 1 && product.b.strides[kBatch] == 0;
   if (shares_b && rows_run_on(product.a) && rows_run_on(product.result) &&
@@ -59,7 +61,8 @@ Shape shape_of(const Product& product) {
           .m = product.result.sizes[kRow],
           .n = product.result.sizes[kColumn],
           .k = product.a.sizes[kColumn],
-          .a_along_k = product.packed || is_along_k(product.a, kColumn),
+          .a_along_k = product.windowed ? !product.windowed->as_columns
+                                        : product.packed || is_along_k(product.a, kColumn),
           .b_along_k = product.packed ? product.packed->transposed : is_along_k(product.b, kRow),
           .batched = product.batched,
           .batches =
@@ -67,7 +70,9 @@ Shape shape_of(const Product& product) {
           .grouping = product.grouping,
           .packing =
               product.packed && product.a.numel() > 0 ? product.packed->weight.packing : Packing(),
-          .may_quantize_a = product.packed && product.packed->may_quantize_a && !product.adapter};
+          .may_quantize_a = product.packed && product.packed->may_quantize_a && !product.adapter,
+          .of_pixels = product.of_pixels,
+          .windowed = product.windowed.has_value()};
 }
 
 // Records a product that many times, into a result of its own.

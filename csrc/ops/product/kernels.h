@@ -18,6 +18,13 @@ struct Adapter {
   Matrices b;
 };
 
+// An image whose windows are the rows of `a`, or its columns. See shaders/product/windows.glsl.
+struct Windowed {
+  runtime::View image;  // contiguous, and starting at a vector
+  shaders::product::Windows windows;
+  bool as_columns;
+};
+
 // What a kernel needs to have made of `a`: its ranges, or its quantized copy. Of several products
 // with one `a` on the `vulkan` device, the first makes it for all.
 struct Prepared {
@@ -37,10 +44,12 @@ struct Product {
   float alpha = 1;
   float beta = 1;
   bool batched = false;
+  bool of_pixels = false;  // see Shape
   uint32_t grouping = shaders::product::UNGROUPED;
   runtime::View offsets;
   // It stands for `b`. The others are then staged if they must be.
   std::optional<PackedOperand> packed;
+  std::optional<Windowed> windowed;  // `a` then gives only the sizes, and it is `of_pixels`
   std::optional<Adapter> adapter;
   uint32_t epilogue = shaders::product::ADDED;
   Prepared* prepared = nullptr;

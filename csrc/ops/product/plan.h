@@ -74,6 +74,7 @@ inline Kernel plan_kernel(const DeviceInfo& device, const Shape& shape) {
   kernel.GROUPING = shape.grouping;
   kernel.A_ALONG_K = shape.a_along_k;
   kernel.B_ALONG_K = shape.b_along_k;
+  kernel.WINDOWED = shape.windowed;
   return kernel;
 }
 
@@ -89,6 +90,7 @@ inline Kernel plan_ranges(const DeviceInfo& device, const Kernel& product) {
                                 .B_ALONG_K = product.B_ALONG_K,
                                 .ALIGNED = product.ALIGNED,
                                 .ADAPTED = product.ADAPTED,
+                                .WINDOWED = product.WINDOWED,
                                 .FORMAT = product.FORMAT,
                                 .RUN = 8,
                                 .GROUP = product.GROUP,

@@ -42,7 +42,9 @@ Recorder::Recorder(runtime::Launch& launch, const Product& product, const Shape&
   const Bound unused{.address = result_.address};
   const bool packed = product.packed.has_value();
   const bool empty = product.a.numel() == 0 || (!packed && product.b.numel() == 0);
-  a_ = empty ? unused : bind_operand(launch, product.a, packed);
+  a_ = empty              ? unused
+       : product.windowed ? bind_windows(*product.windowed)
+                          : bind_operand(launch, product.a, packed);
   b_ = empty || packed ? unused : bind_operand(launch, transposed(product.b), false);
   addend_ = product.addend ? bind(launch, *product.addend, packed) : unused;
   const bool grouped = product.grouping != shader::UNGROUPED;
@@ -81,6 +83,13 @@ Recorder::Recorder(runtime::Launch& launch, const Product& product, const Shape&
   // In a batched or grouped product of floats, the layout would change with the lengths.
   if (!empty && (packed || (!product.batched && !grouped && !uses_rows(plan_.kernel))))
     specialize_for_layout(on_device);
+}
+
+Bound Recorder::bind_windows(const Windowed& windowed) {
+  extras_.windows = windowed.windows;
+  return {.address = launch_.dense(windowed.image),
+          .item_size = windowed.image.item_size,
+          .strides = {int64_t{4} * windowed.windows.tap_quads, 0, 0}};
 }
 
 void Recorder::bind_adapter(const Adapter& adapter) {
@@ -227,7 +236,8 @@ Recorder::Piece Recorder::piece(Chunk batches, Chunk rows, Chunk columns) {
   }
   extras_.adapters[0] = adapters_[0].at(0, rows.first, 0);
   extras_.adapters[1] = adapters_[1].at(0, columns.first, 0);
-  if (kernel.ADAPTED || known || shape_.grouping != shader::UNGROUPED)
+  extras_.windows.first_row = u32(rows.first);
+  if (kernel.ADAPTED || kernel.WINDOWED || known || shape_.grouping != shader::UNGROUPED)
     p.extras = launch_.constants(extras_);
   return piece;
 }

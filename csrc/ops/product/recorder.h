@@ -24,6 +24,7 @@ class Recorder {
     bool is_prepared = false;  // by an earlier product
   };
 
+  Bound bind_windows(const Windowed& windowed);
   void bind_adapter(const Adapter& adapter);
   void specialize_for_layout(bool on_device);
   bool has_huge_batch_stride() const;

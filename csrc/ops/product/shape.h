@@ -37,13 +37,15 @@ struct Shape {
   uint32_t grouping = shader::UNGROUPED;
   Packing packing;  // of b
   bool may_quantize_a = false;
+  bool of_pixels = false;  // are the rows, so few of them must not compile a pipeline of their own
+  bool windowed = false;
   int64_t tiles_beside = 0;  // of other products that run with it
 
   bool is_packed() const { return packing.format != FLOATS; }
-  bool has_few_rows() const { return !is_packed() && m <= kFewRows && a_along_k; }
+  bool has_few_rows() const { return !is_packed() && !of_pixels && m <= kFewRows && a_along_k; }
   // As a batch of decoded tokens has, which takes as long as reading `b`.
   bool has_short_m() const {
-    return !batched && a_along_k && b_along_k && m <= kShortSide && !has_narrow_n();
+    return !batched && !of_pixels && a_along_k && b_along_k && m <= kShortSide && !has_narrow_n();
   }
   bool has_narrow_n() const { return !batched && !is_packed() && n <= 2 * kNarrowSide; }
   bool has_narrow_m() const {

@@ -112,11 +112,13 @@ inline int64_t shared_bytes(const Kernel& kernel) {
   const int64_t sides = kernel.TILE_M + kernel.TILE_N;
   const int64_t depth = kernel.TILE_K;
   if (uses_dots(kernel)) return (sides + 2) * (depth + depth / kernel.BLOCK * 8);
-  if (!uses_matrices(kernel)) return (sides * depth + 64) * (kernel.NARROW ? 2 : 4);
+  const int64_t windows =
+      kernel.WINDOWED ? 16 * std::max<int64_t>(kernel.TILE_M, depth) + 4 * sides : 0;
+  if (!uses_matrices(kernel)) return (sides * depth + 64) * (kernel.NARROW ? 2 : 4) + windows;
   const int64_t lines = (kernel.A_ALONG_K ? u32(kernel.TILE_M) : depth) +
                         (kernel.B_ALONG_K ? u32(kernel.TILE_N) : depth);
   const int64_t sums = int64_t{4} * kernel.GRID_M * kernel.SHAPE_M * (kernel.TILE_N + 8);
-  return std::max(2 * sides * depth + 16 * lines, sums) + 4 * sides;
+  return std::max(2 * sides * depth + 16 * lines, sums) + 4 * sides + windows;
 }
 
 // `first`, and then the same kernel with the other tiles that the device can run.

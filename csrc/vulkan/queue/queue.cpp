@@ -88,8 +88,11 @@ void Queue::fill(const Span& to, uint64_t bytes, uint32_t word) {
 
 void Queue::write(const Span& to, std::span<const std::byte> bytes) {
   use(to.buffer);
-  device_.api().CmdUpdateBuffer(enter(Phase::Upload, true), to.buffer->handle(), to.offset,
-                                bytes.size(), bytes.data());
+  constexpr size_t kMostBytes = 65536;  // of one command
+  for (size_t done = 0; done < bytes.size(); done += kMostBytes) {
+    device_.api().CmdUpdateBuffer(enter(Phase::Upload, true), to.buffer->handle(), to.offset + done,
+                                  std::min(kMostBytes, bytes.size() - done), &bytes[done]);
+  }
 }
 
 void Queue::dispatch(const Specialization& kernel, std::span<const std::byte> push, uint64_t groups,

@@ -3,6 +3,7 @@
 
 #include "ops/aten/elementwise/op.h"
 #include "ops/meanings.h"
+#include "shaders/elementwise/transpose.comp"
 
 namespace gpuops::ops::elementwise {
 namespace {
@@ -50,6 +51,45 @@ std::optional<Sum> as_sum(const Map& map, int64_t vectors) {
   return Sum{result.type, {a.address, bytes}, {b.address, bytes}, {result.address, bytes}};
 }
 
+// The dimension along which a plain copy's source is contiguous, if its target is so along another,
+// and the two fill a good part of a tile.
+std::optional<size_t> transposed_dimension(const Map& map) {
+  const Operand& to = map.operands[0];
+  const Operand& from = map.operands[1];
+  const int64_t bytes = bytes_of(to.type);
+  if (map.op != shader::COPY || from.type != to.type || (bytes != 2 && bytes != 4) ||
+      to.strides[0] != bytes || from.strides[0] <= bytes) {
+    return std::nullopt;
+  }
+  for (size_t d = 1; d < map.sizes.size(); ++d) {
+    if (from.strides[d] == bytes && map.sizes[0] * map.sizes[d] >= 1024) return d;
+  }
+  return std::nullopt;
+}
+
+void dispatch_transpose(runtime::Launch& launch, const Map& map, size_t dim) {
+  namespace tiled = shaders::transpose;
+  static_assert(tiled::MAX_DIMS == shader::MAX_DIMS);
+  const auto& [to, from, b, c] = map.operands;
+  const auto bits_for = [](int64_t size) -> uint32_t { return std::bit_width(u32(size - 1)); };
+  // Square, unless one side is short.
+  const uint32_t height_bits = std::min(bits_for(map.sizes[dim]), tiled::TILE_BITS / 2);
+  const uint32_t width_bits = std::min(bits_for(map.sizes[0]), tiled::TILE_BITS - height_bits);
+  tiled::Parameters p{.to = to.address, .from = from.address, .width_bits = width_bits, .tiles = 1};
+  std::ranges::fill(p.sizes, 1);
+  for (size_t d = 0; d < map.sizes.size(); ++d) {
+    const size_t own = d == 1 ? dim : d == dim ? 1 : d;
+    p.sizes[d] = u32(map.sizes[own]);
+    p.to_strides[d] = u32(to.strides[own]);
+    p.from_strides[d] = u32(from.strides[own]);
+    const uint32_t bits = d == 0 ? width_bits : d == 1 ? tiled::TILE_BITS - width_bits : 0;
+    p.tiles *= ((p.sizes[d] - 1) >> bits) + 1;
+  }
+  launch.dispatch(tiled::transpose({.THREADS = workgroup_size(launch.device(), 256),
+                                    .BYTES = bytes_of(to.type)}),
+                  p, p.tiles);
+}
+
 void dispatch(runtime::Launch& launch, const Map& map) {
   int64_t widest = 2;
   for (const Operand& operand : map.operands) widest = std::max(widest, bytes_of(operand.type));
@@ -69,6 +109,10 @@ void dispatch(runtime::Launch& launch, const Map& map) {
     if (const int64_t bytes = bytes_of(operand.type)) {
       launch.declare(operand.address, last_offset(map, operand) + bytes, i == 0, count * bytes);
     }
+  }
+  if (const auto dim = transposed_dimension(map)) {
+    dispatch_transpose(launch, map, *dim);
+    return;
   }
   if (const auto sum = as_sum(map, vectors)) launch.describe(*sum);
   const uint32_t threads = workgroup_size(launch.device(), 256);
