@@ -1,6 +1,6 @@
 // The float64 arithmetic of rotary tables, in integers, since many GPUs have no float64.
-// Conversions and products are exact, and sines and cosines within one unit. A thread takes one
-// element.
+// Conversions, products and quotients are exact, sines and cosines within one unit, and powers
+// within two. A thread takes one element.
 #include "../common/groups.h"
 
 BEGIN_FAMILY(doubles);
@@ -9,8 +9,11 @@ const uint FROM_FLOAT32 = 0;
 const uint FROM_INT64 = 1;
 const uint TO_FLOAT32 = 2;
 const uint MULTIPLY = 3;
-const uint SINE = 4;
-const uint COSINE = 5;
+const uint DIVIDE = 4;
+const uint RECIPROCAL = 5;
+const uint POWER = 6;  // of `number`, which is finite and at least 2
+const uint SINE = 7;
+const uint COSINE = 8;
 
 BEGIN_CONSTANTS;
 CONSTANT(3, uint, OP, MULTIPLY);
@@ -45,6 +48,7 @@ const int INFINITE = 1 << 16;
 const int UNDEFINED = 1 << 20;
 const uint64_t ONE = 1ul << 63;
 const Real HALF_PI = Real(false, 0, 0xC90FDAA22168C235ul);
+const uint64_t LN_2 = 0xB17217F7D1CF79ABul;  // in units of 2^-64
 // 128 zeros, and then the bits of 2 / pi.
 const uint64_t TWO_OVER_PI[21] = {0ul,
                                   0ul,
@@ -123,6 +127,54 @@ Real product(Real a, Real b) {
                     a.mantissa * b.mantissa);
 }
 
+Real quotient(Real a, Real b) {
+  bool negative = a.negative != b.negative;
+  if (max(a.exponent, b.exponent) == UNDEFINED || min(a.exponent, b.exponent) == INFINITE ||
+      (a.mantissa | b.mantissa) == 0) {
+    return Real(false, UNDEFINED, ONE);
+  }
+  if (b.mantissa == 0) return Real(negative, INFINITE, ONE);
+  // Long division. A stored mantissa ends in zeros, so halving it loses nothing.
+  uint64_t rest = a.mantissa >> 1;
+  uint64_t digits = 0;
+  [[dont_unroll]] for (uint i = 0; i < 64; ++i) {
+    bool fits = rest >= b.mantissa >> 1;
+    digits = digits << 1 | uint64_t(fits);
+    rest = (fits ? rest - (b.mantissa >> 1) : rest) << 1;
+  }
+  return normalized(negative, a.exponent - b.exponent, digits, uint64_t(rest != 0));
+}
+
+// Of at least 2. Each squaring of the mantissa gives one more bit.
+Real logarithm(Real x) {
+  uint64_t fraction = 0;
+  [[dont_unroll]] for (uint i = 0; i < 64; ++i) {
+    uint64_t square = high_product(x.mantissa, x.mantissa);
+    fraction = fraction << 1 | square >> 63;
+    x.mantissa = square >= ONE ? square : square << 1;
+  }
+  return normalized(false, 63, x.exponent, fraction);
+}
+
+Real two_to_the(Real x) {
+  if (x.exponent > UNDEFINED / 2) return x;
+  if (x.exponent > 11) return Real(false, x.negative ? -INFINITE : INFINITE, ONE);
+  int whole = x.exponent >= 0 ? int(x.mantissa >> 63 - x.exponent) : 0;
+  uint64_t fraction = x.exponent >= 0     ? x.mantissa << x.exponent + 1
+                      : x.exponent >= -64 ? x.mantissa >> -1 - x.exponent
+                                          : 0;
+  if (x.negative) {
+    whole = -whole - int(fraction != 0);
+    fraction = -fraction;
+  }
+  // Taylor's series, in units of 2^-63.
+  uint64_t natural = high_product(fraction, LN_2);
+  uint64_t sum = ONE;
+  [[unroll]] for (uint n = 20; n > 0; --n)
+    sum = ONE + high_product(high_product(natural, ~0ul / n), sum);
+  return Real(false, whole, sum);
+}
+
 // Takes the nearest number of quarter turns off a positive x, and returns it. Bits of 2 / pi that
 // would give whole turns are skipped.
 uint reduce(inout Real x) {
@@ -168,10 +220,13 @@ void main() {
   Real x = OP == FROM_FLOAT32 ? decoded(bits, 8, 23)
            : OP == FROM_INT64 ? normalized(bits < 0, 63, bits < 0 ? -bits : bits, 0)
                               : decoded(bits, 11, 52);
-  if (OP == MULTIPLY) {
+  if (OP == MULTIPLY || OP == DIVIDE) {
     uint64_t other = Long((p.b != 0 ? p.b : p.a) + 8 * i).value;
-    x = product(x, decoded(p.b != 0 ? other : p.number, 11, 52));
+    Real y = decoded(p.b != 0 ? other : p.number, 11, 52);
+    x = OP == MULTIPLY ? product(x, y) : quotient(x, y);
   }
+  if (OP == RECIPROCAL) x = quotient(Real(false, 0, ONE), x);
+  if (OP == POWER) x = two_to_the(product(x, logarithm(decoded(p.number, 11, 52))));
   if (OP >= SINE) x = sine(x);
   if (OP == TO_FLOAT32) {
     Word(p.result + 4 * i).value = uint(encoded(x, 8, 23));

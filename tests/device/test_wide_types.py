@@ -33,6 +33,25 @@ def test_products_are_exact():
     assert_same_with_signs(torch.mul, *torch.randint(2**27, (2, 9999)).double())
 
 
+def test_quotients_are_exact():
+    special = torch.tensor(SPECIAL, dtype=torch.float64)
+    assert_same_with_signs(torch.div, any_doubles(), any_doubles())
+    assert_same_with_signs(torch.div, special[:, None], special)
+    assert_same_with_signs(lambda x: 1 / x / 7, any_doubles())
+
+
+@pytest.mark.parametrize("base", [2, 10000.0, 3.7e200])
+def test_powers_are_within_two_units(base):
+    x = torch.cat([any_doubles(), (torch.rand(9999).double() - 0.5) * 2200 / math.log2(base)])
+    found = (base ** x.to("vulkan")).cpu()
+    torch.testing.assert_close(found, base**x, rtol=2**-51, atol=1e-323, equal_nan=True)
+
+
+def test_a_range_of_whole_doubles():
+    found = torch.arange(-3, 40, 2, dtype=torch.float64, device="vulkan")
+    assert (found.dtype, found.tolist()) == (torch.float64, list(range(-3, 40, 2)))
+
+
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
 def test_narrowing_rounds_as_on_the_cpu(dtype):
     halfway = (

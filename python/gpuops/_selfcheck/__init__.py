@@ -7,6 +7,7 @@ from gpuops._selfcheck import (  # noqa: F401  # each adds its rows
     decoding,
     delta_rule,
     heads,
+    images,
     indexing,
     joined,
     kv_cache,

@@ -35,8 +35,16 @@ def rotary_table(function: str) -> Example:
     return against_float64(inputs, call, lambda _: 3e-16)
 
 
+def rotary_frequencies() -> Example:
+    inputs = {"steps": torch.arange(0, 128, 2)}
+    return against_float64(
+        inputs, lambda steps: [1 / 10000 ** (steps.double() / 126)], lambda exact: 7e-16 * exact
+    )
+
+
 add = Op("aten.convolution", depthwise).add
 add(dtype=FLOATS, taps=4)
 add(dtype=[F32, BF16], taps=3, dilation=2)
 Op("aten.linalg_solve_triangular", triangular).add(upper=[False, True])
 Op("aten.float64", rotary_table).add(function=["sin", "cos"])
+Op("aten.float64 with powers", rotary_frequencies).add()

@@ -1,8 +1,11 @@
 // The complex64 and float64 arithmetic that rotary tables use.
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/native/Resize.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/result_type.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
@@ -45,6 +48,28 @@ Tensor function_of_doubles(const Tensor& x) {
   return with_doubles(Op, x);
 }
 
+Tensor of_two_doubles(uint32_t op, const Tensor& a, const Tensor& b) {
+  decline_if(a.is_cpu() || at::result_type(a, b) != at::kDouble);
+  const auto sizes = at::infer_size_dimvector(a.sizes(), b.sizes());
+  return with_doubles(op, a.to(at::kDouble).expand(sizes),
+                      b.is_cpu() ? b : b.to(at::kDouble).expand(sizes));
+}
+
+Tensor power_of_number(const at::Scalar& base, const Tensor& x) {
+  decline_if(x.dtype() != at::kDouble || base.isComplex() || !std::isfinite(base.toDouble()) ||
+             base.toDouble() < 2);
+  return with_doubles(doubles::POWER, x, at::scalar_tensor(base, at::kDouble));
+}
+
+Tensor whole_doubles(const at::Scalar& start, const at::Scalar& end, const at::Scalar& step,
+                     const Tensor& out) {
+  decline_if(out.dtype() != at::kDouble || !start.isIntegral(false) || !end.isIntegral(false) ||
+             !step.isIntegral(false));
+  const Tensor integers = at::arange(start, end, step, out.options().dtype(at::kLong));
+  if (out.numel() != integers.numel()) at::native::resize_output(out, integers.sizes());
+  return out.copy_(integers.view_as(out));
+}
+
 Tensor from_parts(const Tensor& real, const Tensor& imaginary) {
   return at::view_as_complex(at::stack({real, imaginary}, -1));
 }
@@ -60,11 +85,7 @@ Tensor parts_in_memory(const Tensor& tensor) {
 Tensor wide_product(const Tensor& a, const Tensor& b) {
   if (a.is_cpu()) return wide_product(b, a);
   const at::ScalarType type = at::result_type(a, b);
-  if (type == at::kDouble) {
-    const auto sizes = at::infer_size_dimvector(a.sizes(), b.sizes());
-    return with_doubles(doubles::MULTIPLY, a.to(type).expand(sizes),
-                        b.is_cpu() ? b : b.to(type).expand(sizes));
-  }
+  if (type == at::kDouble) return of_two_doubles(doubles::MULTIPLY, a, b);
   decline_if(type != at::kComplexFloat || (b.is_cpu() && (b.is_complex() || !a.is_complex())));
   if (!a.is_complex()) return wide_product(b, a);
   const auto x = at::view_as_real(a.to(type)).unbind(-1);
@@ -99,6 +120,12 @@ bool copy_wide(const Tensor& to, const Tensor& from) {
 
 DEVICE_KERNELS(m) {
   m.add_for_other_dtypes("mul.Tensor", &wide_product);
+  m.add_for_other_dtypes(
+      "div.Tensor",
+      +[](const Tensor& a, const Tensor& b) { return of_two_doubles(doubles::DIVIDE, a, b); });
+  m.add_for_other_dtypes("reciprocal", &function_of_doubles<doubles::RECIPROCAL>);
+  m.add_for_other_dtypes("pow.Scalar", &power_of_number);
+  m.add_for_other_dtypes("arange.start_out", &whole_doubles);
   m.add_for_other_dtypes("sin", &function_of_doubles<doubles::SINE>);
   m.add_for_other_dtypes("cos", &function_of_doubles<doubles::COSINE>);
   m.add("polar", &polar);
