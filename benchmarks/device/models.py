@@ -195,10 +195,13 @@ def training_step(model: Any, tokens: Tensor, rate: float = 1e-4) -> Callable[..
 
 
 def train(workload: Workload, timer: Timer) -> Result:
-    """The median of seven steps after three. How far each has lowered the loss is checked."""
     model = build(workload, timer.device, training=True)
     rate = 1e-3 if workload.lora_rank else 1e-4  # adapters hardly move the loss at less
-    step = training_step(model, random_tokens(workload, timer.device), rate)
+    return measure_steps(training_step(model, random_tokens(workload, timer.device), rate), timer)
+
+
+def measure_steps(step: Callable[[], Tensor], timer: Timer) -> Result:
+    """The median of seven steps after three. How far each has lowered the loss is checked."""
     on_gpu = timer.device != "cpu"
     losses = [step() for _ in range(3 if on_gpu else 1)]
     if on_gpu:

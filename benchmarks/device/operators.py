@@ -34,6 +34,18 @@ def convolution_gradient(which: int, x: Tensor, y: Tensor, row: Tensor) -> Tenso
     return aten.convolution_backward(upstream, x, weight, None, *settings)[which]
 
 
+def images(x: Tensor, last: bool) -> Tensor:
+    """A view as images of 256 channels, which may come last."""
+    return x.view(-1, 32, 32, 256).permute(0, 3, 1, 2) if last else x.view(-1, 256, 32, 32)
+
+
+def channel_norm(groups: int, last: bool, x: Tensor, y: Tensor, row: Tensor) -> Tensor:
+    """A batch norm if there are no groups."""
+    if groups:
+        return F.group_norm(images(x, last), groups, row[:256], row[:256])
+    return F.batch_norm(images(x, last), None, None, row[:256], row[:256], training=True)
+
+
 # Each takes two matrices and a row, and moves so many matrices' worth of bytes.
 LARGE: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Tensor], int]] = {
     "copy": (lambda x, y, row: x.clone(), 2),
@@ -49,6 +61,11 @@ LARGE: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Tensor], int]] = {
     "RMS norm": (lambda x, y, row: F.rms_norm(x, [WIDTH], row), 2),
     "softmax": (lambda x, y, row: x.softmax(-1), 2),
     "softmax backward": (lambda x, y, row: aten._softmax_backward_data(x, y, -1, x.dtype), 3),
+    "transpose": (lambda x, y, row: images(x, True).contiguous(), 2),
+    "batch norm": (partial(channel_norm, 0, False), 3),
+    "batch norm, channels last": (partial(channel_norm, 0, True), 3),
+    "group norm": (partial(channel_norm, 32, False), 3),
+    "group norm, channels last": (partial(channel_norm, 32, True), 3),
     "conv1d": (lambda x, y, row: convolve(x, row), 2),
     "conv1d backward": (partial(convolution_gradient, 0), 2),
     "conv1d's weights": (partial(convolution_gradient, 1), 2),

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.device import models, operators
+from benchmarks.device import models, operators, vision
 from benchmarks.device.timing import MARK, Result, Timer
 
 
@@ -34,6 +34,9 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
             quantized.append("optimized int4, float32 adapters")
         compiled = ["compiled"] if name in ("small Llama", "1B LoRA") and device == "cuda" else []
         add(f"train {name}", models.train, workload, ["", *ours[:1], *quantized, *compiled])
+    for name in vision.TRAINING:
+        if "UNet" not in name or find_spec("diffusers"):
+            found[f"train {name}"] = partial(vision.train, name, small)
     for title, (workload, count) in models.GENERATION.items():
         measure = partial(models.generate, count=min(count, 4) if small else count)
         variants = ["", *ours[:1], *([int4] if "B" in title else [])]

@@ -158,6 +158,20 @@ def test_a_graph_replays_a_convolution_with_its_gradients():
         assert all(map(same_bits, replayed, step()))
 
 
+@pytest.mark.parametrize("kind", ["stem", "depthwise", "speech"])
+def test_a_trace_follows_its_new_inputs(kind, recwarn):
+    convolve, tensors = problem(kind)
+    traced = torch.jit.trace(lambda *given: convolve(*given), [t.to("vulkan") for t in tensors])
+    assert_near_float64(traced, problem(kind)[1])
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("lengths", [(5, 1, 1), (1, 1, 3)])
+def test_weight_norm(lengths, dtype):
+    normalize = partial(torch._weight_norm, dim=0 if lengths[0] > 1 else 2)
+    assert_near_float64(normalize, [torch.randn(each).to(dtype) for each in ((5, 4, 3), lengths)])
+
+
 def test_an_empty_batch_has_gradients_of_zero():
     convolve, (x, weight, bias) = problem("stem")
     found = results_and_gradients(convolve, [t.to("vulkan") for t in (x[:0], weight, bias)], 3)

@@ -54,6 +54,21 @@ def test_the_products_rivals_give_the_same_bits(tune, dtype, matrices, m, n, tra
 
 
 @pytest.mark.kernel
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_convolutions_rivals_give_the_same_bits(tune, dtype):
+    tune({"matmul.splits": 2})
+    given = [
+        drawn(*each, dtype=dtype).requires_grad_() for each in ((2, 40, 9, 17), (48, 40, 3, 3))
+    ]
+
+    def work():
+        y = F.conv2d(*given, padding=1)
+        return [y, *torch.autograd.grad(y, given, y)]
+
+    assert_rivals_agree(tune, work)
+
+
+@pytest.mark.kernel
 @pytest.mark.parametrize("matrices", [0, 1])
 def test_a_packed_products_rivals_give_the_same_bits(tune, matrices):
     tune({"matmul.extensions": matrices, "matmul.dots": 1})

@@ -1,4 +1,5 @@
-// ATen's other losses and gated activations on the device, composed of its kernels in float32.
+// ATen's other losses, gated activations and weight norm on the device, composed of its kernels in
+// float32.
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/cat.h>
@@ -137,6 +138,31 @@ Pair prelu_backward(const Tensor& upstream, const Tensor& input, const Tensor& s
           at::where(positive, 0, upstream * input)};
 }
 
+// Over all dimensions but `kept`.
+Tensor sums_beside(const Tensor& terms, int64_t kept, const Tensor& lengths) {
+  decline_if(terms.dim() == 0 || lengths.numel() != terms.size(kept));
+  c10::DimVector sizes(terms.dim(), 1);
+  sizes[c10::maybe_wrap_dim(kept, terms.dim())] = terms.size(kept);
+  return terms.sum_to_size(sizes);
+}
+
+Pair weight_norm(const Tensor& directions, const Tensor& lengths, int64_t kept) {
+  const Tensor wide = widened(directions);
+  const Tensor norms = sums_beside(wide.square(), kept, lengths).sqrt_();
+  return {(wide * (lengths.reshape_as(norms) / norms)).to(directions.dtype()),
+          norms.reshape_as(lengths)};
+}
+
+Pair weight_norm_backward(const Tensor& upstream, const Tensor& directions, const Tensor& lengths,
+                          const Tensor& given_norms, int64_t kept) {
+  const Tensor wide = widened(directions);
+  const Tensor along = sums_beside(wide * upstream, kept, lengths);
+  const Tensor norms = given_norms.reshape_as(along);
+  const Tensor across = upstream - wide * (along / norms.square());
+  return {(across * (lengths.reshape_as(norms) / norms)).to(directions.dtype()),
+          (along / norms).reshape_as(lengths).to(lengths.dtype())};
+}
+
 }  // namespace
 
 DEVICE_KERNELS(m) {
@@ -152,6 +178,8 @@ DEVICE_KERNELS(m) {
   m.add("smooth_l1_loss_backward", &huber_loss_backward<true>);
   m.add("glu", &glu);
   m.add("glu_backward", &glu_backward);
+  m.add("_weight_norm_interface", &weight_norm);
+  m.add("_weight_norm_interface_backward", &weight_norm_backward);
   m.add("_prelu_kernel", &prelu);
   m.add("_prelu_kernel_backward", &prelu_backward);
 }

@@ -18,7 +18,7 @@ STENCILS: dict[str, Callable[[Tensor], Tensor]] = {
     "bicubic": partial(F.interpolate, scale_factor=0.5, mode="bicubic", antialias=True),
 }
 NORMS: dict[str, Callable[..., Tensor]] = {
-    "batch": lambda x, *parameters: F.batch_norm(x, None, None, *parameters, training=True),
+    "batch": lambda x, weight, bias: F.batch_norm(x, None, None, weight, bias, training=True),
     "group": lambda x, *parameters: F.group_norm(x, 2, *parameters),
 }
 

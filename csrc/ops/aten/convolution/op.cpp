@@ -106,7 +106,8 @@ class Convolution {
 
 Tensor convolve(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                 IntArrayRef strides, IntArrayRef padding, IntArrayRef dilations, bool transposed,
-                IntArrayRef output_padding, int64_t groups) {
+                IntArrayRef output_padding, int64_t groups, bool /*benchmark*/,
+                bool /*deterministic*/, bool /*cudnn_enabled*/, bool /*allow_tf32*/) {
   return Convolution(input, weight, strides, padding, dilations, transposed, output_padding, groups)
       .result(or_undefined(bias));
 }
@@ -122,17 +123,8 @@ Gradients differentiate(const Tensor& upstream, const Tensor& input, const Tenso
 }  // namespace
 
 DEVICE_KERNELS(m) {
-  m.add("convolution", &convolve);
-  // Its other arguments are for cuDNN. A traced model calls it.
-  m.add(
-      "_convolution",
-      +[](const Tensor& x, const Tensor& weight, const OptionalTensor& bias, IntArrayRef stride,
-          IntArrayRef padding, IntArrayRef dilation, bool transposed, IntArrayRef output_padding,
-          int64_t groups, bool /*benchmark*/, bool /*deterministic*/, bool /*cudnn_enabled*/,
-          bool /*allow_tf32*/) {
-        return convolve(x, weight, bias, stride, padding, dilation, transposed, output_padding,
-                        groups);
-      });
+  // Not `convolution`, which calls it: torch.jit.trace does not record that one, but what it runs.
+  m.add("_convolution", &convolve);
   m.add("convolution_backward", &differentiate);
 }
 
