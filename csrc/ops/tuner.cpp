@@ -150,7 +150,8 @@ class Contest {
       repeats_ = std::min(static_cast<int>(repeats_ * kTurnSeconds / again), kMostRepeats);
       return false;
     }
-    if (std::abs(again - seconds[0]) > 0.1 * again) return false;
+    const double drift = 100 * std::abs(again - seconds[0]) / again;
+    if (drift > static_cast<double>(tuned("tuner.drift_percent", 10))) return false;
     for (size_t rival = 1; rival < seconds.size(); ++rival)
       shares_[rival] = std::min(shares_[rival], seconds[rival] / std::min(again, seconds[0]));
     return true;

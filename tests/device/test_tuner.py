@@ -14,6 +14,13 @@ from gpuops._selfcheck.planes import drawn_fields
 
 NOTICE = "gpuops: timing kernels"
 MOST_RIVALS = 6
+# A software driver is timed only when it is told to be, and a busy machine must not decide a test.
+ALWAYS = {
+    "tuner": 1,
+    "tuner.least_flops": 0,
+    "tuner.milliseconds": 10**9,
+    "tuner.drift_percent": 10**12,
+}
 
 
 def drawn(*shape, dtype=torch.half):
@@ -99,8 +106,7 @@ def work(settings="{}", captured=False):
     """Prints the number of dispatches that a product took."""
     import gpuops.device
 
-    # A software driver is timed only when it is told to be.
-    for name, value in ({"tuner": 1, "tuner.least_flops": 0} | json.loads(settings)).items():
+    for name, value in (ALWAYS | json.loads(settings)).items():
         _C.set_tuning(name, value)
     a, total = torch.randint(3, (70, 64)).float(), torch.ones(70, 70, device="vulkan")
     placed, before = a.to("vulkan"), gpuops.stats()["dispatches"]
@@ -147,6 +153,11 @@ def test_nothing_is_timed_in_a_capture_or_past_the_budget(tmp_path):
     assert stored(tmp_path) == []
 
 
+def test_no_winner_is_kept_from_a_gpu_that_is_never_steady(tmp_path):
+    assert has_timed(tmp_path, **{"tuner.drift_percent": -1})
+    assert stored(tmp_path) == []
+
+
 def test_a_software_driver_is_not_timed(tmp_path):
     assert has_timed(tmp_path, tuner=None) == (gpuops.current_device().kind != "software")
 
@@ -154,8 +165,8 @@ def test_a_software_driver_is_not_timed(tmp_path):
 def attend_with_dropout(is_tuned):
     import gpuops.device
 
-    _C.set_tuning("tuner", is_tuned)
-    _C.set_tuning("tuner.least_flops", 0)
+    for name, value in (ALWAYS | {"tuner": is_tuned}).items():
+        _C.set_tuning(name, value)
     torch.manual_seed(0)
     q = torch.randn(1, 2, 40, 32, device="vulkan", requires_grad=True)
     result = F.scaled_dot_product_attention(q, q, q, dropout_p=0.5)

@@ -306,7 +306,7 @@ inline bool is_brief(const DeviceInfo& device, const Shape& shape) {
   const int64_t bytes = tokens * shape.query_heads() * shape.keys * (shape.k_dim + shape.v_dim) *
                         item_bytes(shape.key_type);
   return !device.tuning.few_cores && tokens <= 2 && shape.keys > 128 &&
-         bytes <= device.cores * tuned("attention.brief_bytes", 256 * kKiB);
+         bytes <= device.cores * (256 * kKiB);
 }
 
 inline DecodePlan plan_decoding(const DeviceInfo& device, const Shape& shape) {

@@ -37,7 +37,7 @@ inline int64_t lanes_for(const DeviceInfo& device, const Shape& shape, int64_t r
   if (device.tuning.few_cores) return 16;
   // More threads each have less of a long row to quantize.
   const bool is_long = shape.packing.format == INT8_TILES && runs >= 512;
-  const int64_t most = shape.n <= 128 ? 256 : tuned("linear_rows.lanes", is_long ? 128 : 64);
+  const int64_t most = shape.n <= 128 ? 256 : is_long ? 128 : 64;
   return std::clamp<int64_t>(std::bit_floor(u32(runs + runs / 2)), 16, most);
 }
 
@@ -63,8 +63,7 @@ inline Kernel plan(const DeviceInfo& device, const Shape& shape, Arithmetic arit
   const int64_t longest = std::bit_floor(u32(4 * room / staged));
   const int64_t runs = ceil_div(shape.depth, run);
   const int64_t lanes = std::min({lanes_for(device, shape, runs), widest, longest / run});
-  const int64_t wanted =
-      tuned("linear_rows.threads", shape.n <= 128 ? 256 : std::max<int64_t>(256, 4 * lanes));
+  const int64_t wanted = shape.n <= 128 ? 256 : std::max<int64_t>(256, 4 * lanes);
   const int64_t threads = std::clamp(wanted, lanes, widest);
   const int64_t shuffled = shuffles ? std::min<int64_t>(device.subgroup_size, lanes) : 1;
   const int64_t turn_bytes = (rows + int64_t{is_int8}) * threads / shuffled * 16;
@@ -118,8 +117,7 @@ inline int64_t count_tiles(const Kernel& kernel, int64_t pairs, int64_t turns) {
 inline int64_t turns_for(const DeviceInfo& device, const Kernel& kernel, int64_t row_tiles,
                          std::span<const int64_t> pairs) {
   if (device.tuning.few_cores) return kernel.MOST_TURNS;
-  const int64_t at_once =
-      device.cores * ceil_div(tuned("linear_rows.resident", 512), kernel.THREADS);
+  const int64_t at_once = device.cores * ceil_div(int64_t{512}, kernel.THREADS);
   const auto waves = [&](int64_t turns) {
     int64_t tiles = 0;
     for (const int64_t count : pairs) tiles += row_tiles * count_tiles(kernel, count, turns);

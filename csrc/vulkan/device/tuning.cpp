@@ -18,7 +18,8 @@ constexpr uint32_t kQualcomm = 0x5143;
 constexpr uint32_t kNvk = 24;
 constexpr uint32_t kHoneykrisp = 26;
 
-// Lavapipe; its short loops are those of version 22. It needs the core that a wait would poll on.
+// Lavapipe; its short loops are those of version 22. It needs the core that a wait would poll on,
+// and some 7 MB for each pipeline.
 constexpr Tuning kSoftware{.few_cores = true,
                            .widest_group = 64,
                            .slow_compiler = true,
@@ -27,6 +28,7 @@ constexpr Tuning kSoftware{.few_cores = true,
                            .pins_imports = false,
                            .grants_oversize_memory = false,
                            .has_watchdog = false,
+                           .most_pipelines = 512,
                            .poll_us = 0};
 
 bool has_working_matrices(const DeviceInfo& device) {

@@ -25,6 +25,8 @@ struct Tuning {
   bool pins_imports = true;            // an import costs as many pages as its extent has
   bool grants_oversize_memory = true;  // beyond the largest allocation that it advertises
   bool has_watchdog = true;
+  // Head sizes and tile sizes specialize kernels, so there is no natural bound.
+  int64_t most_pipelines = 2048;
   // Waking from a sleep takes longer than a small kernel, so a wait polls for this long first.
   int64_t poll_us = 500;
 };

@@ -9,12 +9,6 @@
 #include "vulkan/settings.h"
 
 namespace gpuops::vulkan {
-namespace {
-
-// Head sizes and tile sizes specialize kernels, so there is no natural bound.
-constexpr int64_t kMaxPipelines = 2048;
-
-}  // namespace
 
 Pipelines::Pipelines(const Device& device)
     : device_(device), layout_(make_layout(VK_NULL_HANDLE)) {}
@@ -52,7 +46,8 @@ const std::shared_ptr<const Pipelines::Pipeline>& Pipelines::get(const Specializ
 }
 
 void Pipelines::make_room(uint64_t completed) {
-  while (!cache_.empty() && std::ssize(cache_) >= tuned("max_pipelines", kMaxPipelines)) {
+  const int64_t most = tuned("max_pipelines", device_.info().tuning.most_pipelines);
+  while (!cache_.empty() && std::ssize(cache_) >= most) {
     const auto oldest = std::ranges::min_element(
         cache_, {}, [](const auto& entry) { return entry.second.last_user; });
     if (oldest->second.last_user > completed) return;
