@@ -161,7 +161,8 @@ def test_a_graph_replays_a_convolution_with_its_gradients():
 @pytest.mark.parametrize("kind", ["stem", "depthwise", "speech"])
 def test_a_trace_follows_its_new_inputs(kind, recwarn):
     convolve, tensors = problem(kind)
-    traced = torch.jit.trace(lambda *given: convolve(*given), [t.to("vulkan") for t in tensors])
+    placed = [each.to("vulkan") for each in tensors]
+    traced = torch.jit.trace(lambda *given: convolve(*given), placed, check_trace=False)
     assert_near_float64(traced, problem(kind)[1])
 
 

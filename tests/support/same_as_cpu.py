@@ -47,9 +47,11 @@ def assert_same(call, *arguments, rtol=0.0, atol=0.0):
 
 def assert_near_float64(function, tensors, noise=3e-6):
     """The result and all gradients are float64's, rounded once. Returns the device's."""
+    # With some strides on a dimension of size 1, the CPU's batch norm has a wrong gradient.
+    widen = partial(torch.Tensor.to, dtype=torch.float64, memory_format=torch.contiguous_format)
     found, expected = (
         results_and_gradients(function, [*map(move, tensors)], len(tensors))
-        for move in (partial(copy_on, "vulkan"), torch.Tensor.double)
+        for move in (partial(copy_on, "vulkan"), widen)
     )
     for ours, exact, given in zip(found, expected, [tensors[0], *tensors], strict=True):
         assert (ours.dtype, ours.shape) == (given.dtype, exact.shape)
