@@ -3,10 +3,10 @@
 //
 // Each operand is lines of contiguous elements, which run along k or across it. Lines that start at
 // a vector are quicker, and may be read to the end of their last one. A packed weight may stand for
-// `b`, with its rows as the lines, and an image's windows for `a`. The result and the addend
-// have any strides, and nothing outside the result is written. Grid: a workgroup for each tile of
-// the result, times the splits of k, times the batch. Each split has a result of its own, as if it
-// were a matrix of the batch.
+// `b`, with its rows as the lines, and an image's windows for `a`. The result and the addend have
+// any strides, and nothing outside the result is written. Grid: a workgroup for each tile of the
+// result, times the splits of k, times the batch. Each split has a result of its own, as if it were
+// a matrix of the batch.
 #include "result.glsl"
 #include "bands.glsl"
 #include "../common/fault.glsl"

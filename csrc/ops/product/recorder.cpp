@@ -42,9 +42,7 @@ Recorder::Recorder(runtime::Launch& launch, const Product& product, const Shape&
   const Bound unused{.address = result_.address};
   const bool packed = product.packed.has_value();
   const bool empty = product.a.numel() == 0 || (!packed && product.b.numel() == 0);
-  a_ = empty              ? unused
-       : product.windowed ? bind_windows(*product.windowed)
-                          : bind_operand(launch, product.a, packed);
+  a_ = empty ? unused : bind_a(product);
   b_ = empty || packed ? unused : bind_operand(launch, transposed(product.b), false);
   addend_ = product.addend ? bind(launch, *product.addend, packed) : unused;
   const bool grouped = product.grouping != shader::UNGROUPED;
@@ -85,7 +83,9 @@ Recorder::Recorder(runtime::Launch& launch, const Product& product, const Shape&
     specialize_for_layout(on_device);
 }
 
-Bound Recorder::bind_windows(const Windowed& windowed) {
+Bound Recorder::bind_a(const Product& product) {
+  if (!product.windowed) return bind_operand(launch_, product.a, product.packed.has_value());
+  const Windowed& windowed = *product.windowed;
   extras_.windows = windowed.windows;
   return {.address = launch_.dense(windowed.image),
           .item_size = windowed.image.item_size,

@@ -24,7 +24,7 @@ class Recorder {
     bool is_prepared = false;  // by an earlier product
   };
 
-  Bound bind_windows(const Windowed& windowed);
+  Bound bind_a(const Product& product);
   void bind_adapter(const Adapter& adapter);
   void specialize_for_layout(bool on_device);
   bool has_huge_batch_stride() const;

@@ -37,7 +37,7 @@ struct Shape {
   uint32_t grouping = shader::UNGROUPED;
   Packing packing;  // of b
   bool may_quantize_a = false;
-  bool of_pixels = false;  // are the rows, so few of them must not compile a pipeline of their own
+  bool of_pixels = false;  // the rows are an image's, and a small one must compile no pipeline
   bool windowed = false;
   int64_t tiles_beside = 0;  // of other products that run with it
 

@@ -17,9 +17,9 @@ STENCILS: dict[str, Callable[[Tensor], Tensor]] = {
     "nearest": partial(F.interpolate, scale_factor=2),
     "bicubic": partial(F.interpolate, scale_factor=0.5, mode="bicubic", antialias=True),
 }
-NORMS: dict[str, Callable[..., Tensor]] = {
+NORMS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "batch": lambda x, weight, bias: F.batch_norm(x, None, None, weight, bias, training=True),
-    "group": lambda x, *parameters: F.group_norm(x, 2, *parameters),
+    "group": lambda x, weight, bias: F.group_norm(x, 2, weight, bias),
 }
 
 

@@ -167,7 +167,7 @@ Tensor resize(Method method, const Tensor& from, IntArrayRef input_sizes, IntArr
   decline_if(outputs.size() != scales.size() || input_sizes.size() != scales.size() + 2 ||
              from.dim() != std::ssize(input_sizes) ||
              from.sizes().slice(0, 2) != input_sizes.slice(0, 2));
-  std::vector<Side> sides;
+  c10::SmallVector<Side, 3> sides;
   for (size_t i = 0; i < scales.size(); ++i)
     sides.push_back({input_sizes[2 + i], outputs[i], scales[i], aligns_corners});
   return resample(method, from, sides, backward);
