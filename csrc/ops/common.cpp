@@ -18,11 +18,11 @@ Tensor materialized(const Tensor& tensor) {
   return tensor.is_neg() || tensor.is_conj() ? tensor.clone() : tensor;
 }
 
-Tensor aligned(const Tensor& tensor) {
+Tensor aligned(const Tensor& tensor, at::MemoryFormat format) {
   const bool ready =
-      !tensor.defined() ||
-      (tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0);
-  return ready ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+      !tensor.defined() || (tensor.is_contiguous(format) &&
+                            reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0);
+  return ready ? tensor : tensor.clone(format);
 }
 
 uint32_t float_type(const Tensor& tensor) {

@@ -19,7 +19,7 @@ bool is_float_type(at::ScalarType type);
 Tensor materialized(const Tensor& tensor);
 
 // The tensor, or a copy that is contiguous and starts at a vector. It may be undefined.
-Tensor aligned(const Tensor& tensor);
+Tensor aligned(const Tensor& tensor, at::MemoryFormat format = at::MemoryFormat::Contiguous);
 
 // As shaders know it; ABSENT for an undefined tensor.
 uint32_t float_type(const Tensor& tensor);

@@ -13,7 +13,6 @@
 
 #define LOAD_FOR_ROWS(matrix, values, first) coopMatLoad(matrix, values, first, 0, BY_COLUMNS)
 #define LOAD_FOR_COLUMNS(matrix, values, first) coopMatLoad(matrix, values, first, 0, BY_ROWS)
-#define FOR(i, count) [[unroll]] for (uint i = 0; i < (count); ++i)
 #define FOR_ELEMENTS(e) [[unroll]] for (int e = 0; e < places[0].length(); ++e)
 
 const bool IN_PARTS = PART < DIM;

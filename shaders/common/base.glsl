@@ -16,6 +16,7 @@
 spirv_execution_mode(capabilities = [4466], 4461, 32);
 
 #define Address uint64_t
+#define FOR(i, count) [[unroll]] for (uint i = 0; i < (count); ++i)
 
 layout(buffer_reference, buffer_reference_align = 1) buffer Byte {
   uint8_t value;

@@ -46,7 +46,6 @@ END_FAMILY;
 
 PUSH_CONSTANTS(Parameters);
 
-#define FOR(i, count) [[unroll]] for (uint i = 0; i < (count); ++i)
 #define FOR_TAPS(tap) [[dont_unroll]] for (uint tap = 0; tap < (TAPS > 1 ? 1 : p.taps); ++tap)
 #define FOR_VECTORS(vector)                                                 \
   [[dont_unroll]] for (uint vector = own_vectors.x; vector < own_vectors.y; \

@@ -15,8 +15,6 @@
 
 PUSH_CONSTANTS(Parameters);
 
-#define FOR(i, count) [[unroll]] for (uint i = 0; i < (count); ++i)
-
 const uint TEAMS = THREADS / LANES;
 
 uint team;

@@ -9,7 +9,6 @@ PUSH_CONSTANTS(Parameters);
 const uint OWN_CHANNELS = CHANNELS_LAST ? ITEMS : 1;
 const uint TOGETHER = 4;
 
-#define FOR(i, count) [[unroll]] for (uint i = 0; i < (count); ++i)
 #define FOR_TURNS(first)                                              \
   [[dont_unroll]] for (uint first = first_vector; first < end_vector; \
                        first += TOGETHER * vector_step)

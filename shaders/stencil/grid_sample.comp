@@ -47,7 +47,6 @@ END_FAMILY;
 PUSH_CONSTANTS(Parameters);
 
 const uint CORNERS = TAPS * TAPS * (AXES == 3 ? TAPS : 1);
-#define FOR(i, count) [[unroll]] for (uint i = 0; i < (count); ++i)
 
 // For each axis and tap. An index is -1 outside, and a slope is the weight's along the grid.
 ivec4 indices[3];

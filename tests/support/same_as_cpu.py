@@ -45,7 +45,7 @@ def assert_same(call, *arguments, rtol=0.0, atol=0.0):
     torch.testing.assert_close(*outcomes, rtol=rtol, atol=atol, equal_nan=True)
 
 
-def assert_near_float64(function, tensors, noise=3e-6):
+def assert_near_float64(function, tensors):
     """The result and all gradients are float64's, rounded once. Returns the device's."""
     # With some strides on a dimension of size 1, the CPU's batch norm has a wrong gradient.
     widen = partial(torch.Tensor.to, dtype=torch.float64, memory_format=torch.contiguous_format)
@@ -56,7 +56,7 @@ def assert_near_float64(function, tensors, noise=3e-6):
     for ours, exact, given in zip(found, expected, [tensors[0], *tensors], strict=True):
         assert (ours.dtype, ours.shape) == (given.dtype, exact.shape)
         rounding = torch.finfo(ours.dtype).eps / 2 * exact.abs()
-        allowed = rounding + noise * exact.abs().max().clamp(min=10)
+        allowed = rounding + 3e-6 * exact.abs().max().clamp(min=10)
         assert ((ours.cpu().double() - exact).abs() <= allowed).all()
     return found
 

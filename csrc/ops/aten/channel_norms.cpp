@@ -38,7 +38,7 @@ class Norm {
     statistics_ = groups ? c10::DimVector{batches, *groups} : c10::DimVector{channels};
     format_ = input.suggest_memory_format();
     channels_last_ = format_ != at::MemoryFormat::Contiguous || places == 1;
-    x_ = dense(input);
+    x_ = aligned(input, format_);
     if (channels_last_ && over_batch_) places *= std::exchange(batches, 1);
 
     for (const Tensor& parameter : {weight_, bias_}) check(parameter, channels);
@@ -83,7 +83,7 @@ class Norm {
   Triple gradients(const Tensor& given, const Statistics& given_statistics,
                    std::array<bool, 3> wanted) const {
     decline_if(given.sizes() != x_.sizes() || !given.is_floating_point());
-    const Tensor upstream = dense(given.to(x_.dtype()));
+    const Tensor upstream = aligned(given.to(x_.dtype()), format_);
     const Statistics statistics = checked(given_statistics);
     const Tensor of_x = wanted[0] ? at::empty(x_.sizes(), x_.options(), format_) : Tensor();
     const Pair of_channels{floats(x_.size(1)), floats(x_.size(1))};
@@ -118,12 +118,6 @@ class Norm {
       if (!keeps_dtype) each = each.to(at::kFloat);
     }
     return statistics;
-  }
-
-  // In the norm's memory format, and starting at a vector.
-  Tensor dense(const Tensor& tensor) const {
-    const bool is_aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
-    return is_aligned && tensor.is_contiguous(format_) ? tensor : tensor.clone(format_);
   }
 
   Tensor floats(at::IntArrayRef sizes) const {

@@ -5,18 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpuops._selfcheck.case import BF16, F32, FLOATS, Example, Op, against_float64
-from gpuops._selfcheck.layers import noise_of, results_and_gradients
+from gpuops._selfcheck.images import with_gradients
+from gpuops._selfcheck.layers import noise_of
 
 
 def depthwise(dtype: torch.dtype, taps: int, dilation: int = 1) -> Example:
     def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.conv1d(x, weight, bias, padding=taps - 1, dilation=dilation, groups=24)
 
-    sizes = {"x": (2, 24, 1100), "weight": (24, 1, taps), "bias": (24,)}
-    inputs = {name: torch.randn(size).to(dtype) for name, size in sizes.items()}
-    return against_float64(
-        inputs, lambda **given: results_and_gradients(convolve, list(given.values()), 3), noise_of
-    )
+    return with_gradients(convolve, dtype, x=[2, 24, 1100], weight=[24, 1, taps], bias=[24])
 
 
 def triangular(upper: bool) -> Example:

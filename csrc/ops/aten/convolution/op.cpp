@@ -1,6 +1,5 @@
 // torch's convolutions on the device: the checks, the results' shapes and the choice of method.
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
 
 #include "device/registration.h"
 #include "ops/aten/convolution/convolution.h"
@@ -92,8 +91,11 @@ class Convolution {
   }
 
   void convolve(const Tensor& to, const Tensor& from, const Tensor& bias, bool scatters) const {
-    (*method_.*(scatters ? &Method::scatter : &Method::gather))(volumes(to), from, volumes(weight_),
-                                                                bias);
+    if (scatters) {
+      method_->scatter(volumes(to), from, volumes(weight_), bias);
+    } else {
+      method_->gather(volumes(to), from, volumes(weight_), bias);
+    }
   }
 
   Tensor input_;

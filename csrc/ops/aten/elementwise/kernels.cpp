@@ -70,7 +70,8 @@ std::optional<size_t> transposed_dimension(const Map& map) {
 void dispatch_transpose(runtime::Launch& launch, const Map& map, size_t dim) {
   namespace tiled = shaders::transpose;
   static_assert(tiled::MAX_DIMS == shader::MAX_DIMS);
-  const auto& [to, from, b, c] = map.operands;
+  const Operand& to = map.operands[0];
+  const Operand& from = map.operands[1];
   const auto bits_for = [](int64_t size) -> uint32_t { return std::bit_width(u32(size - 1)); };
   // Square, unless one side is short.
   const uint32_t height_bits = std::min(bits_for(map.sizes[dim]), tiled::TILE_BITS / 2);

@@ -2,8 +2,6 @@
 // inputs along each axis. The weights come from torch's own functions, so they round as its do.
 #include <ATen/native/UpSample.h>
 
-#include <numeric>
-
 #include "device/registration.h"
 #include "ops/aten/stencil/stencil.h"
 
