@@ -10,6 +10,7 @@ from matplotlib.image import imread
 
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
+    torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("model")
     tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator([python_prose()[:5000]], 300)
     tokenizer.save_pretrained(folder)

@@ -30,7 +30,8 @@ class Case(Example):
         with torch.inference_mode(False):
             comparisons = self.compare(*results)
         for each in comparisons:
-            assert replace(each, noise=each.noise * self.share_of_noise).faults() == []
+            faults = replace(each, noise=each.noise * self.share_of_noise).faults()
+            assert not faults, faults  # a new process has no pytest to show them
 
     def run(self, place, **replaced):
         results = self.call(**self.placed(place) | replaced)

@@ -89,7 +89,9 @@ def call_in_new_process(function, *arguments, **environment):
         import sys
         sys.path[:0] = {[os.path.dirname(__file__), os.path.dirname(inspect.getfile(function))]!r}
         from {function.__module__} import {function.__name__} as function
+        import torch
         from gpuops import _C
+        torch.manual_seed(0)
         function(*{arguments!r})
         assert _C.take_validation_messages() == []
         """,
