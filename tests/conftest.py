@@ -6,10 +6,15 @@ from collections import defaultdict
 import pytest
 import torch
 from described_devices import Planner
+from hypothesis.internal.conjecture import providers
 from placement import ON_DEVICE, PLACEMENTS
 
 import gpuops
 from gpuops import _C
+
+# Hypothesis also draws the constants of whatever modules of ours the earlier tests have imported,
+# so the same seed would give other examples in each run. It has no setting for that.
+providers.is_local_module_file = lambda path: False
 
 
 def pytest_addoption(parser):
