@@ -59,7 +59,6 @@ END_FAMILY;
 
 PUSH_CONSTANTS(Parameters);
 
-#define FOR_CHANNELS(i) [[unroll]] for (uint i = 0; i < 4; ++i)
 #define FOR_TAPS(tap, axis)                                             \
   [[dont_unroll]] for (uint tap = first_taps[axis]; tap < runs[axis].z; \
                        tap += 1u << sharer_bits[axis])
@@ -94,7 +93,7 @@ void merge(vec4 more, uvec4 indices) {
     values += more;
     return;
   }
-  FOR_CHANNELS(i) {
+  FOR(i, 4) {
     bool wins = isnan(more[i])
                     ? !isnan(values[i]) || indices[i] > winners[i]
                     : more[i] > values[i] || (more[i] == values[i] && indices[i] < winners[i]);
@@ -105,7 +104,7 @@ void merge(vec4 more, uvec4 indices) {
 
 void take(Tap tap) {
   vec4 x;
-  FOR_CHANNELS(i) {
+  FOR(i, 4) {
     x[i] = load_float(TYPE, p.x, x_starts[i] + tap.offset);
     uint second = other_starts[i] + tap.second;
     if (MODE == SUM) x[i] *= tap.weight;
@@ -169,7 +168,7 @@ void main() {
 
   uvec4 copied[4];
   if (MODE == COPY) {
-    FOR_CHANNELS(i)
+    FOR(i, 4)
     copied[i] = load_unit(at(p.x, x_starts[i] + runs[0].x + runs[1].x + runs[2].x, BYTES), BYTES);
   } else {
     uvec3 first_taps = uvec3(sharer) >> uvec3(0, sharer_bits.x, sharer_bits.x + sharer_bits.y) &
@@ -187,7 +186,7 @@ void main() {
   if (box >= p.boxes || sharer != 0) return;
   uvec4 targets = rest * places * p.channels +
                   (channels_last ? place * p.channels + channels : channels * places + place);
-  FOR_CHANNELS(i) {
+  FOR(i, 4) {
     if (4 * quad + i >= p.channels) continue;
     float value = BIASED ? values[i] + load_float(TYPE, p.bias, channels[i]) : values[i];
     uvec4 result = uvec4(BYTES == 4 ? floatBitsToUint(value) : pack_pair(vec2(value, 0)));

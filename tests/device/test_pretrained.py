@@ -1,16 +1,16 @@
 """Pretrained vision and speech models, which these tests download, against the CPU."""
 
 import wave
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as tf
 from matplotlib import cbook, image
+from paths import FIXTURES
 
 # espeak-ng says "Hello, how are you today?", at 16 kHz.
-SPEECH = Path(__file__).parents[1] / "support/fixtures/synthetic_speech.wav"
+SPEECH = FIXTURES / "synthetic_speech.wav"
 
 
 def portrait(device):
