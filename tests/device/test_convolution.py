@@ -59,7 +59,8 @@ def test_a_weight_with_its_channels_last_gives_such_a_result():
     assert y.is_contiguous(memory_format=torch.channels_last)
 
 
-def test_no_unfolded_copy_is_made():
+def test_no_unfolded_copy_is_made(tune):
+    tune({"matmul.splits": 1})  # a large GPU splits so small a product, and keeps partial sums
     x = channels_last(torch.randn(4, 16, 48, 48, device="vulkan"))
     weight = torch.randn(16, 16, 5, 5, device="vulkan")
     torch.vulkan.reset_peak_memory_stats()
