@@ -85,4 +85,8 @@ if(pybind11_DIR)
   target_link_libraries(_C PRIVATE gpuops)
   set_target_properties(_C PROPERTIES INSTALL_RPATH "${own_folder};${own_folder}/../torch/lib")
   install(TARGETS _C LIBRARY DESTINATION .)
+  # What the kernels that torch.compile writes may include.
+  foreach(folder common elementwise generated random reduce)
+    install(DIRECTORY shaders/${folder} DESTINATION shaders PATTERN *.comp EXCLUDE)
+  endforeach()
 endif()

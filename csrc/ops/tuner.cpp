@@ -57,7 +57,7 @@ size_t hash_of(const vulkan::Specialization& kernel) {
 // A file for each kind needs no lock, and one that is damaged names no rival.
 std::filesystem::path file_for(const DeviceInfo& device, const vulkan::Specialization& first,
                                size_t kind) {
-  const size_t build = hash_of(vulkan::embedded_spirv().at(first.name()));
+  const size_t build = hash_of(vulkan::spirv_of(first));
   const size_t driver = c10::get_hash(device.name, device.driver, hash_of(std::span(device.uuid)));
   return platform::cache_folder() / "gpuops" / "tuning" / std::to_string(driver) /
          std::to_string(c10::hash_combine(build, kind));

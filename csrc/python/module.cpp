@@ -5,6 +5,7 @@
 
 #include "device/device.h"
 #include "device/missing.h"
+#include "ops/generated/op.h"
 #include "python/lifetime.h"
 #include "runtime/devices.h"
 #include "runtime/graph.h"
@@ -114,6 +115,7 @@ PYBIND11_MODULE(_C, module) {
     for (const auto& shader : vulkan::embedded_spirv()) names.append(shader.first);
     return names;
   });
+  module.def("add_generated", &ops::generated::add);
   module.def("feature_names", [] {
     py::list names;
     for (vulkan::Features none; const auto& feature : none.by_name()) names.append(feature.first);

@@ -18,7 +18,7 @@ PATCHES = {
     "peft.tuners.lora.dora:DoraLinearLayer.update_layer": "It would take codes for a matrix.",
     # Made by `import gpuops.device`.
     "torch._tensor_str:_tensor_str": "Its float64 ops would each warn of a fallback.",
-    "torch._inductor.compile_fx:compile_fx": "Inductor generates no code for the device.",
+    "torch._inductor.compile_fx:compile_fx": "A backend cannot choose its decompositions.",
     "torch.autograd:_engine_run_backward": "Its threads may have been made before the device.",
     "torch.autograd.graph:_engine_run_backward": "The same function.",
     "torch.amp:GradScaler.unscale_": "Its float64 would fall back, and wait, in every step.",

@@ -1,10 +1,6 @@
 // The activations and their gradients, with the operands in the order of torch's schemas. `d` and
 // `e` are the fourth and the fifth.
 
-float sigmoid(float x) {
-  return 1 / (1 + quick_exp(-x));
-}
-
 float softplus(float x) {
   return (x > 0 ? x : 0) + log_one_plus(exponential(-abs(x)));
 }

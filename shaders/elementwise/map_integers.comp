@@ -2,39 +2,13 @@
 #include "parameters.h"
 #include "../common/fault.glsl"
 #include "../common/values.glsl"
+#include "integers.glsl"
 
 PUSH_CONSTANTS(Parameters);
 
 #define Value int64_t
 #define value_of as_integer
 const uint SCALAR_TYPE = INT64;
-
-// The quotient and the remainder, rounded toward zero. A compiler's own 64-bit division takes so
-// much code that it spills registers.
-i64vec2 divide(int64_t a, int64_t b) {
-  if (b == 0) {
-    raise_fault(p.extra, 0, 0);
-    return i64vec2(0);
-  }
-  uint64_t quotient = uint64_t(abs(a));
-  uint64_t divisor = uint64_t(abs(b));
-  uint64_t rest = 0;
-  if (COMMON != INT64 || (quotient | divisor) >> 32 == 0) {
-    rest = uint(quotient) % uint(divisor);
-    quotient = uint(quotient) / uint(divisor);
-  } else {
-    [[dont_unroll]] for (uint bit = 0; bit < 64; ++bit) {
-      rest = rest << 1 | quotient >> 63;
-      quotient <<= 1;
-      if (rest >= divisor) {
-        rest -= divisor;
-        ++quotient;
-      }
-    }
-  }
-  return i64vec2((a < 0) != (b < 0) ? -int64_t(quotient) : int64_t(quotient),
-                 a < 0 ? -int64_t(rest) : int64_t(rest));
-}
 
 int64_t power(int64_t base, int64_t exponent) {
   if (exponent < 0) return abs(base) != 1 ? 0 : (uint(exponent) & 1u) != 0 ? base : 1;
@@ -48,9 +22,9 @@ int64_t power(int64_t base, int64_t exponent) {
 
 int64_t compute(int64_t a, int64_t b, int64_t c) {
   if (OP == DIV_TRUNC || OP == DIV_FLOOR || OP == REMAINDER || OP == FMOD) {
-    i64vec2 parts = divide(a, b);
-    bool floors = OP == DIV_FLOOR || OP == REMAINDER;
-    if (floors && parts.y != 0 && (a < 0) != (b < 0)) parts += i64vec2(-1, b);
+    if (b == 0) raise_fault(p.extra, 0, 0);
+    i64vec2 parts = OP == DIV_FLOOR || OP == REMAINDER ? floored_division(a, b, COMMON == INT64)
+                                                       : truncated_division(a, b, COMMON == INT64);
     return OP == DIV_TRUNC || OP == DIV_FLOOR ? parts.x : parts.y;
   }
   bool shifts_all = uint64_t(b) >= 8 * BYTES_OF(COMMON);

@@ -4,6 +4,8 @@
 // After values.glsl
 #include "../common/functions.glsl"
 // After functions.glsl
+#include "reals.glsl"
+// After reals.glsl
 #include "activations.glsl"
 
 PUSH_CONSTANTS(Parameters);
@@ -17,51 +19,7 @@ float divided(float a, float b) {
   return TYPE == FLOAT32 ? quotient(a, b) : quick_quotient(a, b);
 }
 
-float larger(float a, float b) {
-  return a > b || isnan(a) ? a : b;
-}
-
-float smaller(float a, float b) {
-  return a < b || isnan(a) ? a : b;
-}
-
-// Python's a // b and a % b.
-vec2 floored_division(float a, float b) {
-  float rest = truncated_remainder(a, b);
-  bool crosses = rest != 0 && (b < 0) != (rest < 0);
-  float whole = roundEven(quotient(a - rest, b)) - float(crosses);
-  if (b == 0 || whole == 0) whole = b == 0 ? a / b : with_sign_of(0, a / b);
-  return vec2(whole, crosses ? rest + b : rest);
-}
-
-float hypotenuse(float a, float b) {
-  float most = max(abs(a), abs(b));
-  float ratio = most == 0 ? 0 : quick_quotient(min(abs(a), abs(b)), most);
-  if (isinf(a) || isinf(b)) return FLOAT_INFINITY;
-  return isnan(a) || isnan(b) ? FLOAT_NAN : most * square_root(1 + ratio * ratio);
-}
-
-// Halving the argument keeps exp from overflowing before the result does.
-float hyperbolic(float x, float sign) {
-  float root = exponential(abs(x) / 2);
-  precise float grown = 0.5 * root * root;
-  return grown + sign * 0.5 * quick_exp(-abs(x));
-}
-
-float hyperbolic_sine(float x) {
-  float grown = exp_minus_one(abs(x));
-  return with_sign_of(abs(x) < 1 ? 0.5 * (grown + grown / (grown + 1)) : hyperbolic(x, -1), x);
-}
-
-// asinh of a magnitude, or acosh.
-float inverse_hyperbolic(float x) {
-  float above = OP == ASINH ? x + x * x / (1 + sqrt(1 + x * x)) : x - 1 + sqrt((x - 1) * (x + 1));
-  return OP == ACOSH && x < 1 ? FLOAT_NAN : x > 1e9 ? logarithm(x) + LN_2 : log_one_plus(above);
-}
-
 float compute(float a, float b, float c, float d, float e) {
-  vec2 circle = sine_and_cosine(a);
-  float other_side = square_root((1 - a) * (1 + a));
   // clang-format off
   switch (OP) {
     case ADD: return a + c * b;
@@ -76,7 +34,7 @@ float compute(float a, float b, float c, float d, float e) {
     case LERP: return abs(c) < 0.5 ? a + c * (b - a) : b - (b - a) * (1 - c);
     case POW: return power(a, b);
     case SMALL_POW: return a * (b > 1 ? a : 1) * (b > 2 ? a : 1);
-    case NEG: return uintBitsToFloat(floatBitsToUint(a) ^ 0x80000000u);
+    case NEG: return negated(a);
     case ABS: return with_sign_of(a, 1);
     case COPYSIGN: return with_sign_of(a, b);
     case SIGN: return float(a > 0) - float(a < 0);
@@ -110,32 +68,32 @@ float compute(float a, float b, float c, float d, float e) {
     case FRAC: return a - trunc(a);
     case RECIPROCAL: return divided(1, a);
     case SQRT: return square_root(a);
-    case RSQRT: return a < 0 ? FLOAT_NAN : inversesqrt(a);
+    case RSQRT: return reciprocal_root(a);
     case HYPOT: return hypotenuse(a, b);
     case EXP: return exponential(a);
-    case EXP2: return isnan(a) ? a : times_power_of_two(isinf(a) ? 1 : exp2(fract(a)), floor(a));
+    case EXP2: return two_to_the(a);
     case EXPM1: return exp_minus_one(a);
     case LOG: return logarithm(a);
-    case LOG2: return logarithm(a, 1, LOG2_E);
-    case LOG10: return logarithm(a, 0.30102999566, 0.4342944819);
+    case LOG2: return binary_logarithm(a);
+    case LOG10: return decimal_logarithm(a);
     case LOG1P: return log_one_plus(a);
     case LOGADDEXP: return isinf(a) && a == b ? a : larger(a, b) + softplus(-abs(a - b));
     case XLOGY: return a == 0 && !isnan(b) ? 0 : a * logarithm(b);
-    case SIN: return circle.x;
-    case COS: return circle.y;
-    case TAN: return circle.x / circle.y;
-    case ASIN: return angle_of(a, other_side);
-    case ACOS: return angle_of(other_side, a);
+    case SIN: return sine_and_cosine(a).x;
+    case COS: return sine_and_cosine(a).y;
+    case TAN: return tangent(a);
+    case ASIN: return angle_of(a, other_side(a));
+    case ACOS: return angle_of(other_side(a), a);
     case ATAN: return angle_of(a, 1);
     case ATAN2: return angle_of(a, b);
     case SINH: return hyperbolic_sine(a);
     case COSH: return hyperbolic(a, 1);
     case TANH: return hyperbolic_tangent(a);
-    case ASINH: return with_sign_of(inverse_hyperbolic(abs(a)), a);
-    case ACOSH: return inverse_hyperbolic(a);
-    case ATANH: return abs(a) > 1 ? FLOAT_NAN : with_sign_of(0.5 * log_one_plus(2 * abs(a) / (1 - abs(a))), a);
+    case ASINH: return with_sign_of(inverse_hyperbolic(abs(a), true), a);
+    case ACOSH: return inverse_hyperbolic(a, false);
+    case ATANH: return inverse_hyperbolic_tangent(a);
     case ERF: return error_function(a);
-    case ERFC: return a < 0 ? 2 - complementary_erf(-a) : complementary_erf(a);
+    case ERFC: return signed_complementary_erf(a);
     case ERFINV: return inverse_erf(a);
     default: return a;
   }

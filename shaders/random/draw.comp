@@ -32,33 +32,16 @@ END_FAMILY;
 #include "../common/values.glsl"
 // After values.glsl
 #include "../common/functions.glsl"
-#include "../common/philox.glsl"
+// After functions.glsl
+#include "distributions.glsl"
 
 PUSH_CONSTANTS(Parameters);
-
-// The high half of the product, which scales random bits to the range.
-uint64_t scaled_to_range(uvec2 bits) {
-  uvec2 range = unpackUint2x32(p.range);
-  uint64_t low = uint64_t(bits.x) * range.y + (uint64_t(bits.x) * range.x >> 32);
-  uint64_t middle = uint64_t(bits.y) * range.x + uint(low);
-  return p.range == 0 ? packUint2x32(bits)
-                      : uint64_t(bits.y) * range.y + (low >> 32) + (middle >> 32);
-}
-
-// Minus the logarithm of a uniform number, which is neither zero nor infinite.
-float waiting_time(uint word) {
-  return -logarithm(min((float(word) + 0.5) / 4294967296.0, 0.99999994));
-}
 
 float draw_real(uvec4 words, uint i) {
   float unit = unit_interval(words)[i];
   if (DISTRIBUTION == BERNOULLI) return float(unit < p.a);
   if (DISTRIBUTION == EXPONENTIAL) return waiting_time(words[i]) / p.a;
-  if (DISTRIBUTION == NORMAL) {
-    // Box and Muller's transform makes a pair of each two words.
-    vec2 circle = sine_and_cosine(2 * PI * unit_interval(words)[i | 1u]);
-    return p.a + p.b * sqrt(2 * waiting_time(words[i & 2u])) * circle[i & 1u];
-  }
+  if (DISTRIBUTION == NORMAL) return p.a + normal(words, i, p.b);
   float x = p.a + unit * (p.b - p.a);
   // Rounding must not reach the upper end.
   return as_stored(TYPE, x) < as_stored(TYPE, p.b) ? x : p.a;
@@ -74,7 +57,7 @@ void main() {
   uvec4 quad = uvec4(0);
   [[unroll]] for (uint i = 0; i < 4; ++i) {
     uvec2 bits = DISTRIBUTION == INTEGERS
-                     ? bits_of(TYPE, p.least + int64_t(scaled_to_range(uvec2(more[i], words[i]))))
+                     ? bits_of(TYPE, p.least + int64_t(scaled_to_range(uvec2(more[i], words[i]), p.range)))
                      : bits_of(TYPE, draw_real(words, i));
     if (whole) {
       set_item(TYPE, quad, i, bits);

@@ -12,7 +12,7 @@
 
 PUSH_CONSTANTS(Parameters);
 
-#include "states.glsl"
+#include "ends.glsl"
 
 const uint BATCH = 4;  // loads in flight
 const uint BYTES = BYTES_OF(INPUT);
@@ -24,7 +24,7 @@ void add_pieces(uvec4 loaded[BATCH], uint first_place, uint count, uint split, b
   [[unroll]] for (uint b = 0; b < BATCH; ++b) {
     [[unroll]] for (uint i = 0; i < ITEMS; ++i) {
       uint place = first_place + b * p.lanes * ITEMS + i;
-      uvec4 next = combine(states[i], state_of(item_of(INPUT, loaded[b], i), place, split));
+      uvec4 next = combine(KIND, states[i], state_of(item_of(INPUT, loaded[b], i), place, split));
       if (!checked || place < count) states[i] = next;
     }
   }
@@ -49,7 +49,7 @@ void read_row(Address row, uint count, uint lane, uint split) {
     }
   }
   [[unroll]] for (uint i = 1; i < ITEMS; ++i)
-    states[0] = combine(states[0], states[i]);
+    states[0] = combine(KIND, states[0], states[i]);
 }
 
 void read_columns(Address top, uint count, uint lane, uint split) {
@@ -63,7 +63,7 @@ void read_columns(Address top, uint count, uint lane, uint split) {
     [[unroll]] for (uint b = 0; b < BATCH; ++b) {
       uint place = first + b * p.lanes;
       [[unroll]] for (uint i = 0; i < ITEMS; ++i) {
-        uvec4 next = combine(states[i], state_of(item_of(INPUT, loaded[b], i), place, split));
+        uvec4 next = combine(KIND, states[i], state_of(item_of(INPUT, loaded[b], i), place, split));
         if (place < count) states[i] = next;
       }
     }
@@ -86,10 +86,10 @@ void main() {
   bool exists = result < p.results && split < (p.merging != 0 ? 1 : p.splits);
 
   [[unroll]] for (uint i = 0; i < ITEMS; ++i)
-    states[i] = empty_state();
+    states[i] = empty_state(KIND);
   if (exists && p.merging != 0) {
     for (uint part = lane; part < p.splits; part += p.lanes) {
-      states[0] = combine(states[0], Vector(state_address(part, result)).value);
+      states[0] = combine(KIND, states[0], Vector(state_address(part, result)).value);
     }
   } else if (exists) {
     uint outer = result / p.inner;
@@ -110,7 +110,7 @@ void main() {
     for (uint gap = p.lanes / 2; gap > 0; gap /= 2) {
       if (lane >= gap && lane < 2 * gap) exchange[thread] = state;
       barrier();
-      if (lane < gap) state = combine(state, exchange[thread + gap * (ALONG ? 1 : columns)]);
+      if (lane < gap) state = combine(KIND, state, exchange[thread + gap * (ALONG ? 1 : columns)]);
     }
     if (!ALONG) barrier();
     if (!exists || lane != 0) continue;

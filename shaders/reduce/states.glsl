@@ -1,17 +1,17 @@
 // What a reduction keeps of some elements, in four words:
 //   a real in x, or an integer in x and y; then an extreme's place in its split, and that split
 //   for a variance: the mean, the sum of squared deviations and the count
+// It needs ops.h and floats.glsl.
 
-#define COUNTS (OP == ANY || OP == ALL || OP == COUNT_NONZERO)
-#define MOMENTS (OP == VARIANCE || OP == DEVIATION)
-#define LARGEST (OP == MAXIMUM || OP == LARGEST_MAGNITUDE)
-#define EXTREME (LARGEST || OP == MINIMUM || OP == LEAST_MAGNITUDE)
+struct Reduction {
+  uint op;
+  bool is_real;
+  bool has_place;
+};
 
-// Not a constant, since glslang miscompiles the negation of one with nested conditions.
-bool is_real() {
-  if (COUNTS) return false;
-  return IS_REAL(INPUT) || IS_REAL(TYPE);
-}
+#define MOMENTS(op) (op == VARIANCE || op == DEVIATION)
+#define LARGEST(op) (op == MAXIMUM || op == LARGEST_MAGNITUDE)
+#define EXTREME(op) (LARGEST(op) || op == MINIMUM || op == LEAST_MAGNITUDE)
 
 #define REAL_IN(state) uintBitsToFloat(state.x)
 #define INTEGER_IN(state) int64_t(packUint2x32(state.xy))
@@ -24,48 +24,42 @@ uvec2 words_of(int64_t x) {
   return unpackUint2x32(uint64_t(x));
 }
 
-uvec4 empty_state() {
-  if (OP == LARGEST_MAGNITUDE) return uvec4(0);
-  if (OP == PRODUCT || OP == ALL) return uvec4(is_real() ? words_of(1.0) : words_of(1l), 0, 0);
-  if (!EXTREME) return uvec4(0);
-  // Word by word: Mesa gets a choice between constant vectors wrong as it specializes.
-  uvec2 integer = uvec2(LARGEST ? 0 : ~0u, LARGEST ? 0x80000000u : 0x7FFFFFFFu);
-  return uvec4(is_real() ? words_of(LARGEST ? -FLOAT_INFINITY : FLOAT_INFINITY) : integer, ~0u,
-               ~0u);
+uvec4 moments_of(float x) {
+  return floatBitsToUint(vec4(x, x - x, 1, 0));
 }
 
-uvec4 state_of(uvec2 bits, uint place, uint split) {
-  if (COUNTS) {
-    uvec2 truth = IS_REAL(INPUT) ? bits_of(BOOL, as_real(INPUT, bits)) : uvec2(bits != uvec2(0), 0);
-    return uvec4(truth, 0, 0);
-  }
-  if (!is_real()) return uvec4(words_of(as_integer(INPUT, bits)), place, split);
-  float x = as_real(INPUT, bits);
-  if (MOMENTS) return floatBitsToUint(vec4(x, x - x, 1, 0));
-  if (OP == NAN_SUM && isnan(x)) x = 0;
-  if (OP >= ONE_NORM)
-    x = OP == TWO_NORM ? x * x : OP == POWER_NORM ? power(abs(x), p.exponent) : abs(x);
-  return uvec4(words_of(x), place, split);
+uvec4 empty_state(Reduction kind) {
+  if (kind.op == LARGEST_MAGNITUDE) return uvec4(0);
+  if (kind.op == PRODUCT || kind.op == ALL)
+    return uvec4(kind.is_real ? floatBitsToUint(1.0) : 1, 0, 0, 0);
+  if (!EXTREME(kind.op)) return uvec4(0);
+  // Word by word: Mesa gets a choice between constant vectors wrong as it specializes.
+  bool largest = LARGEST(kind.op);
+  uint real = floatBitsToUint(largest ? -FLOAT_INFINITY : FLOAT_INFINITY);
+  uvec2 integer = uvec2(largest ? 0 : ~0u, largest ? 0x80000000u : 0x7FFFFFFFu);
+  return uvec4(kind.is_real ? real : integer.x, kind.is_real ? 0 : integer.y, ~0u, ~0u);
 }
 
 // NaN beats every number, and the earlier of two equal elements wins.
-bool beats(uvec4 a, uvec4 b) {
-  bool earlier = SECOND && (a.w < b.w || a.w == b.w && a.z < b.z);
-  if (!is_real()) {
+bool beats(Reduction kind, uvec4 a, uvec4 b) {
+  bool earlier = kind.has_place && (a.w < b.w || a.w == b.w && a.z < b.z);
+  bool largest = LARGEST(kind.op);
+  if (!kind.is_real) {
     int64_t x = INTEGER_IN(a);
     int64_t y = INTEGER_IN(b);
-    return (LARGEST ? x > y : x < y) || x == y && earlier;
+    return (largest ? x > y : x < y) || x == y && earlier;
   }
   float x = REAL_IN(a);
   float y = REAL_IN(b);
-  if (!SECOND) return isnan(x) || (LARGEST ? x > y : x < y);
-  return isnan(x) ? earlier || !isnan(y) : (LARGEST ? x > y : x < y) || x == y && earlier;
+  if (!kind.has_place) return isnan(x) || (largest ? x > y : x < y);
+  return isnan(x) ? earlier || !isnan(y) : (largest ? x > y : x < y) || x == y && earlier;
 }
 
-uvec4 combine(uvec4 a, uvec4 b) {
-  if (OP == ANY || OP == ALL) return uvec4(OP == ANY ? a.x | b.x : a.x & b.x, 0, 0, 0);
-  if (EXTREME) return beats(b, a) ? b : a;
-  if (MOMENTS) {
+uvec4 combine(Reduction kind, uvec4 a, uvec4 b) {
+  if (kind.op == ANY) return uvec4(a.x | b.x, 0, 0, 0);
+  if (kind.op == ALL) return uvec4(a.x & b.x, 0, 0, 0);
+  if (EXTREME(kind.op)) return beats(kind, b, a) ? b : a;
+  if (MOMENTS(kind.op)) {
     // Chan, Golub and LeVeque's update, which subtracts no large sums from each other.
     vec3 x = uintBitsToFloat(a.xyz);
     vec3 y = uintBitsToFloat(b.xyz);
@@ -74,28 +68,10 @@ uvec4 combine(uvec4 a, uvec4 b) {
     vec3 both = vec3(x.x + gap * share, x.y + y.y + gap * share * gap * x.z, x.z + y.z);
     return x.z == 0 ? b : y.z == 0 ? a : uvec4(floatBitsToUint(both), 0);
   }
-  if (OP == PRODUCT) {
-    return uvec4(
-        is_real() ? words_of(REAL_IN(a) * REAL_IN(b)) : words_of(INTEGER_IN(a) * INTEGER_IN(b)), 0,
-        0);
-  }
-  return uvec4(
-      is_real() ? words_of(REAL_IN(a) + REAL_IN(b)) : words_of(INTEGER_IN(a) + INTEGER_IN(b)), 0,
-      0);
-}
-
-void store_result(uint index, uvec4 state) {
-  float x = uintBitsToFloat(MOMENTS ? state.y : state.x);
-  if (MOMENTS || OP == SUM) x = quotient(x, p.divisor);
-  if (OP == DEVIATION || OP == TWO_NORM) x = square_root(x);
-  if (OP == POWER_NORM) x = power(x, quotient(1, p.exponent));
-  store_item(TYPE, at(p.result, index, BYTES_OF(TYPE)),
-             is_real() ? bits_of(TYPE, x) : bits_of(TYPE, INTEGER_IN(state)));
-  if (!SECOND) return;
-  if (MOMENTS) {
-    float mean = state.z == 0 ? FLOAT_NAN : REAL_IN(state);
-    store_item(TYPE, at(p.second, index, BYTES_OF(TYPE)), bits_of(TYPE, mean));
-  } else {
-    Long(at(p.second, index, 8)).value = int64_t(state.w) * p.span + state.z;
-  }
+  bool multiplies = kind.op == PRODUCT;
+  if (kind.is_real)
+    return uvec4(words_of(multiplies ? REAL_IN(a) * REAL_IN(b) : REAL_IN(a) + REAL_IN(b)), 0, 0);
+  int64_t x = INTEGER_IN(a);
+  int64_t y = INTEGER_IN(b);
+  return uvec4(words_of(multiplies ? x * y : x + y), 0, 0);
 }

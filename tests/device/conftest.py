@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 import gpuops.device  # noqa: F401
 
@@ -17,3 +18,10 @@ def captures(monkeypatch):
     made, capture = [], Step.__init__
     monkeypatch.setattr(Step, "__init__", lambda *given: made.append(capture(*given)))
     return made
+
+
+@pytest.fixture
+def compiler(tmp_path_factory, monkeypatch):
+    """Starts torch.compile afresh, without what earlier runs have left in its caches."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
+    torch.compiler.reset()

@@ -18,7 +18,7 @@ namespace gpuops::vulkan {
 
 constexpr uint32_t kMaxConstants = 40;
 
-// All that selects a pipeline. The names are string literals.
+// All that selects a pipeline. The names last as long as the process.
 struct Specialization {
   std::string_view shader;
   std::string_view variant;  // see shaders/variants.cmake
@@ -97,6 +97,10 @@ struct Shader {
 
 // The SPIR-V that the build embedded, by the name of each shader and variant.
 GPUOPS_API const std::map<std::string, std::span<const uint32_t>>& embedded_spirv();
+// Keeps SPIR-V that was compiled at run time, and returns the name for its kernels.
+std::string_view add_spirv(const std::string& name, std::string_view bytes);
+// Embedded or added.
+std::span<const uint32_t> spirv_of(const Specialization& kernel);
 // Whether the build has the variants with this need.
 bool is_built(std::string_view need);
 

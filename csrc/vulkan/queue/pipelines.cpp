@@ -56,7 +56,7 @@ void Pipelines::make_room(uint64_t completed) {
 }
 
 Pipelines::Pipeline Pipelines::compile(const Specialization& kernel) {
-  const auto spirv = with_float_controls(embedded_spirv().at(kernel.name()), device_.info());
+  const auto spirv = with_float_controls(spirv_of(kernel), device_.info());
   const DeviceInfo& info = device_.info();
   if (kernel.threads() > info.max_threads) {
     throw Error("gpuops: " + kernel.name() + " needs workgroups of " +

@@ -165,7 +165,7 @@ def report_captures(stock: Any) -> bool:
 
 
 @wrap("torch._inductor.compile_fx:compile_fx")
-def bypass_inductor(stock: Any, graph: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
+def generate_kernels(stock: Any, graph: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
     values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
     if not any(isinstance(value, Tensor) and is_vulkan(value.device) for value in values):
         return stock(graph, inputs, *rest, **options)
@@ -174,7 +174,10 @@ def bypass_inductor(stock: Any, graph: Any, inputs: Any, *rest: Any, **options: 
             "gpuops: AOTInductor has no code generator for the vulkan device. Save the "
             "exported program with torch.export.save instead."
         )
-    return graph.forward
+    from gpuops.device._compiler.entry import compile_graph
+
+    options |= zip(("inner_compile", "config_patches", "decompositions"), rest, strict=False)
+    return compile_graph(stock, graph, inputs, **options)
 
 
 @wrap("torch.autograd:_engine_run_backward")

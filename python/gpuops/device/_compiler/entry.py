@@ -1,0 +1,94 @@
+"""Compiles a traced graph that has tensors on the device, or else runs it as it is."""
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx_inner
+from torch._inductor.virtualized import V
+from torch.fx import GraphModule
+
+SETTINGS = {
+    # Its patterns are for other devices' kernels, and torch 2.11's drop a cast that rounds.
+    "pattern_matcher": False,
+    "layout_optimization": False,
+    "graph_partition": False,
+    "cpp_wrapper": False,
+    "online_softmax": False,
+    "triton.coalesce_tiling_analysis": False,
+    # A small constant would become code, even where it is float64 or on the CPU.
+    "always_keep_tensor_constants": True,
+    # Kernels look at each address as they are launched, and `lay_out` stands in for the other check.
+    "alignment_asserts": False,
+    "size_asserts": True,
+}
+
+
+def warn(reason: str) -> None:
+    warnings.warn(f"gpuops: torch.compile runs the model uncompiled, {reason}", stacklevel=1)
+
+
+def or_uncompiled(make: Callable[[], Any], uncompiled: Any) -> Any:
+    try:
+        return make()
+    except (RestartAnalysis, SkipFrame, Warning):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+        warn(f"as it cannot generate kernels for it on torch {torch.__version__} ({cause}).")
+        return uncompiled
+
+
+def copy_of(graph: GraphModule) -> GraphModule:
+    copied = GraphModule(graph, copy.deepcopy(graph.graph))
+    copied.meta.update(graph.meta)
+    return copied
+
+
+def compile_pass(graph: GraphModule, inputs: Any, **options: Any) -> Any:
+    """Forward or backward. The second is compiled when it first runs."""
+    from gpuops.device._compiler.backend import Splits
+
+    uncompiled = make_boxed_func(copy_of(graph).forward)
+    with V.set_choices_handler(Splits()):
+        return or_uncompiled(functools.partial(compile_fx_inner, graph, inputs, **options), uncompiled)
+
+
+def compile_graph(stock: Any, graph: GraphModule, inputs: Any, **options: Any) -> Any:
+    def generate() -> Any:
+        # Only now, since they use much of Inductor that may change.
+        from gpuops.device._compiler import backend, eager_ops, loading, loss
+
+        if loading.find_glslc() is None:
+            warn(
+                "as it needs glslc. Run `apt install glslc` or `conda install -c conda-forge "
+                "shaderc`, or install the Vulkan SDK and set VULKAN_SDK."
+            )
+            return graph.forward
+        backend.register()
+        loss.keep_loss_fused(graph.graph)
+        graph.recompile()
+        known = config.get_config_copy()
+        settings = {name: value for name, value in SETTINGS.items() if name in known}
+        ours = {
+            "inner_compile": compile_pass,
+            "decompositions": eager_ops.decompositions(),
+            "config_patches": (options.get("config_patches") or {}) | settings,
+        }
+        return compile_with_settings(stock, graph, inputs, options | ours)
+
+    return or_uncompiled(generate, graph.forward)
+
+
+def compile_with_settings(stock: Any, graph: GraphModule, inputs: Any, options: Any) -> Any:
+    # Given them as an argument, it would call itself again, and so come back here.
+    settings = options.pop("config_patches")
+    options["inner_compile"] = config.patch(settings)(options["inner_compile"])
+    with config.patch(settings):
+        return stock(graph, inputs, **options)
