@@ -150,12 +150,13 @@ def from_bits(bits: str, dtype: torch.dtype) -> str:
 
 def to_bits(value: Value) -> tuple[str, Value]:
     """Its bits in memory, and the value that those are made of."""
-    value, dtype = value.unrounded or value, value.dtype
+    dtype = value.dtype
     if not dtype.is_floating_point:
         return f"bits_of({TYPES[dtype]}, int64_t({value}))", value
-    if value.is_rounded and value.dtype == dtype == torch.bfloat16:
+    if value.is_rounded and dtype == torch.bfloat16:
         return f"uvec2(floatBitsToUint({value}) >> 16, 0)", value
-    return f"bits_of({TYPES[dtype]}, float({value}))", value
+    value = value.unrounded or value
+    return f"bits_of({TYPES[dtype]}, {value})", value
 
 
 class Arithmetic(ABC):
@@ -237,21 +238,22 @@ class Arithmetic(ABC):
             f"{condition} ? {a} : {b}", dtype, condition, a, b, is_rounded=is_rounded
         )
 
-    def rounded(self, value: Value, dtype: torch.dtype | None = None) -> Value:
-        dtype = dtype or value.dtype
-        if dtype not in HALVES or (value.is_rounded and value.dtype == dtype):
+    def rounded(self, value: Value) -> Value:
+        if value.dtype not in HALVES or value.is_rounded:
             return value
-        code = f"as_stored({TYPES[dtype]}, {value})"
-        return self.define(code, dtype, value, is_rounded=True, is_coarse=True, unrounded=value)
+        code = f"as_stored({TYPES[value.dtype]}, {value})"
+        return self.define(code, value.dtype, value, is_rounded=True, is_coarse=True, unrounded=value)
 
-    def to_dtype(self, value: Value, dtype: torch.dtype, *_: Any, **__: Any) -> Value:
+    def to_dtype(
+        self, value: Value, dtype: torch.dtype, src_dtype: Any = None, use_compute_types: bool = True
+    ) -> Value:
+        if not use_compute_types:
+            return self.rounded(self.to_dtype(value, dtype))
         # No tensor of a kernel's is float64, but some of Inductor's formulas ask for it.
         dtype = torch.float32 if dtype == torch.float64 else dtype
         if value.dtype == dtype:
             return value
-        if dtype in HALVES:
-            return self.rounded(self.to_dtype(value, torch.float32), dtype)
-        if dtype == torch.float32:
+        if dtype.is_floating_point:
             return self.define(f"float({value})", dtype, value)
         value = self.rounded(value)
         is_real = value.dtype.is_floating_point

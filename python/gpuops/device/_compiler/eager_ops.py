@@ -1,5 +1,6 @@
 """Which ops the generator takes, and which run as they do in eager mode."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -7,27 +8,31 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.reinplace import InplaceableOp, inplaceable_ops
+from torch._inductor.ir import ExternKernel, TensorBox
 from torch._inductor.lowering import fallback_handler, lowerings
+from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from gpuops.device._compiler.arithmetic import COMPARISONS, OF_BOOLS, OF_INTEGERS, OF_REALS, TYPES
+from gpuops.device._compiler.program import HALVES
 from gpuops.device._placement import is_vulkan
 
 aten = torch.ops.aten
 
-EXTREMES_PLACES = {"argmax", "argmin", "max", "min"}
+SEARCHES = {aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim}
+SCATTERS = {"index_put", "index_copy", "index_add", "scatter", "scatter_add"}
 GENERATED = {
     *OF_REALS,
     *OF_INTEGERS,
     *OF_BOOLS,
     *COMPARISONS,
-    *EXTREMES_PLACES,
     *re.split(
         r"\s+",
         """addcdiv addcmul clamp_max clamp_min convert_element_type div glu lshift rshift where
-        amax amin any mean prod sum var var_mean
+        amax amin any argmax argmin max mean min prod sum var var_mean
         as_strided_scatter cat clone constant_pad_nd copy diagonal_scatter repeat rev select_scatter
         slice_scatter gather index unsafe_index unsafe_masked_index
         empty empty_strided full iota lift_fresh_copy scalar_tensor
@@ -85,9 +90,9 @@ def is_generated(node: Node, op: OpOverload) -> bool:
         return False
     if not all(map(has_kernels, results)):
         return False
-    if name in EXTREMES_PLACES and op._overloadname in ("dim", "default") and (
-        name.startswith("arg") or op._overloadname == "dim"
-    ) and not is_easy_search(node):
+    if op in SEARCHES and not is_easy_search(node):
+        return False
+    if name == "any" and results[0].dtype != torch.bool:  # Inductor's has another dtype
         return False
     takes_scalars = torch.Tag.pointwise in op.tags and results[0].is_floating_point()
     return all(has_kernels(each) or (takes_scalars and is_host_scalar(each)) for each in given)
@@ -101,25 +106,40 @@ def move_scalars(graph: Graph, node: Node, moved: dict[Node, Node]) -> None:
                 options = {"device": node.meta["val"].device}
                 options["dtype"] = value.dtype if value.dtype in TYPES else torch.float32
                 with graph.inserting_before(node):
-                    moved[given] = graph.call_function(aten._to_copy.default, (given,), options)
+                    moved[given] = graph.call_function(eager(aten._to_copy.default), (given,), options)
                 with value.fake_mode:
                     moved[given].meta["val"] = aten._to_copy.default(value, **options)
-                run_eagerly(moved[given], aten._to_copy.default)
             node.replace_input_with(given, moved[given])
 
 
-def run_eagerly(node: Node, op: OpOverload) -> None:
-    # Inductor's later passes must still know these, to keep them, or to run them in place.
-    if op._schema.is_mutable or not op._schema.returns or "index_put" in op._opname:
-        node.meta["should_fallback"] = True
-        return
+def may_overwrite_first(node: Node) -> bool:
+    first, *others = values_of([each for each in tree_leaves(node.args) if isinstance(each, Node)])
+    storages = (each.untyped_storage() for each in others if isinstance(each, Tensor))
+    return first.is_contiguous() and first.untyped_storage() not in storages
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
 
-    call._inductor_lowering_function = True  # type: ignore[attr-defined]
-    call.__name__ = f"eager_{op._opname}"
-    node.target = call
+@functools.cache
+def eager(op: OpOverload) -> Callable[..., Any]:
+    """A node's target that Inductor calls in place of its own lowering."""
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        call = fallback_handler(op, add_to_fallback_set=False)
+        if not torch._library.utils.mutates_and_returns_first_arg(op):
+            return call(*args, **kwargs)
+        # Inductor would take the result for new memory, and reuse the old.
+        changed = TensorBox(ExternKernel.realize_input(args[0]))
+        V.graph.mark_buffer_mutated(changed.get_name())
+        call(changed, *args[1:], **kwargs)
+        return changed
+
+    lower._inductor_lowering_function = True  # type: ignore[attr-defined]
+    lower.__name__ = f"eager_{op._opname}"
+    if op._schema.is_mutable or not op._schema.returns:
+        torch.fx.node.has_side_effect(lower)
+    if op._opname in SCATTERS:  # a cache is then not copied
+        in_place = getattr(getattr(aten, f"{op._opname}_"), op._overloadname)
+        inplaceable_ops[lower] = InplaceableOp(eager(in_place), 0, may_overwrite_first)
+    return lower
 
 
 def mark_eager_ops(graph: Graph) -> None:
@@ -132,6 +152,9 @@ def mark_eager_ops(graph: Graph) -> None:
         if not gives_tensors and "assert_async" not in op._opname:
             continue
         if not is_generated(node, op):
-            run_eagerly(node, op)
+            node.target = eager(op)
         elif not op.is_view:
             move_scalars(graph, node, moved)
+            # The program's own casts round. Those within an op that was taken apart need not.
+            if str(node.meta.get("original_aten")) == "aten._to_copy.default":
+                node.meta["low_precision_pointwise_barrier"] = node.meta["val"].dtype in HALVES

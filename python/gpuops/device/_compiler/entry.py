@@ -55,6 +55,7 @@ def compile_pass(graph: GraphModule, inputs: Any, **options: Any) -> Any:
     """Forward or backward. The second is compiled when it first runs."""
     from gpuops.device._compiler.backend import Splits
 
+    options.pop("get_decomp_fn", None)  # its table would keep the graph out of the cache
     uncompiled = make_boxed_func(copy_of(graph).forward)
     with V.set_choices_handler(Splits()):
         return or_uncompiled(functools.partial(compile_fx_inner, graph, inputs, **options), uncompiled)

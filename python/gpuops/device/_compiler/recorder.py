@@ -110,8 +110,6 @@ class Recorder(Arithmetic):
             code = f"{glsl_type(own)}({self.printer.text(self.lanes.of_a_lane(expr), kind)})"
         varies = own == torch.bool or self.lanes.step(expr) != 0
         value = self.define(code, own, *self.uses_of(expr), varies=varies, index=expr)
-        if dtype in HALVES:  # it may stand for a Python number, which eager mode does not round
-            return self.define(f"float({value})", dtype, value)
         converted = self.to_dtype(value, dtype)
         converted.index = expr
         return converted
