@@ -53,6 +53,7 @@ LARGE: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Tensor], int]] = {
     "multiply by a row": (lambda x, y, row: x * row, 2),
     "silu": (lambda x, y, row: F.silu(x), 2),
     "gelu": (lambda x, y, row: F.gelu(x), 2),
+    "chain": (lambda x, y, row: F.silu(x) * y + row, 3),
     "sum": (lambda x, y, row: x.sum(), 1),
     "mean of rows": (lambda x, y, row: x.mean(-1), 1),
     "sum of columns": (lambda x, y, row: x.sum(0), 1),
@@ -70,6 +71,8 @@ LARGE: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Tensor], int]] = {
     "conv1d backward": (partial(convolution_gradient, 0), 2),
     "conv1d's weights": (partial(convolution_gradient, 1), 2),
 }
+COMPILED = {"add", "chain", "gelu", "sum", "sum of columns", "layer norm", "RMS norm"}
+COMPILED |= {"softmax", "softmax backward"}
 # The matrices' worth of bytes that each moves. On CUDA it is several of torch's ops.
 FUSED = {
     "rms_norm": 2,
@@ -110,14 +113,17 @@ def seconds_of_fifty(op: Callable[[], object], timer: Timer) -> float:
     return statistics.median(timer.seconds(fifty) for _ in range(5)) / 50
 
 
-def large(name: str, dtype: torch.dtype, matrix_bytes: int, timer: Timer) -> Result:
+def large(name: str, dtype: torch.dtype, matrix_bytes: int, timer: Timer, compiled: bool = False) -> Result:
     """On matrices of `matrix_bytes` each."""
     block = (torch.randn(129, WIDTH, generator=torch.manual_seed(0)) + 0.1).to(timer.device, dtype)
     copies = matrix_bytes // block[1:].nbytes
     x, y, row = block[1:].repeat(copies, 1), block[:-1].repeat(copies, 1), block[0]
 
-    op = fused(name, x, y, row) if name in FUSED else partial(LARGE[name][0], x, y, row)
-    matrices = FUSED[name] if name in FUSED else LARGE[name][1]
+    if name in FUSED:
+        op, matrices = fused(name, x, y, row), FUSED[name]
+    else:
+        function, matrices = LARGE[name]
+        op = partial(torch.compile(function) if compiled else function, x, y, row)
     return Result(
         seconds_of_fifty(op, timer), sample(op()), 0.01, traffic_bytes=matrices * x.nbytes
     )

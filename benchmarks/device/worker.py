@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.device import models, operators, vision
+from benchmarks.device import autocast_models, models, operators
 from benchmarks.device.timing import MARK, Result, Timer
 
 
@@ -32,11 +32,13 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
         quantized = [int4] if name in ("1B LoRA", "mixture LoRA") else []
         if name == "1B LoRA" and ours:
             quantized.append("optimized int4, float32 adapters")
-        compiled = ["compiled"] if name in ("small Llama", "1B LoRA") and device == "cuda" else []
+        compiled = ["compiled"] if name in ("small Llama", "1B LoRA") else []
         add(f"train {name}", models.train, workload, ["", *ours[:1], *quantized, *compiled])
-    for name in vision.TRAINING:
+    for name in autocast_models.TRAINING:
         if "UNet" not in name or find_spec("diffusers"):
-            found[f"train {name}"] = partial(vision.train, name, small)
+            found[f"train {name}"] = partial(autocast_models.train, name, small, False)
+        if ours and name in ("ViT-B/16", "BERT-base", "ResNet-50, channels last"):
+            found[f"train {name} (compiled)"] = partial(autocast_models.train, name, small, True)
     for title, (workload, count) in models.GENERATION.items():
         measure = partial(models.generate, count=min(count, 4) if small else count)
         variants = ["", *ours[:1], *([int4] if "B" in title else [])]
@@ -58,7 +60,10 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
     for dtype in (torch.float32, torch.bfloat16):
         for name in (*operators.LARGE, *operators.FUSED):
             title = f"large {name}, {str(dtype).removeprefix('torch.')}"
-            found[title] = partial(operators.large, name, dtype, 2**22 if small else 2**29)
+            measure = partial(operators.large, name, dtype, 2**22 if small else 2**29)
+            found[title] = measure
+            if ours and name in operators.COMPILED:
+                found[f"{title} (compiled)"] = partial(measure, compiled=True)
     return found
 
 
@@ -72,6 +77,7 @@ def main(device: str, pattern: str, size: str) -> None:
         if re.search(pattern, title):
             print(f"{device}: {title}", file=sys.stderr)
             print(f"\n{MARK}{json.dumps([title, asdict(measure(timer))])}", flush=True)
+            torch.compiler.reset()
             gc.collect()
             if device != "cpu":
                 timer.module.empty_cache()

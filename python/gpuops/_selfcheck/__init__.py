@@ -4,6 +4,7 @@ from gpuops._selfcheck import (  # noqa: F401  # each adds its rows
     arithmetic,
     aten,
     attention,
+    compiled,
     decoding,
     delta_rule,
     heads,

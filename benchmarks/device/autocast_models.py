@@ -1,4 +1,4 @@
-"""Training steps of image models under bfloat16 autocast, with the same weights on every device."""
+"""Training steps of image models and BERT under bfloat16 autocast, with equal weights everywhere."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +11,15 @@ from torch import Tensor
 from benchmarks.device.models import measure_steps
 from benchmarks.device.timing import Result, Timer
 
-# A model, a batch of images, and the loss of those once they are placed.
-Workload = tuple[Any, Tensor, Callable[[Tensor], Tensor]]
+# A model, a batch, and the loss of those once they are placed.
+Workload = tuple[Any, Tensor, Callable[[Any, Tensor], Tensor]]
 
 
 def classifier(config: Any, small: bool) -> Workload:
     config.num_labels = 1000
     model = transformers.AutoModelForImageClassification.from_config(config)
     images = torch.randn((4, 3, 32, 32) if small else (64, 3, 224, 224))
-    return model, images, lambda x: model(x, labels=torch.arange(len(x), device=x.device)).loss
+    return model, images, lambda f, x: f(x, labels=torch.arange(len(x), device=x.device)).loss
 
 
 def resnet(small: bool) -> Workload:
@@ -39,10 +39,17 @@ def unet(small: bool) -> Workload:
     model = kind(block_out_channels=(32,) * 4 if small else (128, 256, 384, 512))
     images = torch.randn((2, 3, 8, 8) if small else (16, 3, 64, 64))
 
-    def loss_of(x: Tensor) -> Tensor:
+    def loss_of(model: Any, x: Tensor) -> Tensor:
         return F.mse_loss(model(x, torch.arange(len(x), device=x.device) * 60).sample, x)
 
     return model, images, loss_of
+
+
+def bert(small: bool) -> Workload:
+    sizes: dict[str, Any] = {"hidden_size": 96, "num_hidden_layers": 1, "vocab_size": 256}
+    config = transformers.BertConfig(**sizes if small else {})
+    tokens = torch.randint(config.vocab_size, (2, 32) if small else (64, 256))
+    return transformers.BertForMaskedLM(config), tokens, lambda f, x: f(x, labels=x).loss
 
 
 TRAINING = {
@@ -51,20 +58,22 @@ TRAINING = {
     "UNet": (unet, torch.contiguous_format),
     "UNet, channels last": (unet, torch.channels_last),
     "ViT-B/16": (vit, torch.contiguous_format),
+    "BERT-base": (bert, torch.contiguous_format),
 }
 
 
-def train(name: str, small: bool, timer: Timer) -> Result:
+def train(name: str, small: bool, compiled: bool, timer: Timer) -> Result:
     make, layout = TRAINING[name]
     torch.manual_seed(0)
-    model, images, loss_of = make(small)
+    model, batch, loss_of = make(small)
     model.train().to(timer.device, memory_format=layout)
-    images = images.to(timer.device, memory_format=layout)
+    batch = batch.to(timer.device, memory_format=layout)
+    call = torch.compile(model) if compiled else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
     def step() -> Tensor:
         with torch.autocast(timer.device, torch.bfloat16):
-            loss: Any = loss_of(images)
+            loss: Any = loss_of(call, batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
