@@ -109,6 +109,26 @@ void store_lanes(uint type, Address base, Index first, Lanes lanes) {
   FOR(lane, LANES) store_item(type, address + lane * BYTES_OF(type), get_lane(type, lanes, lane));
 }
 
+// From float32 to a 16-bit type. See set_moderate_quad, which here has to keep the sign of zero.
+Lanes rounded_lanes(uint type, Lanes wide) {
+  Lanes lanes = NO_LANES;
+  bool is_moderate = type == BFLOAT16 && TRUSTED_ROUNDING;
+  float squares = 0;
+  FOR(lane, LANES) {
+    float value = as_real(FLOAT32, get_lane(FLOAT32, wide, lane));
+    precise float rounded = fma(value, 65536, -fma(value, 65536, -value));
+    squares = fma(value, value, squares);
+    set_lane(type, lanes, lane, uvec2(floatBitsToUint(rounded) >> 16, 0));
+  }
+  [[dont_flatten]] if (!is_moderate || !is_finite(squares)) {
+    lanes = NO_LANES;
+    FOR(lane, LANES) {
+      set_lane(type, lanes, lane, bits_of(type, as_real(FLOAT32, get_lane(FLOAT32, wide, lane))));
+    }
+  }
+  return lanes;
+}
+
 // The words that the element `first + lane` has a share in. Four lanes have the same ones.
 uvec4 lanes_words(int64_t seed, Index first, uint lane) {
   return words_for(seed, LANES < 4 ? first + Index(lane) : first + Index(lane & ~3u));

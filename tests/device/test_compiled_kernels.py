@@ -85,8 +85,45 @@ def test_contiguous_data_moves_in_vectors():
 
     x, cos = torch.randn(2, 64, 32, 64, dtype=torch.bfloat16, device="vulkan")
     _, [code] = torch._inductor.utils.run_and_get_code(torch.compile(rotate), x.transpose(0, 1), cos[0, :, None])
-    assert "load_lanes" in code and "store_lanes" in code
-    assert "load_item" not in code and "store_item" not in code
+    _, [sums] = torch._inductor.utils.run_and_get_code(torch.compile(lambda x: x.sum(0)), x.view(-1, 64)[:2047])
+    for each in code, sums:
+        assert "load_lanes" in each and "store_lanes" in each
+        assert "load_item" not in each and "store_item" not in each
+
+
+def test_a_rotary_table_is_computed_once():
+    def rotate(x, angles):
+        return x * (angles.cos() * 2)[:, None]
+
+    names = assert_compiles(rotate, torch.randn(16, 8, 64), torch.randn(16, 64))
+    assert count_generated(names) == 2
+
+
+def test_the_quicker_functions_are_as_accurate():
+    x = torch.cat([torch.randn(50_000) * scale for scale in (1e-20, 1e-3, 1, 30, 1e30)])
+    x = torch.cat([x, torch.tensor([0, -0.0, torch.inf, -torch.inf, torch.nan, 3e38, 88.7, -87])])
+    y = x.flip(0).roll(12345)
+    found = torch.compile(lambda x, y: (x.exp(), x / y, x / x))(x.to("vulkan"), y.to("vulkan"))
+    for ours, exact in zip(found, (x.double().exp(), x.double() / y, x / x), strict=True):
+        torch.testing.assert_close(ours.cpu(), exact.float(), rtol=3e-7, atol=2e-38, equal_nan=True)
+    assert (found[2][x.isfinite().to("vulkan") & (x != 0).to("vulkan")] == 1).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_results_are_rounded_to_the_nearest(dtype):
+    # Every value of the type, and all that lie halfway between two bfloat16 ones.
+    x = torch.arange(-(2**15), 2**15).short().view(dtype)
+    wide = (torch.arange(-(2**16), 2**16, dtype=torch.int32) << 15).view(torch.float32)
+    wide = wide.where((wide.abs() > 2e-38) | (wide == 0) | wide.isnan(), 1)
+    compiled = torch.compile(lambda x, wide: (x.erf(), wide.to(dtype)))
+    erf, narrow = (each.cpu() for each in compiled(x.to("vulkan"), wide.to("vulkan")))
+    numbers = ~wide.isnan()
+    assert torch.equal(narrow[numbers].view(torch.int16), wide[numbers].to(dtype).view(torch.int16))
+    assert narrow[~numbers].isnan().all()
+    limits = torch.finfo(dtype)
+    torch.testing.assert_close(
+        erf.double(), x.double().erf(), rtol=0.53 * limits.eps, atol=max(limits.tiny * limits.eps, 2e-38), equal_nan=True
+    )
 
 
 @torch.compiler.config.patch(force_disable_caches=True)

@@ -136,6 +136,16 @@ def test_cross_entropy_stays_the_fused_loss_and_needs_no_wider_logits(options):
     assert "cross_entropy" in names and count_generated(names) == 0
 
 
+@pytest.mark.parametrize("diagonal", [0, 1, 16], ids=["causal", "another", "nothing hidden"])
+def test_a_constant_mask_is_dropped_if_attention_needs_none(diagonal):
+    def attend(x):
+        mask = torch.ones(16, 16, dtype=torch.bool, device=x.device).tril(diagonal)
+        return F.scaled_dot_product_attention(x, x * 2, x + 1, mask, scale=0.1)
+
+    names = assert_compiles(attend, torch.randn(2, 3, 16, 8, requires_grad=True))
+    assert ("attention_mask_ranges" in names) == (diagonal == 1)
+
+
 def test_gpuops_own_ops_stay_kernels_between_generated_ones():
     def block(x, weight):
         return gpuops.rms_norm(x.sin(), weight, eps=1e-6).cos()

@@ -35,7 +35,7 @@ OF_REALS = {
     "erf": "error_function({0})",
     "erfc": "signed_complementary_erf({0})",
     "erfinv": "inverse_erf({0})",
-    "exp": "exponential({0})",
+    "exp": "fused_exponential({0})",
     "exp2": "two_to_the({0})",
     "expm1": "exp_minus_one({0})",
     "floor": "floor({0})",
@@ -54,7 +54,7 @@ OF_REALS = {
     "ne": "!({0} == {1})",
     "neg": "negated({0})",
     "pow": "power({0}, {1})",
-    "reciprocal": "quotient(1, {0})",
+    "reciprocal": "by_reciprocal(1, {0}, true)",
     "relu": "{0} < 0 ? 0 : {0}",
     "remainder": "floored_division({0}, {1}).y",
     "round": "roundEven({0})",
@@ -69,14 +69,15 @@ OF_REALS = {
     "sub": "added({0}, -{1})",
     "tan": "tangent({0})",
     "tanh": "hyperbolic_tangent({0})",
-    "truediv": "quotient({0}, {1})",
+    "truediv": "by_reciprocal({0}, {1}, true)",
     "trunc": "trunc({0})",
 }
 # For a result whose last few bits are rounded away.
 QUICKLY = {
+    "erf": "quick_erf({0})",
     "exp": "quick_exp({0})",
-    "reciprocal": "quick_quotient(1, {0})",
-    "truediv": "quick_quotient({0}, {1})",
+    "reciprocal": "by_reciprocal(1, {0}, false)",
+    "truediv": "by_reciprocal({0}, {1}, false)",
 }
 OF_INTEGERS = {
     "abs": "abs({0})",
@@ -153,9 +154,9 @@ def to_bits(value: Value) -> tuple[str, Value]:
     dtype = value.dtype
     if not dtype.is_floating_point:
         return f"bits_of({TYPES[dtype]}, int64_t({value}))", value
+    value = value.unrounded or value
     if value.is_rounded and dtype == torch.bfloat16:
         return f"uvec2(floatBitsToUint({value}) >> 16, 0)", value
-    value = value.unrounded or value
     return f"bits_of({TYPES[dtype]}, {value})", value
 
 

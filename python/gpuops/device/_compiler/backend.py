@@ -12,14 +12,15 @@ from torch._inductor.choices import InductorChoices
 from torch._inductor.codegen import common
 from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
-from torch._inductor.custom_graph_pass import CustomGraphModulePass
+from torch._inductor.custom_graph_pass import CustomGraphModulePass, CustomGraphPass
 from torch._inductor.utils import get_fused_kernel_name
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
 from gpuops.device import vulkan
 from gpuops.device._compiler import loading
-from gpuops.device._compiler.eager_ops import mark_eager_ops
+from gpuops.device._compiler.masks import drop_plain_masks
+from gpuops.device._compiler.preparation import prepare
 from gpuops.device._compiler.indexing import LEAST_LANES
 from gpuops.device._compiler.kernel import MOST_PLACES, Kernel
 
@@ -125,19 +126,26 @@ class Lines(common.DeviceOpOverrides):
         return f"torch.vulkan.device({device_idx})"
 
 
-class MarkEagerOps(CustomGraphModulePass):
-    def __call__(self, module: torch.fx.GraphModule) -> None:
-        mark_eager_ops(module.graph)
-
+class Versioned:
     def uuid(self) -> str:
         """It is in the keys of Inductor's caches."""
         return loading.version()
 
 
+class Prepare(Versioned, CustomGraphModulePass):
+    def __call__(self, module: torch.fx.GraphModule) -> None:
+        prepare(module.graph)
+
+
+class DropPlainMasks(Versioned, CustomGraphPass):
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        drop_plain_masks(graph)
+
+
 @functools.cache
 def register() -> None:
     register_interface_for_device("vulkan", Interface)
-    common.register_backend_for_device("vulkan", Scheduling, Module, device_custom_pass=MarkEagerOps())
+    common.register_backend_for_device("vulkan", Scheduling, Module, device_custom_pass=Prepare())
     # Inductor adds its own only while it has none.
     common.get_device_op_overrides("cpu")
     common.register_device_op_overrides("vulkan", Lines())

@@ -13,17 +13,17 @@ from torch._inductor.ir import ExternKernel, TensorBox
 from torch._inductor.lowering import fallback_handler, lowerings
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from gpuops.device._compiler.arithmetic import COMPARISONS, OF_BOOLS, OF_INTEGERS, OF_REALS, TYPES
-from gpuops.device._compiler.program import HALVES
 from gpuops.device._placement import is_vulkan
 
 aten = torch.ops.aten
 
 SEARCHES = {aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim}
 SCATTERS = {"index_put", "index_copy", "index_add", "scatter", "scatter_add"}
+# Not gather, which torch 2.11's Inductor lets count a negative index from the end.
 GENERATED = {
     *OF_REALS,
     *OF_INTEGERS,
@@ -34,7 +34,7 @@ GENERATED = {
         """addcdiv addcmul clamp_max clamp_min convert_element_type div glu lshift rshift where
         amax amin any argmax argmin max mean min prod sum var var_mean
         as_strided_scatter cat clone constant_pad_nd copy diagonal_scatter repeat rev select_scatter
-        slice_scatter gather index unsafe_index unsafe_masked_index
+        slice_scatter index unsafe_index unsafe_masked_index
         empty empty_strided full iota lift_fresh_copy scalar_tensor
         inductor_force_stride_order inductor_lookup_seed inductor_randint inductor_random
         inductor_seeds""",
@@ -98,20 +98,6 @@ def is_generated(node: Node, op: OpOverload) -> bool:
     return all(has_kernels(each) or (takes_scalars and is_host_scalar(each)) for each in given)
 
 
-def move_scalars(graph: Graph, node: Node, moved: dict[Node, Node]) -> None:
-    """Eager ops take a CPU tensor without dimensions for a number, and Inductor's would not."""
-    for given in node.all_input_nodes:
-        if is_host_scalar(value := given.meta.get("val")):
-            if given not in moved:
-                options = {"device": node.meta["val"].device}
-                options["dtype"] = value.dtype if value.dtype in TYPES else torch.float32
-                with graph.inserting_before(node):
-                    moved[given] = graph.call_function(eager(aten._to_copy.default), (given,), options)
-                with value.fake_mode:
-                    moved[given].meta["val"] = aten._to_copy.default(value, **options)
-            node.replace_input_with(given, moved[given])
-
-
 def may_overwrite_first(node: Node) -> bool:
     first, *others = values_of([each for each in tree_leaves(node.args) if isinstance(each, Node)])
     storages = (each.untyped_storage() for each in others if isinstance(each, Tensor))
@@ -140,21 +126,3 @@ def eager(op: OpOverload) -> Callable[..., Any]:
         in_place = getattr(getattr(aten, f"{op._opname}_"), op._overloadname)
         inplaceable_ops[lower] = InplaceableOp(eager(in_place), 0, may_overwrite_first)
     return lower
-
-
-def mark_eager_ops(graph: Graph) -> None:
-    moved: dict[Node, Node] = {}
-    for node in list(graph.nodes):
-        op = node.target
-        if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims"):
-            continue
-        gives_tensors = any(isinstance(each, Tensor) for each in values_of([node]))
-        if not gives_tensors and "assert_async" not in op._opname:
-            continue
-        if not is_generated(node, op):
-            node.target = eager(op)
-        elif not op.is_view:
-            move_scalars(graph, node, moved)
-            # The program's own casts round. Those within an op that was taken apart need not.
-            if str(node.meta.get("original_aten")) == "aten._to_copy.default":
-                node.meta["low_precision_pointwise_barrier"] = node.meta["val"].dtype in HALVES

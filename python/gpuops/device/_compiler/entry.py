@@ -75,21 +75,12 @@ def compile_graph(stock: Any, graph: GraphModule, inputs: Any, **options: Any) -
         backend.register()
         loss.keep_loss_fused(graph.graph)
         graph.recompile()
-        known = config.get_config_copy()
-        settings = {name: value for name, value in SETTINGS.items() if name in known}
-        ours = {
-            "inner_compile": compile_pass,
-            "decompositions": eager_ops.decompositions(),
-            "config_patches": (options.get("config_patches") or {}) | settings,
-        }
-        return compile_with_settings(stock, graph, inputs, options | ours)
+        settings = (options.pop("config_patches", None) or {}) | SETTINGS
+        if config.joint_custom_pre_pass is None:
+            settings.setdefault("joint_custom_pre_pass", backend.DropPlainMasks())
+        # Given them as an argument, it would call itself again, and so come back here.
+        options["inner_compile"] = config.patch(settings)(compile_pass)
+        with config.patch(settings):
+            return stock(graph, inputs, **options | {"decompositions": eager_ops.decompositions()})
 
     return or_uncompiled(generate, graph.forward)
-
-
-def compile_with_settings(stock: Any, graph: GraphModule, inputs: Any, options: Any) -> Any:
-    # Given them as an argument, it would call itself again, and so come back here.
-    settings = options.pop("config_patches")
-    options["inner_compile"] = config.patch(settings)(options["inner_compile"])
-    with config.patch(settings):
-        return stock(graph, inputs, **options)

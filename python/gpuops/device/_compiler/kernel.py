@@ -38,14 +38,10 @@ class Kernel(SIMDKernel[Any]):
         return self
 
     def finalize_indexing(self, indices: Any) -> None:
-        """Inductor shows all the indices first. Lanes go where most of them are contiguous."""
+        """The last step before Inductor runs its ops."""
         self.form = POINTWISE
         if self.reduces:
-            full = [each for each in map(self.flattened, indices) if R in each.free_symbols]
-            across, along = (
-                sum(each.subs({X: 0, R: 0, axis: 1}) - each.subs({X: 0, R: 0}) == 1 for each in full)
-                for axis in (X, R)
-            )
+            across, along = self.count_contiguous_reads()
             is_held = self.places.is_number and 0 < self.places <= LONGEST_HELD_ROW
             self.form = COLUMNS if across > along else HELD_ROWS if is_held else LONG_ROWS
             self.guard_length()
@@ -53,6 +49,21 @@ class Kernel(SIMDKernel[Any]):
         self.exit_stack.enter_context(V.set_ops_handler(self.recorder))  # type: ignore[arg-type]
         if self.reduces:
             self.recorder.begin_places()
+
+    def count_contiguous_reads(self) -> tuple[int, int]:
+        """Those of the reductions from item to item, and from place to place."""
+        across = along = 0
+        for body in (node._body for node in self.features.reduction_nodes()):
+            for index in body.get_read_exprs():
+                if index.free_symbols & set(body.reduce_vars):
+                    origin = dict.fromkeys(body.var_ranges, 0)
+                    start = index.subs(origin)
+                    next_item, next_place = (
+                        index.subs(origin | dict.fromkeys(axes[-1:], 1)) - start
+                        for axes in (body.iter_vars, body.reduce_vars)
+                    )
+                    across, along = across + (next_item == 1), along + (next_place == 1)
+        return across, along
 
     def guard_length(self) -> None:
         """Inductor splits a reduction by the sizes that it first saw. Far longer ones compile again."""

@@ -205,8 +205,11 @@ class Recorder(Arithmetic):
         if self.lanes.is_vector(index):
             lanes = f"stored{next(self.numbers)}"
             line.opening = f"Lanes {lanes} = NO_LANES;"
-            line.code = f"set_lane({kind}, {lanes}, lane, {bits});"
-            line.closing = f"store_lanes({kind}, {base}, {self.printer.text(index)}, {lanes});"
+            line.code, stored = f"set_lane({kind}, {lanes}, lane, {bits});", lanes
+            if dtype in HALVES and not source.is_rounded:
+                line.code = f"set_lane(FLOAT32, {lanes}, lane, bits_of(FLOAT32, {source}));"
+                stored = f"rounded_lanes({kind}, {lanes})"
+            line.closing = f"store_lanes({kind}, {base}, {self.printer.text(index)}, {stored});"
             line.is_vector = True
         else:
             at = self.printer.text(self.lanes.of_a_lane(index))
