@@ -17,6 +17,7 @@ PATCHES = {
     "peft.tuners.lycoris_utils:LycorisLayer.__init__": "It would take codes for a matrix.",
     "peft.tuners.lora.dora:DoraLinearLayer.update_layer": "It would take codes for a matrix.",
     # Made by `import gpuops.device`.
+    "torch._C:_conv_determine_backend_memory_format": "Tracing would lose an image's layout.",
     "torch._tensor_str:_tensor_str": "Its float64 ops would each warn of a fallback.",
     "torch._inductor.compile_fx:compile_fx": "A backend cannot choose its decompositions.",
     "torch.autograd:_engine_run_backward": "Its threads may have been made before the device.",

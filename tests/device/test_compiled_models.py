@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from compiled import assert_compiles, count_generated, kernel_names
 from placement import call_in_new_process
+from same_as_cpu import channels_last
 from tiny_models import batch, tiny
 from torch.utils._pytree import tree_map_only
 
@@ -58,6 +59,23 @@ def test_a_language_model_trains_on_several_lengths(name):
 def test_a_vision_model_trains(name):
     model, inputs = getattr(perception_models, name)()
     assert_trains_as_on_the_cpu(model.train(), [inputs] * 2)
+
+
+def test_images_keep_their_channels_last_between_convolutions():
+    def count_copies(depth):
+        def convolve(x, weight):
+            for _ in range(depth):
+                x = F.conv2d(x.sin(), weight, padding=1).sin()
+            return x
+
+        given = [channels_last(each) for each in (torch.randn(2, 8, 6, 5), torch.randn(8, 8, 3, 3) / 8)]
+        compiled = torch.compile(convolve, dynamic=False)
+        for _ in range(2):  # compiling runs kernels too
+            names = assert_compiles(convolve, given[0].requires_grad_(), given[1], compiled=compiled)
+        return len(names) - count_generated(names) - names.count("matmul")
+
+    # Backward copies each weight.
+    assert count_copies(4) - count_copies(2) <= 2
 
 
 def test_a_model_trains_under_autocast():
@@ -163,7 +181,6 @@ LACKED = {
     "a part on the CPU": lambda x: (x * 2).cpu().softmax(0).to(x.device) + torch.tensor(1.5).exp(),
     "a scatter": lambda x: (x * 2).index_add(0, torch.tensor([1, 1], device=x.device), x[:2]) + 1,
     "a branch": lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)) + 1,
-    "a result with other strides": lambda x: F.avg_pool2d(x.t()[None, None] * 2, 1) + 1,
 }
 
 
@@ -242,3 +259,12 @@ def test_if_inductor_has_changed_the_model_runs_uncompiled(part, monkeypatch):
     with pytest.warns(UserWarning, match="uncompiled, as it cannot generate kernels .*TypeError"):
         names = assert_compiles(step, torch.randn(5, requires_grad=True), torch.ones(5))
     assert count_generated(names) == 0
+
+
+def test_a_result_with_other_strides_than_were_traced_is_laid_out_anew():
+    @torch.library.custom_op("tests::by_columns", mutates_args=())
+    def by_columns(x: torch.Tensor) -> torch.Tensor:
+        return x.t().contiguous().t()
+
+    by_columns.register_fake(torch.empty_like)
+    assert_compiles(lambda x: by_columns(x + 1) * x, torch.randn(5, 7))

@@ -52,7 +52,7 @@ class Norm {
     problem_ = {.batches = u32(batches),
                 .channels = u32(channels),
                 .places = u32(places),
-                .piece_places = u32(sharers_ * tuned("channel_norm.turns", kTurns) * vector_places),
+                .piece_places = u32(sharers_ * kTurns * vector_places),
                 .group_channels = u32(groups ? channels / *groups : 1),
                 .options = (weight_.defined() ? shader::WEIGHTED : 0) |
                            (bias_.defined() ? shader::BIASED : 0) |

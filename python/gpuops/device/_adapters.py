@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch.torch_version import TorchVersion
 
 from gpuops import _C
@@ -178,6 +179,14 @@ def generate_kernels(stock: Any, graph: Any, inputs: Any, *rest: Any, **options:
 
     options |= zip(("inner_compile", "config_patches", "decompositions"), rest, strict=False)
     return compile_graph(stock, graph, inputs, **options)
+
+
+@wrap("torch._C:_conv_determine_backend_memory_format")
+def foretell_channels_last(stock: Any, image: Tensor, weight: Tensor, backend: Any) -> Any:
+    if not is_vulkan(getattr(image, "fake_device", image.device)):
+        return stock(image, weight, backend)
+    formats = {suggest_memory_format(each) for each in (image, weight)} - {torch.contiguous_format}
+    return formats.pop() if formats else torch.contiguous_format
 
 
 @wrap("torch.autograd:_engine_run_backward")

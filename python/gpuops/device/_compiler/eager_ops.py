@@ -104,10 +104,15 @@ def may_overwrite_first(node: Node) -> bool:
     return first.is_contiguous() and first.untyped_storage() not in storages
 
 
+def as_lowering(function: Any) -> Any:
+    """Inductor calls a node's target that is so marked, in place of a lowering of its own."""
+    function._inductor_lowering_function = True
+    return function
+
+
 @functools.cache
 def eager(op: OpOverload) -> Callable[..., Any]:
-    """A node's target that Inductor calls in place of its own lowering."""
-
+    @as_lowering
     def lower(*args: Any, **kwargs: Any) -> Any:
         call = fallback_handler(op, add_to_fallback_set=False)
         if not torch._library.utils.mutates_and_returns_first_arg(op):
@@ -118,7 +123,6 @@ def eager(op: OpOverload) -> Callable[..., Any]:
         call(changed, *args[1:], **kwargs)
         return changed
 
-    lower._inductor_lowering_function = True  # type: ignore[attr-defined]
     lower.__name__ = f"eager_{op._opname}"
     if op._schema.is_mutable or not op._schema.returns:
         torch.fx.node.has_side_effect(lower)

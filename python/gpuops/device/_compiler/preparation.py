@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gpuops.device._compiler.arithmetic import TYPES
-from gpuops.device._compiler.eager_ops import eager, is_generated, is_host_scalar, values_of
+from gpuops.device._compiler.eager_ops import as_lowering, eager, is_generated, is_host_scalar, values_of
 from gpuops.device._compiler.program import HALVES
 
 aten = torch.ops.aten
@@ -32,11 +32,9 @@ def move_scalars(graph: Graph, node: Node, moved: dict[Node, Node]) -> None:
             node.replace_input_with(given, moved[given])
 
 
+@as_lowering
 def stored(tensor: Any) -> Any:
     return TensorBox(ExternKernel.realize_input(ExternKernel.require_contiguous(tensor)))
-
-
-stored._inductor_lowering_function = True  # type: ignore[attr-defined]
 
 
 def store_if_broadcast(graph: Graph, node: Node, costly: set[Node]) -> None:
