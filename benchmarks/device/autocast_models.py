@@ -49,7 +49,11 @@ def bert(small: bool) -> Workload:
     sizes: dict[str, Any] = {"hidden_size": 96, "num_hidden_layers": 1, "vocab_size": 256}
     config = transformers.BertConfig(**sizes if small else {})
     tokens = torch.randint(config.vocab_size, (2, 32) if small else (64, 256))
-    return transformers.BertForSequenceClassification(config), tokens, lambda f, x: f(x, labels=torch.zeros_like(x[:, 0])).loss
+    return (
+        transformers.BertForSequenceClassification(config),
+        tokens,
+        lambda f, x: f(x, labels=torch.zeros_like(x[:, 0])).loss,
+    )
 
 
 TRAINING = {

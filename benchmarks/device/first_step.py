@@ -53,7 +53,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         cache = folder if arguments.compiled else None
         first, *rounds = [
-            [time_process(device, cache) for device in devices] for _ in range(1 + arguments.repeats)
+            [time_process(device, cache) for device in devices]
+            for _ in range(1 + arguments.repeats)
         ]
     assert math.isclose(first[0][0], first[1][0], rel_tol=0.01), f"the losses differ: {first}"
     for index, device in enumerate(devices):

@@ -113,7 +113,9 @@ def seconds_of_fifty(op: Callable[[], object], timer: Timer) -> float:
     return statistics.median(timer.seconds(fifty) for _ in range(5)) / 50
 
 
-def large(name: str, dtype: torch.dtype, matrix_bytes: int, timer: Timer, compiled: bool = False) -> Result:
+def large(
+    name: str, dtype: torch.dtype, matrix_bytes: int, timer: Timer, compiled: bool = False
+) -> Result:
     """On matrices of `matrix_bytes` each."""
     block = (torch.randn(129, WIDTH, generator=torch.manual_seed(0)) + 0.1).to(timer.device, dtype)
     copies = matrix_bytes // block[1:].nbytes

@@ -54,13 +54,13 @@ int wrapped(uint type, int x) {
 }
 
 // Python's // and %, for a positive divisor.
-#define INDEX_DIVISION(Signed, Unsigned)                      \
-  Signed index_quotient(Signed a, Signed b) {                 \
-    Signed sign = a < 0 ? -1 : 0;                             \
-    return sign ^ Signed(Unsigned(a ^ sign) / Unsigned(b));   \
-  }                                                           \
-  Signed index_remainder(Signed a, Signed b) {                \
-    return a - index_quotient(a, b) * b;                      \
+#define INDEX_DIVISION(Signed, Unsigned)                    \
+  Signed index_quotient(Signed a, Signed b) {               \
+    Signed sign = a < 0 ? -1 : 0;                           \
+    return sign ^ Signed(Unsigned(a ^ sign) / Unsigned(b)); \
+  }                                                         \
+  Signed index_remainder(Signed a, Signed b) {              \
+    return a - index_quotient(a, b) * b;                    \
   }
 INDEX_DIVISION(int, uint)
 INDEX_DIVISION(int64_t, uint64_t)

@@ -15,7 +15,7 @@ PUSH_CONSTANTS(Parameters);
 const bool HAS_ROWS = FORM >= LONG_ROWS;
 const uint ITEM_LANES = HAS_ROWS ? 1 : LANES;
 const uint PLACE_LANES = HAS_ROWS ? LANES : 1;
-const uint TOGETHER = THREADS / SHARERS;      // items' worth of threads in a workgroup
+const uint TOGETHER = THREADS / SHARERS;     // items' worth of threads in a workgroup
 const uint APART = HAS_ROWS ? 1 : TOGETHER;  // the threads that share an item
 
 uint64_t word(uint i) {
@@ -36,15 +36,20 @@ void find_item(Index items, uint turn) {
   sharer = thread / APART % SHARERS;
   UnsignedIndex group = p.groups.first + group_index();
   if (FORM == POINTWISE) group = group * TURNS + turn;
-  UnsignedIndex item = (group * TOGETHER + thread / (HAS_ROWS ? SHARERS : 1) % TOGETHER) * ITEM_LANES;
+  UnsignedIndex item =
+      (group * TOGETHER + thread / (HAS_ROWS ? SHARERS : 1) % TOGETHER) * ITEM_LANES;
   if (LANES == 1 && p.tail != 0) item += UnsignedIndex(items) - p.tail;
   exists = item + ITEM_LANES <= UnsignedIndex(items);
   x = exists ? Index(item) : 0;
 }
 
-#define FOR_ROUNDS(places)                                                                   \
+#if FORM == 3  // HELD_ROWS
+#define FOR_ROUNDS(places) FOR(done, 1)
+#else
+#define FOR_ROUNDS(places)                                                   \
   [[dont_unroll]] for (UnsignedIndex done = 0; done < UnsignedIndex(places); \
                        done += TURNS * SHARERS * PLACE_LANES)
+#endif
 
 void find_place(Index items, Index places, UnsignedIndex done, uint turn) {
   find_item(items, 0);

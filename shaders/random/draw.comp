@@ -56,9 +56,10 @@ void main() {
   bool whole = bytes < 8 && 4 * thread + 4 <= p.count;
   uvec4 quad = uvec4(0);
   [[unroll]] for (uint i = 0; i < 4; ++i) {
-    uvec2 bits = DISTRIBUTION == INTEGERS
-                     ? bits_of(TYPE, p.least + int64_t(scaled_to_range(uvec2(more[i], words[i]), p.range)))
-                     : bits_of(TYPE, draw_real(words, i));
+    uvec2 bits =
+        DISTRIBUTION == INTEGERS
+            ? bits_of(TYPE, p.least + int64_t(scaled_to_range(uvec2(more[i], words[i]), p.range)))
+            : bits_of(TYPE, draw_real(words, i));
     if (whole) {
       set_item(TYPE, quad, i, bits);
     } else if (4 * thread + i < p.count) {

@@ -51,8 +51,10 @@ bool beats(Reduction kind, uvec4 a, uvec4 b) {
   }
   float x = REAL_IN(a);
   float y = REAL_IN(b);
-  if (!kind.has_place) return isnan(x) || (largest ? x > y : x < y);
-  return isnan(x) ? earlier || !isnan(y) : (largest ? x > y : x < y) || x == y && earlier;
+  // Named first, since || would otherwise branch for every element.
+  bool is_beyond = largest ? x > y : x < y;
+  if (!kind.has_place) return isnan(x) || is_beyond;
+  return isnan(x) ? earlier || !isnan(y) : is_beyond || x == y && earlier;
 }
 
 uvec4 combine(Reduction kind, uvec4 a, uvec4 b) {

@@ -22,14 +22,18 @@ def norm_and_more(x, weight):
 
 
 def test_a_chain_is_one_kernel_each_way():
-    names = assert_compiles(lambda x, y: (F.silu(x) * y + 1).tanh(), trained(37, 64), trained(37, 64))
+    names = assert_compiles(
+        lambda x, y: (F.silu(x) * y + 1).tanh(), trained(37, 64), trained(37, 64)
+    )
     assert count_generated(names) == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(300, 24), (9, 577), (5, 4096), (2, 8200), (1, 70_001)], ids=str)
 def test_rows_of_any_length(shape, dtype):
-    assert_compiles(norm_and_more, trained(*shape, dtype=dtype), trained(shape[1], dtype=dtype), dtype=dtype)
+    assert_compiles(
+        norm_and_more, trained(*shape, dtype=dtype), trained(shape[1], dtype=dtype), dtype=dtype
+    )
 
 
 @pytest.mark.parametrize("shape", [(3000, 64), (100, 1003), (40, 3, 20)], ids=str)
@@ -41,7 +45,9 @@ def test_columns(shape):
 
 
 def test_a_long_sum_is_split_and_a_long_search_runs_as_in_eager_mode():
-    names = assert_compiles(lambda x: (x.sum(), x.argmax()), small_integers(1_000_003, most=1000).long())
+    names = assert_compiles(
+        lambda x: (x.sum(), x.argmax()), small_integers(1_000_003, most=1000).long()
+    )
     assert count_generated(names) == 2 and "reduce" in names
 
 
@@ -49,11 +55,16 @@ def test_the_first_extreme_wins_and_nan_beats_all():
     x = small_integers(20, 600)
     x[3, 77] = x[3, 500] = torch.nan
     x[4] = -torch.inf
-    assert_compiles(lambda x: (x.max(1), x.min(1), x.argmax(0), x.t().argmax(), x.long().argmin(1)), x[:, 1:].nan_to_num(0, 0, 0))
+    assert_compiles(
+        lambda x: (x.max(1), x.min(1), x.argmax(0), x.t().argmax(), x.long().argmin(1)),
+        x[:, 1:].nan_to_num(0, 0, 0),
+    )
     assert_compiles(lambda x: (x.max(1), x.min(1), x.amax(0)), x)
 
 
-@pytest.mark.parametrize("settings", [{}, {"generated.threads": 32, "generated.places": 4}], ids=["usual", "narrow"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"generated.threads": 32, "generated.places": 4}], ids=["usual", "narrow"]
+)
 def test_one_graph_takes_all_sizes(settings, tune):
     tune(settings)
     compiled = torch.compile(norm_and_more, dynamic=True, fullgraph=True)
@@ -84,8 +95,12 @@ def test_contiguous_data_moves_in_vectors():
         return torch.cat([-x[..., 32:], x[..., :32]], -1) * cos
 
     x, cos = torch.randn(2, 64, 32, 64, dtype=torch.bfloat16, device="vulkan")
-    _, [code] = torch._inductor.utils.run_and_get_code(torch.compile(rotate), x.transpose(0, 1), cos[0, :, None])
-    _, [sums] = torch._inductor.utils.run_and_get_code(torch.compile(lambda x: x.sum(0)), x.view(-1, 64)[:2047])
+    _, [code] = torch._inductor.utils.run_and_get_code(
+        torch.compile(rotate), x.transpose(0, 1), cos[0, :, None]
+    )
+    _, [sums] = torch._inductor.utils.run_and_get_code(
+        torch.compile(lambda x: x.sum(0)), x.view(-1, 64)[:2047]
+    )
     for each in code, sums:
         assert "load_lanes" in each and "store_lanes" in each
         assert "load_item" not in each and "store_item" not in each
@@ -122,7 +137,11 @@ def test_16_bit_results_are_rounded_to_the_nearest(dtype):
     assert narrow[~numbers].isnan().all()
     limits = torch.finfo(dtype)
     torch.testing.assert_close(
-        erf.double(), x.double().erf(), rtol=0.53 * limits.eps, atol=max(limits.tiny * limits.eps, 2e-38), equal_nan=True
+        erf.double(),
+        x.double().erf(),
+        rtol=0.53 * limits.eps,
+        atol=max(limits.tiny * limits.eps, 2e-38),
+        equal_nan=True,
     )
 
 
@@ -168,7 +187,9 @@ def test_a_sum_is_not_regrouped():
 
 def test_bits_pass_through_another_type():
     def repack(x):
-        return torch.cat([x.view(torch.bfloat16)] * 2).view(torch.int16), x.view(torch.float16)[:99].float().view(torch.int32) >> 3
+        return torch.cat([x.view(torch.bfloat16)] * 2).view(torch.int16), x.view(torch.float16)[
+            :99
+        ].float().view(torch.int32) >> 3
 
     assert_compiles(repack, torch.arange(-(2**15), 2**15).short())
 
@@ -182,11 +203,16 @@ def test_a_state_that_a_reduction_updates_and_then_uses():
     x, state = small_integers(64, 2048), small_integers(64, 1)
     on_device = [x.to("vulkan"), state.to("vulkan")]
     found, expected = torch.compile(step)(*on_device), step(x, state)
-    torch.testing.assert_close([t.cpu() for t in (found, *on_device)], [expected, x, state], rtol=0, atol=0)
+    torch.testing.assert_close(
+        [t.cpu() for t in (found, *on_device)], [expected, x, state], rtol=0, atol=0
+    )
 
 
 def test_a_kernel_of_many_tensors():
-    assert_compiles(lambda parts: sum(part * i for i, part in enumerate(parts)), [torch.randn(50) for _ in range(20)])
+    assert_compiles(
+        lambda parts: sum(part * i for i, part in enumerate(parts)),
+        [torch.randn(50) for _ in range(20)],
+    )
 
 
 def test_long_work_is_cut_for_the_watchdog(tune):
@@ -231,7 +257,11 @@ def test_dividing_an_integer_by_zero_raises_but_not_in_the_padding():
 def test_random_numbers_follow_the_generator_and_their_distributions():
     @torch.compile
     def draw(x):
-        return torch.rand_like(x), torch.randn_like(x), torch.randint(3, 9, x.shape, device=x.device)
+        return (
+            torch.rand_like(x),
+            torch.randn_like(x),
+            torch.randint(3, 9, x.shape, device=x.device),
+        )
 
     x = torch.empty(100_001, device="vulkan")
     torch.manual_seed(1)

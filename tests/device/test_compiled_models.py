@@ -30,7 +30,9 @@ def train(model, batches, device, optimizer=torch.optim.AdamW, **options):
         output = call(**tree_map_only(torch.Tensor, lambda t: t.to(device), inputs))
         loss = output.loss if "loss" in output else output.sample.square().mean()
         loss.backward()
-        gradients = gradients or [p.grad.to("cpu", copy=True) for p in model.parameters() if p.grad is not None]
+        gradients = gradients or [
+            p.grad.to("cpu", copy=True) for p in model.parameters() if p.grad is not None
+        ]
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
@@ -68,10 +70,14 @@ def test_images_keep_their_channels_last_between_convolutions():
                 x = F.conv2d(x.sin(), weight, padding=1).sin()
             return x
 
-        given = [channels_last(each) for each in (torch.randn(2, 8, 6, 5), torch.randn(8, 8, 3, 3) / 8)]
+        given = [
+            channels_last(each) for each in (torch.randn(2, 8, 6, 5), torch.randn(8, 8, 3, 3) / 8)
+        ]
         compiled = torch.compile(convolve, dynamic=False)
         for _ in range(2):  # compiling runs kernels too
-            names = assert_compiles(convolve, given[0].requires_grad_(), given[1], compiled=compiled)
+            names = assert_compiles(
+                convolve, given[0].requires_grad_(), given[1], compiled=compiled
+            )
         return len(names) - count_generated(names) - names.count("matmul")
 
     # Backward copies each weight.
@@ -94,7 +100,10 @@ def test_a_mixture_trains_in_bfloat16():
 
 
 def test_an_optimized_model_generates_the_same_tokens():
-    model, prompt = hf.optimize(tiny("llama").to("vulkan")), batch("vulkan", padded=False)["input_ids"]
+    model, prompt = (
+        hf.optimize(tiny("llama").to("vulkan")),
+        batch("vulkan", padded=False)["input_ids"],
+    )
     expected = model.generate(prompt, max_new_tokens=8)
     model.forward = torch.compile(model.forward)
     assert torch.equal(model.generate(prompt, max_new_tokens=8), expected)
@@ -120,7 +129,9 @@ def test_a_compiled_optimizer_step():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_torchaos_8_bit_adamw(dtype):
-    AdamW8bit = pytest.importorskip("torchao.optim", reason="scripts/test-transformers installs it").AdamW8bit
+    AdamW8bit = pytest.importorskip(
+        "torchao.optim", reason="scripts/test-transformers installs it"
+    ).AdamW8bit
 
     def steps(device):
         torch.manual_seed(0)
@@ -143,7 +154,9 @@ def test_torchaos_8_bit_adamw(dtype):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"reduction": "none", "label_smoothing": 0.1, "ignore_index": 3}], ids=["plain", "options"]
+    "options",
+    [{}, {"reduction": "none", "label_smoothing": 0.1, "ignore_index": 3}],
+    ids=["plain", "options"],
 )
 def test_cross_entropy_stays_the_fused_loss_and_needs_no_wider_logits(options):
     def loss(logits, target):
@@ -175,7 +188,10 @@ def test_gpuops_own_ops_stay_kernels_between_generated_ones():
 LACKED = {
     "a scan and a sort": lambda x: (x + 1).cumsum(1).sort(0).values * 2,
     "a special function": lambda x: (x.abs() + 1).lgamma() * 2,
-    "float64": lambda x: (x.double().cumsum(0) + torch.tensor([0.5], dtype=torch.float64, device=x.device)).float() * 2,
+    "float64": lambda x: (
+        (x.double().cumsum(0) + torch.tensor([0.5], dtype=torch.float64, device=x.device)).float()
+        * 2
+    ),
     "float64 slices": lambda x: x.double().slice_scatter(x[:1].double() * 2, 0, 0, 1).float() * 2,
     "complex numbers": lambda x: torch.fft.rfft(x * 2).abs() + 1,
     "a part on the CPU": lambda x: (x * 2).cpu().softmax(0).to(x.device) + torch.tensor(1.5).exp(),
@@ -228,7 +244,9 @@ def count_compilations():
 
     calls, run = [], subprocess.run
     subprocess.run = lambda command, **options: (calls.append(command), run(command, **options))[1]
-    names = assert_compiles(lambda x: F.layer_norm(x, [8]).sin(), torch.randn(4, 8, requires_grad=True))
+    names = assert_compiles(
+        lambda x: F.layer_norm(x, [8]).sin(), torch.randn(4, 8, requires_grad=True)
+    )
     assert count_generated(names) == 2
     graphs = torch._dynamo.utils.counters["inductor"]["fxgraph_cache_miss"]
     print("compiled", graphs, sum("glslc" in str(command) for command in calls))

@@ -18,7 +18,9 @@ def samples_of(op, dtype):
     """Some that the CPU takes, of which every other one has gaps."""
     grad = dtype in opinfo.FLOATS and dtype in op.supported_backward_dtypes("cpu")
     torch.manual_seed(0)
-    samples = op.sample_inputs("cpu", dtype, requires_grad=grad and op.supports_autograd, set_seed=False)
+    samples = op.sample_inputs(
+        "cpu", dtype, requires_grad=grad and op.supports_autograd, set_seed=False
+    )
     taken = []
     for sample in samples:
         try:
@@ -51,10 +53,19 @@ def test_an_op_matches_the_cpu_in_each_dtype(name):
     expected = run(call_all, "cpu")
     results = call_all(calls)
     sources = [d for d, own in zip(dtypes, results, strict=True) for _ in tree_leaves(own)]
-    sources += [d for d, own in zip(dtypes, calls, strict=True) for t in tree_leaves(own) if opinfo.wants_grad(t)]
+    sources += [
+        d
+        for d, own in zip(dtypes, calls, strict=True)
+        for t in tree_leaves(own)
+        if opinfo.wants_grad(t)
+    ]
     for i, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         # Where there is no gradient, a compiled graph may give zeros.
-        theirs = torch.zeros_like(ours, device="cpu") if theirs is None and ours is not None else theirs
+        theirs = (
+            torch.zeros_like(ours, device="cpu") if theirs is None and ours is not None else theirs
+        )
         widened = lambda i=i: [run(call_all, "cpu", True)[i]]  # noqa: E731
-        opinfo.assert_matches([ours], [theirs], widened, sources[i], f"{name}, {sources[i]}, number {i}")
+        opinfo.assert_matches(
+            [ours], [theirs], widened, sources[i], f"{name}, {sources[i]}, number {i}"
+        )
     assert count_generated(names) > 0

@@ -62,7 +62,9 @@ def draw_program(chooser):
             "n": str(chooser.randint(1, 4)),
             "t": str(chooser.choice(DTYPES)),
         }
-        step = re.sub(r"\b[abdnt]\b", lambda name, given=given: given[name[0]], chooser.choice(STEPS))
+        step = re.sub(
+            r"\b[abdnt]\b", lambda name, given=given: given[name[0]], chooser.choice(STEPS)
+        )
         longer = [*lines, f"v{count} = {step}"]
         try:
             made = make(longer)[1](*(copy_on("cpu", each) for each in inputs))[-1]

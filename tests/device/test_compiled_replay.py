@@ -80,7 +80,9 @@ def test_each_replay_draws_anew(replays):
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: x.lgamma() + 1, lambda x: x.cpu().sin().to(x.device) + 1], ids=["fallback", "CPU"]
+    "function",
+    [lambda x: x.lgamma() + 1, lambda x: x.cpu().sin().to(x.device) + 1],
+    ids=["fallback", "CPU"],
 )
 def test_what_cannot_be_captured_runs_as_it_is(function, fallback, replays):
     compiled = replayed(function)

@@ -18,7 +18,11 @@ def block(x: Tensor, weight: Tensor, wide: Tensor, rows: Tensor) -> list[Tensor]
 
 
 def generated(dtype: torch.dtype) -> Example:
-    inputs = {"x": torch.randn(512, 4096), "weight": torch.randn(4096), "wide": torch.randn(8, 20000)}
+    inputs = {
+        "x": torch.randn(512, 4096),
+        "weight": torch.randn(4096),
+        "wide": torch.randn(8, 20000),
+    }
     inputs = {name: each.to(dtype) for name, each in inputs.items()}
     inputs["rows"] = torch.randint(512, (100,))
     return against_float64(inputs, torch.compile(block), noise_of, block)

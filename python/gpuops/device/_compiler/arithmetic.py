@@ -243,10 +243,16 @@ class Arithmetic(ABC):
         if value.dtype not in HALVES or value.is_rounded:
             return value
         code = f"as_stored({TYPES[value.dtype]}, {value})"
-        return self.define(code, value.dtype, value, is_rounded=True, is_coarse=True, unrounded=value)
+        return self.define(
+            code, value.dtype, value, is_rounded=True, is_coarse=True, unrounded=value
+        )
 
     def to_dtype(
-        self, value: Value, dtype: torch.dtype, src_dtype: Any = None, use_compute_types: bool = True
+        self,
+        value: Value,
+        dtype: torch.dtype,
+        src_dtype: Any = None,
+        use_compute_types: bool = True,
     ) -> Value:
         if not use_compute_types:
             return self.rounded(self.to_dtype(value, dtype))

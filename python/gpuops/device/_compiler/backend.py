@@ -19,10 +19,10 @@ from torch.utils._ordered_set import OrderedSet
 
 from gpuops.device import vulkan
 from gpuops.device._compiler import loading
-from gpuops.device._compiler.masks import drop_plain_masks
-from gpuops.device._compiler.preparation import prepare
 from gpuops.device._compiler.indexing import LEAST_LANES
 from gpuops.device._compiler.kernel import MOST_PLACES, Kernel
+from gpuops.device._compiler.masks import drop_plain_masks
+from gpuops.device._compiler.preparation import prepare
 
 
 class Scheduling(SIMDScheduling):
@@ -34,9 +34,13 @@ class Scheduling(SIMDScheduling):
 
     @classmethod
     def get_tiling_and_scores(
-        cls, schedule: Any, items: Any, places: Any = sympy.S.One, *_: Any, **__: Any
+        cls,
+        node_schedule: Any,
+        numel: Any,
+        reduction_numel: Any = sympy.S.One,
+        coalesce_analysis: Any = None,
     ) -> Any:
-        return cls.create_tiling([items], [places]), None
+        return cls.create_tiling([numel], [reduction_numel]), None
 
     def define_kernel(self, source: str, schedule: Any, kernel: Any) -> str:
         wrapper = V.graph.wrapper_code
@@ -63,7 +67,7 @@ class Subgraph(OnItsDevice, SubgraphPythonWrapperCodegen):
 
 class Module(OnItsDevice):
     @staticmethod
-    def create(is_subgraph: bool, *of_subgraph: Any) -> PythonWrapperCodegen:  # type: ignore[override]
+    def create(is_subgraph: bool, *of_subgraph: Any) -> PythonWrapperCodegen:
         return Subgraph(*of_subgraph) if is_subgraph else Module()
 
     def write_header(self) -> None:

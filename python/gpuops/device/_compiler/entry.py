@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.virtualized import V
@@ -58,7 +58,9 @@ def compile_pass(graph: GraphModule, inputs: Any, **options: Any) -> Any:
     options.pop("get_decomp_fn", None)  # its table would keep the graph out of the cache
     uncompiled = make_boxed_func(copy_of(graph).forward)
     with V.set_choices_handler(Splits()):
-        return or_uncompiled(functools.partial(compile_fx_inner, graph, inputs, **options), uncompiled)
+        return or_uncompiled(
+            functools.partial(compile_fx_inner, graph, inputs, **options), uncompiled
+        )
 
 
 def compile_graph(stock: Any, graph: GraphModule, inputs: Any, **options: Any) -> Any:

@@ -112,7 +112,12 @@ class Printer:
         if expr.is_integer and kind == "float":
             return f"float({self.text(expr, 'int64_t')})"
         is_polynomial = expr.is_Add or expr.is_Mul or (expr.is_Pow and expr.exp.is_Integer)
-        if not is_polynomial and expr.is_integer and self.is_size(expr) and LANE not in expr.free_symbols:
+        if (
+            not is_polynomial
+            and expr.is_integer
+            and self.is_size(expr)
+            and LANE not in expr.free_symbols
+        ):
             return f"{kind}({self.name_of_size(expr)})"
         if expr.is_Symbol:
             return f"{kind}({expr})"
@@ -122,7 +127,9 @@ class Printer:
             return f"{kind}({self.text(expr, 'float')})"
         if name == "Where":
             condition, *choices = expr.args
-            return f"({self.condition(condition)} ? {' : '.join(self.text(c, kind) for c in choices)})"
+            return (
+                f"({self.condition(condition)} ? {' : '.join(self.text(c, kind) for c in choices)})"
+            )
         parts = [self.text(each, kind) for each in expr.args]
         if expr.is_Add or expr.is_Mul:
             return f"({(' + ' if expr.is_Add else ' * ').join(parts)})"

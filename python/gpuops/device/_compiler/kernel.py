@@ -140,7 +140,8 @@ class Kernel(SIMDKernel[Any]):
             "form": self.form,
             "lanes": 2 * LEAST_LANES if is_narrow else LEAST_LANES,
             "held": program.count_held_places(),
-            "cost": sum(V.graph.get_dtype(b).itemsize for _, b in accesses) + len(program.lines) // 4,
+            "cost": sum(V.graph.get_dtype(b).itemsize for _, b in accesses)
+            + len(program.lines) // 4,
             "roles": list(roles.values()),
         }
         index = "int" if self.features.select_index_dtype() == torch.int32 else "int64_t"

@@ -39,7 +39,9 @@ def constant_nodes(graph: Graph) -> set[Node]:
 
 def value_on_the_cpu(node: Node, known: dict[Node, Tensor]) -> Tensor:
     if node not in known:
-        args, options = map_arg((node.args, node.kwargs), lambda each: value_on_the_cpu(each, known))
+        args, options = map_arg(
+            (node.args, node.kwargs), lambda each: value_on_the_cpu(each, known)
+        )
         on_cpu = {"device": "cpu"} if "device" in options else {}
         known[node] = node.target(*args, **dict(options) | on_cpu)  # type: ignore[operator]
     return known[node]
@@ -49,7 +51,9 @@ def is_causal(mask: Tensor, queries: Any, keys: Any) -> bool | None:
     """False if it hides nothing, and None if it is needed."""
     if not mask.any():
         return False
-    if not (type(queries) is type(keys) is int and mask.shape[-2:] == (queries, keys) == (keys, keys)):
+    if not (
+        type(queries) is type(keys) is int and mask.shape[-2:] == (queries, keys) == (keys, keys)
+    ):
         return None
     future = torch.full((keys, keys), -torch.inf, dtype=mask.dtype, device="cpu").triu(1)
     return torch.equal(mask, future.expand_as(mask)) or None
@@ -59,8 +63,11 @@ def drop_plain_masks(graph: Graph) -> None:
     calls = [node for node in graph.nodes if node.target in (FORWARD, BACKWARD)]
     constants = constant_nodes(graph) if calls else set()
     verdicts: dict[Node, bool | None] = {}
+    known: dict[Node, Tensor] = {}
     for call in calls:
-        normalized: Any = call.normalized_arguments(graph.owning_module, normalize_to_only_use_kwargs=True)  # type: ignore[arg-type]
+        normalized: Any = call.normalized_arguments(
+            graph.owning_module, normalize_to_only_use_kwargs=True
+        )
         given = normalized.kwargs
         mask = given["attn_bias"]
         if mask not in constants or given["is_causal"]:
@@ -68,7 +75,8 @@ def drop_plain_masks(graph: Graph) -> None:
         if mask not in verdicts:
             sides = [given[name].meta["val"].shape[-2] for name in ("query", "key")]
             with _disable_current_modes():
-                verdicts[mask] = is_causal(value_on_the_cpu(mask, {}), *sides)
+                verdicts[mask] = is_causal(value_on_the_cpu(mask, known), *sides)
+            del known[mask]  # each layer has its own, made from one that they share
         if verdicts[mask] is not None:
             given |= {"attn_bias": None, "is_causal": verdicts[mask]}
             call.kwargs = {"scale": given.pop("scale")}

@@ -10,7 +10,13 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gpuops.device._compiler.arithmetic import TYPES
-from gpuops.device._compiler.eager_ops import as_lowering, eager, is_generated, is_host_scalar, values_of
+from gpuops.device._compiler.eager_ops import (
+    as_lowering,
+    eager,
+    is_generated,
+    is_host_scalar,
+    values_of,
+)
 from gpuops.device._compiler.program import HALVES
 
 aten = torch.ops.aten
@@ -21,12 +27,15 @@ COSTLY = {"sin", "cos", "tan", "atan2", "log", "erf"}
 def move_scalars(graph: Graph, node: Node, moved: dict[Node, Node]) -> None:
     """Eager ops take a CPU tensor without dimensions for a number, and Inductor's would not."""
     for given in node.all_input_nodes:
-        if is_host_scalar(value := given.meta.get("val")):
+        value: Any = given.meta.get("val")
+        if is_host_scalar(value):
             if given not in moved:
                 options = {"device": node.meta["val"].device}
                 options["dtype"] = value.dtype if value.dtype in TYPES else torch.float32
                 with graph.inserting_before(node):
-                    moved[given] = graph.call_function(eager(aten._to_copy.default), (given,), options)
+                    moved[given] = graph.call_function(
+                        eager(aten._to_copy.default), (given,), options
+                    )
                 with value.fake_mode:
                     moved[given].meta["val"] = aten._to_copy.default(value, **options)
             node.replace_input_with(given, moved[given])

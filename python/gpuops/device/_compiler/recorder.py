@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from gpuops.device._compiler.arithmetic import TYPES, Arithmetic, from_bits, literal, to_bits
-from gpuops.device._compiler.indexing import R, X, LaneAnalysis, Printer
+from gpuops.device._compiler.indexing import LaneAnalysis, Printer, R, X
 from gpuops.device._compiler.program import HALVES, Line, Pass, Value, glsl_type
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class Recorder(Arithmetic):
     def index_expr(self, expr: sympy.Expr, dtype: torch.dtype) -> Value:
         bounds = bound_sympy(expr, {s: ValueRanges(0, n) for s, n in self.kernel.known_ranges()})
         expr = self.kernel.flattened(expr)
-        is_small = not bounds.is_bool and -(2**31) <= bounds.lower and bounds.upper < 2**31
+        is_small = not bounds.is_bool and bounds.lower >= -(2**31) and bounds.upper < 2**31
         own = torch.int64 if expr.is_integer else torch.float32
         kind = "Index" if is_small and expr.is_integer else glsl_type(own)
         if expr.is_Relational or expr.is_Boolean:
@@ -185,8 +185,15 @@ class Recorder(Arithmetic):
         elif not varies and not uses:
             parts = {"declaration": "uvec2 @s[TURNS];", "load": f"@s[turn] = {bits};"}
             bits = "@s[turn]"
-        parts |= {"buffer": name, "argument": base, "is_vector": is_vector, "is_guarded": is_guarded}
-        return self.define(from_bits(bits, dtype), dtype, *uses, varies=varies, is_rounded=True, **parts)
+        parts |= {
+            "buffer": name,
+            "argument": base,
+            "is_vector": is_vector,
+            "is_guarded": is_guarded,
+        }
+        return self.define(
+            from_bits(bits, dtype), dtype, *uses, varies=varies, is_rounded=True, **parts
+        )
 
     def store(self, name: str, index: sympy.Expr, value: Value, mode: str | None = None) -> None:
         index = self.kernel.flattened(index)
@@ -201,7 +208,9 @@ class Recorder(Arithmetic):
             return
         kind, base = TYPES[dtype], self.kernel.args.output(name)
         bits, source = to_bits(value)
-        line = Line("", (source,), buffer=name, argument=base, is_effect=True, is_coarse=dtype in HALVES)
+        line = Line(
+            "", (source,), buffer=name, argument=base, is_effect=True, is_coarse=dtype in HALVES
+        )
         if self.lanes.is_vector(index):
             lanes = f"stored{next(self.numbers)}"
             line.opening = f"Lanes {lanes} = NO_LANES;"
@@ -249,8 +258,10 @@ class Recorder(Arithmetic):
         state = f"uvec4(words_of({'float' if is_real else 'int64_t'}({values[0]})), "
         state += f"uint({self.printer.text(self.lanes.of_a_lane(R))}), 0)" if has_place else "0, 0)"
         if has_moments:
-            state = f"moments_of({given})" if len(values) == 1 else (
-                f"floatBitsToUint(vec4({', '.join(map(str, values))}, 0))"
+            state = (
+                f"moments_of({given})"
+                if len(values) == 1
+                else (f"floatBitsToUint(vec4({', '.join(map(str, values))}, 0))")
             )
         kind = f"Reduction({REDUCTIONS[op]}, {str(is_real).lower()}, {str(has_place).lower()})"
         name = f"state{next(self.numbers)}"

@@ -23,7 +23,7 @@ MOST_SHAPES = 8  # each keeps its memory
 MOST_CAPTURES = 8  # for one of them
 CALLS_BEFORE_CAPTURE = 2  # they tune the products, and show what stays
 
-view_again = torch._C._dynamo.guards._reinterpret_tensor
+view_again = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 def count_users(storage: torch.UntypedStorage) -> int:
@@ -74,7 +74,9 @@ class Capture:
         for i, copy in self.copies.items():
             copy.copy_(span_of(given[i]))
         self.graph.replay()
-        clones = {own: own.clone() for own in {self.storages[i] for i in lasting & set(self.storages)}}
+        clones = {
+            own: own.clone() for own in {self.storages[i] for i in lasting & set(self.storages)}
+        }
         results = list(self.results)
         for i, own in self.storages.items():
             kept = results[i]
