@@ -1,4 +1,4 @@
-"""Training steps of image models and BERT under bfloat16 autocast, with equal weights everywhere."""
+"""Training steps of image models and BERT under bfloat16 autocast, with the same weights."""
 
 from collections.abc import Callable
 from typing import Any

@@ -24,10 +24,11 @@ float hypotenuse(float a, float b) {
   return isnan(a) || isnan(b) ? FLOAT_NAN : most * square_root(1 + ratio * ratio);
 }
 
-// Halving the argument keeps exp from overflowing before the result does.
+// Halving the argument keeps exp from overflowing before the result does. One root is halved by its
+// exponent, since NVIDIA would multiply the two first.
 float hyperbolic(float x, float sign) {
   float root = exponential(abs(x) / 2);
-  precise float grown = 0.5 * root * root;
+  float grown = intBitsToFloat(floatBitsToInt(root) - 0x800000) * root;
   return grown + sign * 0.5 * quick_exp(-abs(x));
 }
 

@@ -23,19 +23,20 @@ STEPS = """
     a.transpose(d, -1) | a.flip(d) | a.unsqueeze(d) | a.flatten() | a.select(d, -1)
     a.narrow(d, a.shape[d] // 2, a.shape[d] - a.shape[d] // 2) | a[..., ::2] | a.roll(n, d)
     a.unsqueeze(0).expand(2, *a.shape) * 1 | a.unfold(d, 2, 1) * 1 | a.tril(n - 2) | a.diagonal()
-    torch.cat([a, b], d) | torch.stack([a, a + 1], d) | F.pad(a, (n, 1), value=2) | a.repeat(1, 1, 2)
-    a.float().sum(d).clamp(-9, 9) | a.amax(d, keepdim=True) | a.argmin(d) % 9 | a - a.amin(d, keepdim=True)
+    torch.cat([a, b], d) | torch.stack([a, a + 1], d) | F.pad(a, (n, 1), value=2)
+    a.repeat(1, 1, 2) | a - a.amin(d, keepdim=True) | a.select(d, 0).neg_()
+    a.float().sum(d).clamp(-9, 9) | a.amax(d, keepdim=True) | a.argmin(d) % 9
     (a > 0).sum(d) % 7 | (a > 0).any(d).to(t) | a.long().cumsum(d) % 5 | a.sort(d).values
     a.gather(d, b.long().abs() % a.shape[d]) | a[b.long().flatten()[:5] % len(a)]
     a.index_put((b.long().flatten()[:1] % len(a),), a.new_ones(()))
-    a.add_(n) | a.clamp_(-2, 3) | a.copy_(b.clone()) | a.masked_fill_(b > 0, n) | a.select(d, 0).neg_()
+    a.add_(n) | a.clamp_(-2, 3) | a.copy_(b.clone()) | a.masked_fill_(b > 0, n)
     a.sub_(a.amax(d, keepdim=True))
 """
 STEPS = [step.strip() for line in STEPS.strip().splitlines() for step in line.split("|")]
 
 
 def draw_program(chooser):
-    """Its source, and its inputs. A step is kept if the CPU takes it, and its numbers stay small."""
+    """Its source, and its inputs. A step is kept if the CPU takes it and its numbers are small."""
     shape = chooser.choices(SIDES, k=chooser.randint(2, 3))
     inputs = []
     for _ in range(3):

@@ -34,14 +34,15 @@ inline Plan plan(const DeviceInfo& device, const Work& work) {
   int64_t sharers = 1;
   int64_t turns = 4;
   if (work.form == shader::POINTWISE) {
-    turns = std::clamp<int64_t>(tuned("generated.items", 8) / work.lanes, 1, turns);
+    turns = work.lanes < 4 ? 4 : 2;
   } else if (work.form == shader::COLUMNS) {
     const int64_t across = std::bit_ceil(u32(std::clamp<int64_t>(work.items / work.lanes, 1, 16)));
     sharers = power_within(work.places / 16, threads / across);
   } else {
     const bool is_held = work.form == shader::HELD_ROWS;
     const bool is_crowded = work.held > 2 || device.tuning.few_registers;
-    const int64_t own = tuned("generated.places", is_held && is_crowded ? 8 : 16);
+    const int64_t own = tuned("generated.places",
+                              is_held && is_crowded ? 8 : std::max<int64_t>(16, 4 * work.lanes));
     sharers = power_within(work.places / own, is_held ? 512 : threads);
     threads = std::max(sharers, threads / 2);
     turns = is_held ? ceil_div(work.places, sharers * work.lanes) : turns;

@@ -11,12 +11,9 @@ import torch
 from gpuops.device._compiler.indexing import integer_literal
 from gpuops.device._compiler.program import HALVES, Line, Value, glsl_type
 
+INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 # As shaders/common/types.h names them.
-TYPES = {
-    dtype: str(dtype).removeprefix("torch.").upper()
-    for dtype in (torch.float32, *HALVES, torch.bool, torch.uint8)
-    + (torch.int8, torch.int16, torch.int32, torch.int64)
-}
+TYPES = {t: str(t).removeprefix("torch.").upper() for t in (torch.float32, *HALVES, *INTEGERS)}
 
 OF_REALS = {
     "abs": "with_sign_of({0}, 1)",

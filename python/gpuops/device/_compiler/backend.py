@@ -1,4 +1,4 @@
-"""Tells Inductor of the device: its scheduling, the module that calls its kernels, and its splits."""
+"""Tells Inductor of the device: its scheduling, its splits, and the module that calls kernels."""
 
 import functools
 from types import SimpleNamespace

@@ -24,7 +24,7 @@ SETTINGS = {
     "triton.coalesce_tiling_analysis": False,
     # A small constant would become code, even where it is float64 or on the CPU.
     "always_keep_tensor_constants": True,
-    # Kernels look at each address as they are launched, and `lay_out` stands in for the other check.
+    # Kernels look at each address as they are launched, and `lay_out` takes the other check.
     "alignment_asserts": False,
     "size_asserts": True,
 }

@@ -66,7 +66,7 @@ class Kernel(SIMDKernel[Any]):
         return across, along
 
     def guard_length(self) -> None:
-        """Inductor splits a reduction by the sizes that it first saw. Far longer ones compile again."""
+        """Inductor splits a reduction by the first sizes, so a far longer one compiles again."""
         sizes = V.graph.sizevars
         seen = sizes.optimization_hint(self.places, fallback=0)
         if seen and not self.places.is_number:

@@ -1,4 +1,4 @@
-"""What the modules that Inductor writes call: they make their kernels here, and check eager results."""
+"""What the modules that Inductor writes call, to make their kernels and to check eager results."""
 
 import functools
 import hashlib
