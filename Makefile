@@ -44,4 +44,4 @@ benchmark: setup
 	$(ACTIVATE) python -m benchmarks && python -m benchmarks.device
 
 clean:
-	rm -rf build .venv .toolchain python/gpuops/*.so python/*.egg-info
+	rm -rf build .venv .toolchain python/gpuops/*.so python/gpuops/shaders python/*.egg-info

@@ -70,6 +70,12 @@ Address element(uint type, Address base, Index index, UnsignedIndex length) {
   return base + uint64_t(int64_t(is_valid ? index : 0) * BYTES_OF(type));
 }
 
+// The zero that only the driver knows keeps glslc from making a constant of 8 or 16 bits, which a
+// device need not take.
+void store_element(uint type, Address base, Index index, uvec2 bits) {
+  store_item(type, element(type, base, index, UNGUARDED), bits | LANES / 16);
+}
+
 struct Lanes {
   uvec4 vectors[2];
 };

@@ -103,7 +103,7 @@ def test_contiguous_data_moves_in_vectors():
     )
     for each in code, sums:
         assert "load_lanes" in each and "store_lanes" in each
-        assert "load_item" not in each and "store_item" not in each
+        assert "load_item" not in each and "store_element" not in each
 
 
 def test_a_rotary_table_is_computed_once():
@@ -206,6 +206,15 @@ def test_a_state_that_a_reduction_updates_and_then_uses():
     torch.testing.assert_close(
         [t.cpu() for t in (found, *on_device)], [expected, x, state], rtol=0, atol=0
     )
+
+
+def test_narrow_constants_are_valid_spirv():
+    dtypes = torch.bool, torch.int8, torch.int16, torch.bfloat16, torch.float16
+
+    def fill(x):
+        return [x.new_ones(shape, dtype=t) for t in dtypes for shape in ((), (16,))]
+
+    assert_compiles(fill, torch.ones(1))
 
 
 def test_a_kernel_of_many_tensors():

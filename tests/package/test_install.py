@@ -49,10 +49,12 @@ def declared(text):
 
 
 def test_sdist_holds_every_source_and_needs_no_torch(source):
+    built = source / "python/gpuops/shaders"
     sources = {
         str(path.relative_to(source))
         for path in source.rglob("*")
         if path.is_file() and not path.name.endswith((".so", "_torch_version.txt"))
+        if not path.is_relative_to(built)
     }
     result = call_backend("build_sdist", source, "raise ImportError")
     assert result.returncode == 0, result.stderr

@@ -222,7 +222,7 @@ class Recorder(Arithmetic):
             line.is_vector = True
         else:
             at = self.printer.text(self.lanes.of_a_lane(index))
-            line.code = f"store_item({kind}, element({kind}, {base}, {at}, UNGUARDED), {bits});"
+            line.code = f"store_element({kind}, {base}, {at}, {bits});"
         if self.kernel.reduces and not self.current.over_places:
             self.last_stores.append(line)
         else:
