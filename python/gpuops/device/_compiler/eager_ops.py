@@ -104,15 +104,15 @@ def may_overwrite_first(node: Node) -> bool:
     return first.is_contiguous() and first.untyped_storage() not in storages
 
 
-def as_lowering(function: Any) -> Any:
+def as_lowering(lower: Any, on_fake_tensors: Callable[..., Any]) -> Callable[..., Any]:
     """Inductor calls a node's target that is so marked, in place of a lowering of its own."""
-    function._inductor_lowering_function = True
-    return function
+    lower._inductor_lowering_function = True
+    lower._inductor_lowering_output_metadata_fn = on_fake_tensors
+    return lower
 
 
 @functools.cache
 def eager(op: OpOverload) -> Callable[..., Any]:
-    @as_lowering
     def lower(*args: Any, **kwargs: Any) -> Any:
         call = fallback_handler(op, add_to_fallback_set=False)
         if not torch._library.utils.mutates_and_returns_first_arg(op):
@@ -129,4 +129,15 @@ def eager(op: OpOverload) -> Callable[..., Any]:
     if op._opname in SCATTERS:  # a cache is then not copied
         in_place = getattr(getattr(aten, f"{op._opname}_"), op._overloadname)
         inplaceable_ops[lower] = InplaceableOp(eager(in_place), 0, may_overwrite_first)
-    return lower
+    return as_lowering(lower, op)
+
+
+def eager_for(node: Node, op: OpOverload) -> Callable[..., Any]:
+    if not node.meta.get("unbacked_bindings"):
+        return eager(op)
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        return eager(op)(*args, **kwargs)
+
+    # Its result's sizes depend on the data, and tracing it again would give them other names.
+    return as_lowering(lower, lambda *_, **__: node.meta["val"])

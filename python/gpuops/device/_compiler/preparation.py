@@ -13,6 +13,7 @@ from gpuops.device._compiler.arithmetic import TYPES
 from gpuops.device._compiler.eager_ops import (
     as_lowering,
     eager,
+    eager_for,
     is_generated,
     is_host_scalar,
     values_of,
@@ -41,7 +42,6 @@ def move_scalars(graph: Graph, node: Node, moved: dict[Node, Node]) -> None:
             node.replace_input_with(given, moved[given])
 
 
-@as_lowering
 def stored(tensor: Any) -> Any:
     return TensorBox(ExternKernel.realize_input(ExternKernel.require_contiguous(tensor)))
 
@@ -59,7 +59,7 @@ def store_if_broadcast(graph: Graph, node: Node, costly: set[Node]) -> None:
             continue
         costly.remove(given)
         with graph.inserting_after(given):
-            kept = graph.call_function(stored, (given,))
+            kept = graph.call_function(as_lowering(stored, torch.clone), (given,))
         kept.meta["val"] = value
         given.replace_all_uses_with(kept, lambda user, kept=kept: user is not kept)  # type: ignore[misc]
 
@@ -75,7 +75,7 @@ def prepare(graph: Graph) -> None:
         if not gives_tensors and "assert_async" not in op._opname:
             continue
         if not is_generated(node, op):
-            node.target = eager(op)
+            node.target = eager_for(node, op)
         elif torch.Tag.pointwise in op.tags:
             move_scalars(graph, node, moved)
             store_if_broadcast(graph, node, costly)
