@@ -74,6 +74,14 @@ def test_one_graph_takes_all_sizes(settings, tune):
             assert_compiles(norm_and_more, trained(rows, width), trained(width), compiled=compiled)
 
 
+def test_a_computed_size_of_one_is_broadcast():
+    def add(x, y):
+        half = x[:, x.shape[1] // 2 :]
+        return half.flip(0).float() + y, (half + 1).expand(y.shape) * y
+
+    assert_compiles(add, small_integers(3, 2, dtype=torch.int32), torch.randn(3, 7), dynamic=True)
+
+
 def test_a_far_longer_sum_is_split_anew():
     compiled = torch.compile(lambda x: x.sum(), dynamic=True)
     for length, kernels in (100, 1), (3_000_000, 2):

@@ -75,6 +75,10 @@ class Module(OnItsDevice):
         self.header.writeline(f"from {loading.__name__} import Kernels, lay_out")
         self.header.writelines(["assert_size_stride = lay_out", "kernels = Kernels()"])
 
+    def write_assert_size_stride(self, *arguments: Any, **options: Any) -> None:
+        """torch 2.14 would also check the dtype, by a function that `lay_out` cannot replace."""
+        super().write_assert_size_stride(*arguments[:4])
+
     def generate_end(self, result: Any) -> None:
         super().generate_end(result)
         result.writelines(["globals().update(kernels.finish())", "del kernels"])

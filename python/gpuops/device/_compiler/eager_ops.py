@@ -72,6 +72,12 @@ def has_kernels(value: Any) -> bool:
     return not isinstance(value, torch.SymFloat)
 
 
+def has_symbolic_one(value: Any) -> bool:
+    """Inductor does not broadcast a size such as n - n // 2 where it is 1, and reads past it."""
+    sizes: Any = value.shape if isinstance(value, Tensor) else ()
+    return any(isinstance(size, torch.SymInt) and size.node.hint == 1 for size in sizes)
+
+
 def is_easy_search(node: Node) -> bool:
     searched = node.all_input_nodes[0].meta["val"]
     dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
@@ -83,6 +89,8 @@ def is_easy_search(node: Node) -> bool:
 
 def is_generated(node: Node, op: OpOverload) -> bool:
     results, given = values_of([node]), values_of(node.all_input_nodes)
+    if any(map(has_symbolic_one, given)) and (op is aten.expand.default or not op.is_view):
+        return False
     if op.is_view and op is not aten.view.dtype and op is not aten._neg_view.default:
         return op in lowerings
     name = op._opname.strip("_").removeprefix("foreach_")
