@@ -24,6 +24,7 @@ aten = torch.ops.aten
 SEARCHES = {aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim}
 SCATTERS = {"index_put", "index_copy", "index_add", "scatter", "scatter_add"}
 # Not gather, which torch 2.11's Inductor lets count a negative index from the end.
+# Nor repeat, whose index loses its modulus when the result gains dimensions.
 GENERATED = {
     *OF_REALS,
     *OF_INTEGERS,
@@ -33,7 +34,7 @@ GENERATED = {
         r"\s+",
         """addcdiv addcmul clamp_max clamp_min convert_element_type div glu lshift rshift where
         amax amin any argmax argmin max mean min prod sum var var_mean
-        as_strided_scatter cat clone constant_pad_nd copy diagonal_scatter repeat rev select_scatter
+        as_strided_scatter cat clone constant_pad_nd copy diagonal_scatter rev select_scatter
         slice_scatter index unsafe_index unsafe_masked_index
         empty empty_strided full iota lift_fresh_copy scalar_tensor
         inductor_force_stride_order inductor_lookup_seed inductor_randint inductor_random
