@@ -90,7 +90,7 @@ class Kernel(SIMDKernel[Any]):
         """In terms of x, r, sizes and loaded values."""
         index = self.prepare_indexing(index)
         index = index.xreplace({symbol: own.expr for symbol, own in self.range_tree_nodes.items()})
-        roots = {tree.index_sym(): R if tree.is_reduction else X for tree in self.range_trees}
+        roots = {tree.index_sym(): X if tree.prefix == "x" else R for tree in self.range_trees}
         return V.graph.sizevars.remove_precomputed_replacements(index.xreplace(roots))
 
     def known_ranges(self) -> list[tuple[sympy.Symbol, int]]:
