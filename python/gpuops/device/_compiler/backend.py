@@ -93,7 +93,7 @@ class Splits(InductorChoices):
     def reduction_split_factor(
         device: torch.device, places: int, items: int, inner_reduction: bool
     ) -> int:
-        """Into enough pieces for a large GPU. It is the same on all, and so are the results."""
+        """Into enough pieces for a large GPU, whichever is in use."""
         pieces, least_places = (2**11, 2**13) if inner_reduction else (2**18, 2**7)
         wanted = min(pieces // items, places // least_places)
         wanted = max(wanted if wanted >= 4 else 1, -(-places // MOST_PLACES))
