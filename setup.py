@@ -28,10 +28,15 @@ print(json.dumps({
 
 @functools.cache
 def find_torch() -> dict[str, str]:
+    # GPUOPS_AUTOLOAD=1 would load the build that this one is to replace, which may be broken.
+    alone = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     # pip's build isolation hides the user's packages through PYTHONPATH, which -E ignores.
     for flags in ([], ["-E"]):
         probe = subprocess.run(
-            [sys.executable, *flags, "-c", DESCRIBE_TORCH], capture_output=True, text=True
+            [sys.executable, *flags, "-c", DESCRIBE_TORCH],
+            env=alone,
+            capture_output=True,
+            text=True,
         )
         if probe.returncode == 0:
             torch = json.loads(probe.stdout.splitlines()[-1])

@@ -3,6 +3,7 @@
 from gpuops import _native  # noqa: F401  # first: it checks torch's version before anything loads
 
 # isort: split
+import _gpuops_autoload
 from gpuops import _stored_names, nn
 from gpuops._runtime import (
     DeviceInfo,
@@ -80,3 +81,6 @@ __all__ = [
     "synchronize",
     "to_host",
 ]
+
+if _gpuops_autoload.is_asked_for():
+    from gpuops import _autoload  # noqa: F401

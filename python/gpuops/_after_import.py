@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from typing import Any
 
 WAITING: dict[str, list[Callable[[ModuleType], None]]] = {}
 
@@ -27,7 +28,26 @@ class Watcher(MetaPathFinder):
         return spec
 
 
+class Unfinished(ModuleSpec):
+    """The spec of a module whose code is still running, as when it is what imports torch.
+
+    Python has no hook for the end of an import that has begun, but clears `_initializing` then.
+    """
+
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        super().__setattr__(attribute, value)
+        if attribute == "_initializing" and not value:
+            self.__class__ = ModuleSpec  # type: ignore[assignment]
+            for adapt in vars(self).pop("waiting"):
+                after_import(self.name, adapt)  # if the import has failed, it waits for the next
+
+
 def after_import(name: str, adapt: Callable[[ModuleType], None]) -> None:
+    spec: Any = getattr(sys.modules.get(name), "__spec__", None)
+    if getattr(spec, "_initializing", False):
+        spec.__class__ = Unfinished
+        vars(spec).setdefault("waiting", []).append(adapt)
+        return
     if name in sys.modules:
         adapt(sys.modules[name])
         return

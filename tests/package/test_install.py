@@ -27,6 +27,7 @@ def source(tmp_path):
         shutil.copytree(ROOT / folder, tmp_path / "source" / folder, ignore=NO_BYTECODE)
     for file in FILES.split():
         shutil.copy(ROOT / file, tmp_path / "source")
+    shutil.copy(ROOT / "python/_gpuops_autoload.py", tmp_path / "source/python")
     return tmp_path / "source"
 
 

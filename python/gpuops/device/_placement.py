@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from gpuops._patches import replace, wrap
+from gpuops._after_import import after_import
+from gpuops._patches import add, replace, wrap
 from gpuops.device import vulkan
 
 
@@ -16,7 +17,7 @@ def is_vulkan(device: object) -> bool:
 
 
 def is_the_default() -> bool:
-    """`hf.use_vulkan()` makes it so."""
+    """`hf.use_vulkan()` and GPUOPS_AUTOLOAD=1 make it so."""
     return is_vulkan(os.environ.get("ACCELERATE_TORCH_DEVICE"))
 
 
@@ -29,10 +30,20 @@ def take_this_ranks_gpu() -> None:
         vulkan.set_device(rank % vulkan.device_count())
 
 
+def make_the_default() -> None:
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "vulkan"
+    add("transformers.training_args:is_torch_bf16_gpu_available", lambda: True)
+    after_import(
+        "gpuops.hf._fused_loss.trl", lambda trl: after_import(trl.MODULE, trl.warn_unless_adapted)
+    )
+
+
 @wrap("accelerate.state:PartialState._prepare_backend")
 def see_the_other_ranks(
     stock: Any, self: Any, cpu: bool = False, sagemaker_dp: bool = False, backend: str | None = None
 ) -> Any:
+    if cpu and is_vulkan(self.device):
+        self.device = None  # or ACCELERATE_TORCH_DEVICE would outrank Accelerator(cpu=True)
     if cpu or sagemaker_dp or not (self.device is None or is_vulkan(self.device)):
         return stock(self, cpu, sagemaker_dp, backend)
     # What it does for CPU ranks suits the device: gloo, and DDP with no device numbers.
