@@ -10,6 +10,19 @@ from typing import Any, TypeVar
 
 from gpuops._after_import import after_import
 
+# Lightning's Fabric and Trainer each come under two names.
+FABRIC = "connector:_Connector", "strategies.ddp:DDPStrategy._determine_ddp_device_ids"
+TRAINER = (
+    "trainer.connectors.accelerator_connector:_AcceleratorConnector",
+    "strategies.ddp:DDPStrategy.determine_ddp_device_ids",
+)
+LIGHTNING = {
+    "lightning.fabric": FABRIC,
+    "lightning_fabric": FABRIC,
+    "lightning.pytorch": TRAINER,
+    "pytorch_lightning": TRAINER,
+}
+
 # By "module:attribute", the reason.
 PATCHES = {
     # Made by `import gpuops`.
@@ -27,8 +40,22 @@ PATCHES = {
     "accelerate.state:PartialState._prepare_backend": "It would let each rank train alone.",
     "accelerate.utils.modeling:get_max_memory": "It would count an integrated GPU's memory twice.",
     "accelerate.utils:get_max_memory": "The same function.",
+    **{
+        f"{package}.{target}": reason
+        for package, (connector, device_numbers) in LIGHTNING.items()
+        for target, reason in {
+            f"{connector}._choose_auto_accelerator": "It passes over the registry.",
+            f"{connector}._choose_gpu_accelerator_backend": "It passes over the registry.",
+            f"{connector}._choose_strategy": "It would put an added accelerator on the CPU.",
+            f"{connector}._check_and_init_precision": "It would autocast and scale for CUDA.",
+            device_numbers: "Given any, DDP is set up in a CUDA stream.",
+        }.items()
+    },
+    "lm_eval.models.huggingface:HFLM.__init__": "It forgets a device that it does not know.",
+    "lm_eval.models.huggingface:HFLM._create_model": "It would load onto the CPU instead.",
     "safetensors:safe_open": "It refuses the device, which PEFT passes even for a CPU model.",
     "safetensors.torch:safe_open": "The same function.",
+    "sentence_transformers.base.model:get_device_name": "Its list of GPUs is closed.",
     "transformers.cache_utils:Cache.update": "Offloading asks CUDA to order its copies.",
     "transformers.core_model_loading:_materialize_copy": "A table may exceed one allocation.",
     "transformers.integrations.accelerate:accelerate_max_memory": "It is accelerate's, as above.",
@@ -56,7 +83,7 @@ PATCHES = {
     "transformers.trainer:Trainer.prediction_step": "The model is not told if logits are needed.",
     "transformers.trainer:validate_quantization_for_training": "It asks a flag that bars casts.",
     "trl.trainer.utils:_ChunkedLogProbFunction": "It is slow, and would take codes for a matrix.",
-    # Made by `hf.use_vulkan()`.
+    # Made by `hf.use_vulkan()` and GPUOPS_AUTOLOAD=1.
     "transformers.training_args:is_torch_bf16_gpu_available": "It would refuse bf16.",
 }
 

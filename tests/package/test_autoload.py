@@ -65,8 +65,8 @@ def test_transformers_chooses_it_unless_told_otherwise(tmp_path):
 
 
 def test_accelerates_own_variable_may_name_another_default():
-    code = "import os, torch; print(os.environ['ACCELERATE_TORCH_DEVICE'], torch.vulkan.is_available())"
-    assert output_of(code, ACCELERATE_TORCH_DEVICE="cpu") == "cpu True"
+    code = "import os, torch; print(os.environ['ACCELERATE_TORCH_DEVICE'], torch.vulkan.__name__)"
+    assert output_of(code, ACCELERATE_TORCH_DEVICE="cpu") == "cpu gpuops.device.vulkan"
 
 
 def test_ranks_and_their_children_have_it(tmp_path):

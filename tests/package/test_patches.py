@@ -17,8 +17,10 @@ def is_ours(value):
 
 
 def look_at_every_target(libraries_first):
-    """`kernels` and TRL are not always installed."""
-    absent = {"trl": "trl.", "kernels": "transformers.integrations.hub_kernels"}
+    """Only scripts/test-transformers installs some of the libraries."""
+    optional = "trl lightning lightning_fabric pytorch_lightning lm_eval sentence_transformers"
+    absent = {package: f"{package}." for package in optional.split()}
+    absent["kernels"] = "transformers.integrations.hub_kernels"
     skipped = tuple(start for package, start in absent.items() if not find_spec(package))
     targets = [target.split(":") for target in _patches.PATCHES if not target.startswith(skipped)]
     for module, _ in targets if libraries_first else ():

@@ -31,7 +31,9 @@ def register() -> None:
     torch.backends.mha.set_fastpath_enabled(False)
     torch._C._set_multithreading_enabled(False)  # backward from C++, as in _adapters.py
     importlib.import_module("gpuops.device._adapters")
+    importlib.import_module("gpuops.device._lightning")
     importlib.import_module("gpuops.device._row_blocks")
+    importlib.import_module("gpuops.device._tools")
     if torch.distributed.is_available():
         from gpuops.device._distributed import register_collectives
 
