@@ -82,6 +82,17 @@ def test_a_computed_size_of_one_is_broadcast():
     assert_compiles(add, small_integers(3, 2, dtype=torch.int32), torch.randn(3, 7), dynamic=True)
 
 
+@pytest.mark.parametrize(
+    "twice", [lambda x: x.repeat(2), lambda x: x.expand(2, -1).reshape(-1)], ids=["repeat", "expand"]
+)
+def test_a_result_that_is_kept_and_repeated_is_not_read_past_its_end(twice):
+    def function(x):
+        negated = -x
+        return negated, twice(negated.flatten()) + 1
+
+    assert count_generated(assert_compiles(function, torch.randn(4, 40))) == 2
+
+
 def test_a_far_longer_sum_is_split_anew():
     compiled = torch.compile(lambda x: x.sum(), dynamic=True)
     for length, kernels in (100, 1), (3_000_000, 2):

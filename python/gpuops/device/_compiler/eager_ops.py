@@ -24,7 +24,6 @@ aten = torch.ops.aten
 SEARCHES = {aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim}
 SCATTERS = {"index_put", "index_copy", "index_add", "scatter", "scatter_add"}
 # Not gather, which torch 2.11's Inductor lets count a negative index from the end.
-# Nor repeat, whose index loses its modulus when the result gains dimensions.
 GENERATED = {
     *OF_REALS,
     *OF_INTEGERS,
@@ -34,8 +33,8 @@ GENERATED = {
         r"\s+",
         """addcdiv addcmul clamp_max clamp_min convert_element_type div glu lshift rshift where
         amax amin any argmax argmin max mean min prod sum var var_mean
-        as_strided_scatter cat clone constant_pad_nd copy diagonal_scatter rev select_scatter
-        slice_scatter index unsafe_index unsafe_masked_index
+        as_strided_scatter cat clone constant_pad_nd copy diagonal_scatter repeat rev
+        select_scatter slice_scatter index unsafe_index unsafe_masked_index
         empty empty_strided full iota lift_fresh_copy scalar_tensor
         inductor_force_stride_order inductor_lookup_seed inductor_randint inductor_random
         inductor_seeds""",
@@ -74,7 +73,7 @@ def has_kernels(value: Any) -> bool:
 
 
 def has_symbolic_one(value: Any) -> bool:
-    """Inductor does not broadcast a size such as n - n // 2 where it is 1, and reads past it."""
+    """Inductor's ExpandView broadcasts only a literal 1, and reads past a size such as n // 2."""
     sizes: Any = value.shape if isinstance(value, Tensor) else ()
     return any(isinstance(size, torch.SymInt) and size.node.hint == 1 for size in sizes)
 

@@ -17,6 +17,8 @@ from torch.fx import GraphModule
 SETTINGS = {
     # Its patterns are for other devices' kernels, and torch 2.11's drop a cast that rounds.
     "pattern_matcher": False,
+    # It takes any index with a modulus for a permutation, and then reads past a repeated tensor.
+    "loop_index_inversion_in_fusion": False,
     "layout_optimization": False,
     "graph_partition": False,
     "cpp_wrapper": False,

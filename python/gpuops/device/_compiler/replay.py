@@ -47,7 +47,6 @@ class Capture:
         inputs = list(given)
         for i, copy in self.copies.items():
             inputs[i] = view_again(copy, given[i].shape, given[i].stride(), 0)
-            copy.copy_(span_of(given[i]))
         with capturing(self.graph):
             results = list(call(list(inputs)))
         # A view of an input is made anew in each call, so that nothing here keeps a model alive.
