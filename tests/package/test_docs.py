@@ -64,12 +64,12 @@ def source_text():
 
 def use_small_downloads(monkeypatch, folder):
     """Random models stand in for the hub's. Folders that an example saved load as usual."""
-    load = transformers.AutoModelForCausalLM.from_pretrained
+    load = gpuops.hf.load
 
     def model(name, **options):
         if Path(name).is_dir():
             return load(name, **options)
-        tiny_model("gpt2" if "gpt2" in name else "llama").save_pretrained("download")
+        tiny_model().save_pretrained("download")
         return load("download", **options)
 
     def tokenizer(name):
@@ -79,7 +79,7 @@ def use_small_downloads(monkeypatch, folder):
         return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
 
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", model)
+    monkeypatch.setattr(gpuops.hf, "load", model)
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", tokenizer)
 
 
@@ -104,7 +104,7 @@ def run_examples(path, folder):
 
 @for_pages(examples)
 def test_examples_run(page, tmp_path):
-    if re.search(r"gpuops\.device|use_vulkan", "".join(examples(page))):
+    if re.search(r"gpuops\.device|use_vulkan|hf\.load", "".join(examples(page))):
         call_in_new_process(run_examples, str(page), str(tmp_path), GPUOPS_FALLBACK="error")
     else:
         run_examples(page, tmp_path)

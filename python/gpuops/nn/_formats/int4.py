@@ -1,4 +1,4 @@
-"""The stored form of `Int4Linear`, which docs/int4.md describes."""
+"""The stored form of `Int4Linear`, which docs/int8.md describes."""
 
 from collections.abc import Sequence
 
