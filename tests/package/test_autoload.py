@@ -45,7 +45,7 @@ def test_the_device_is_there_whatever_imports_torch(first, tmp_path):
 def test_transformers_chooses_it_unless_told_otherwise(tmp_path):
     output_of(f"""
         from transformers.modeling_utils import PreTrainedModel
-        import accelerate, transformers
+        import accelerate, os, transformers
         from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
         assert any("gpuops" in name for name in AUTO_QUANTIZER_MAPPING)
 
@@ -54,6 +54,8 @@ def test_transformers_chooses_it_unless_told_otherwise(tmp_path):
         assert accelerate.PartialState().device.type == "vulkan"
         assert transformers.TrainingArguments("{tmp_path}", bf16=True).device.type == "vulkan"
         assert transformers.TrainingArguments("{tmp_path}", use_cpu=True).device.type == "cpu"
+        os.environ["ACCELERATE_USE_CPU"] = "True"  # as `accelerate launch --cpu` sets it
+        assert transformers.TrainingArguments("{tmp_path}").device.type == "cpu"
 
         config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)
         transformers.GPT2Model(config).save_pretrained("{tmp_path}")

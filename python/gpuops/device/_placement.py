@@ -69,10 +69,26 @@ def train_on(device: torch.device, arguments: Any) -> torch.device:
     return device
 
 
+def asks_for_the_cpu(arguments: Any) -> bool:
+    from accelerate.utils import parse_flag_from_env
+
+    return arguments.use_cpu or parse_flag_from_env("ACCELERATE_USE_CPU")  # accelerate launch --cpu
+
+
+def is_chosen_for(arguments: Any) -> bool:
+    from accelerate import PartialState
+
+    is_wanted = is_the_default()
+    # Every Trainer shares that state, so arguments that adopt it must not move it.
+    if getattr(arguments.accelerator_config, "use_configured_state", False):
+        is_wanted = is_vulkan(PartialState._shared_state.get("device"))
+    return is_wanted and not asks_for_the_cpu(arguments)
+
+
 @replace("transformers.training_args:TrainingArguments._setup_devices")
 def choose_in_training_arguments(stock: Any) -> Any:
     def choose(arguments: Any) -> torch.device:
-        if is_the_default() and not arguments.use_cpu:
+        if is_chosen_for(arguments):
             refuse_sharding(arguments)
             stock.func(arguments)
             return train_on(current_device(), arguments)
@@ -98,7 +114,7 @@ def follow_the_model(
     device = next((each.device for each in tensors if is_vulkan(each.device)), None)
     if device is not None:
         args = args or TrainingArguments("tmp_trainer")  # as the Trainer's own default
-        if not args.use_cpu and not is_vulkan(args.device):
+        if not asks_for_the_cpu(args) and not is_vulkan(args.device):
             refuse_sharding(args)
             device = current_device() if args.world_size > 1 else device
             vars(args)["_setup_devices"] = train_on(device, args)
