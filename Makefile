@@ -2,7 +2,7 @@ SHELL := bash
 ACTIVATE := . .venv/bin/activate &&
 
 .PHONY: setup demo test test-wide test-transformers test-torch-newest test-debian test-vendors \
-	test-portability test-install lint format benchmark clean
+	test-portability test-install wheel lint format benchmark clean
 
 setup:
 	scripts/setup
@@ -34,6 +34,9 @@ test-portability: setup
 test-install: setup
 	$(ACTIVATE) scripts/check-install
 
+wheel: setup
+	$(ACTIVATE) scripts/wheel
+
 lint: setup
 	$(ACTIVATE) scripts/lint
 
@@ -44,4 +47,4 @@ benchmark: setup
 	$(ACTIVATE) python -m benchmarks && python -m benchmarks.device
 
 clean:
-	rm -rf build .venv .toolchain python/gpuops/*.so python/gpuops/shaders python/*.egg-info
+	rm -rf build dist .venv .toolchain python/gpuops/*.so python/gpuops/shaders python/*.egg-info

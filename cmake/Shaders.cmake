@@ -11,6 +11,15 @@ if(NOT GLSLC OR NOT VULKAN_INCLUDE)
     "or `apt install glslc libvulkan-dev`, or `conda install -c conda-forge shaderc libvulkan-headers`.")
 endif()
 
+# scripts/wheel sets it: those who install a wheel cannot build what it lacks.
+function(refuse_a_partial_wheel cause)
+  if(DEFINED ENV{GPUOPS_EVERY_KERNEL})
+    message(FATAL_ERROR
+      "${cause}, which a wheel must hold. Set VULKAN_SDK to an SDK from 1.4.311 on, or put "
+      "micromamba, mamba or conda on the PATH and run `GPUOPS_TOOLCHAIN=conda make wheel`.")
+  endif()
+endfunction()
+
 # A prefix may hold other libraries' headers too, so only Vulkan's go on the include path. Copies
 # are dated when they change; through a link, another toolchain's older headers would seem built.
 set(GPUOPS_VULKAN_HEADERS ${CMAKE_BINARY_DIR}/vulkan-include)
@@ -33,6 +42,7 @@ macro(need name)
   execute_process(COMMAND ${GLSLC} --target-env=vulkan1.3 ${spirv}/probe.comp -o ${spirv}/probe.spv
                   RESULT_VARIABLE ${name}_missing ERROR_QUIET)
   if(${name}_missing)
+    refuse_a_partial_wheel("${GLSLC} is too old for the ${name} kernels")
     message(STATUS "glslc cannot build ${name} kernels: portable ones will stand in")
     string(APPEND UNBUILT_NEEDS "  if (need == \"${name}\") return false;\n")
   endif()
@@ -67,6 +77,10 @@ macro(variant shader variant)
 endmacro()
 
 include(${shaders}/variants.cmake)
+file(STRINGS ${VULKAN_INCLUDE}/vulkan/vulkan_core.h knows_matrices REGEX "define VK_KHR_shader_bfloat16 ")
+if(NOT knows_matrices)
+  refuse_a_partial_wheel("The headers in ${VULKAN_INCLUDE} are too old for the matrix kernels")
+endif()
 foreach(path ${unlisted})
   get_filename_component(plain ${path} NAME_WE)
   variant(${plain} "")
