@@ -17,11 +17,45 @@ using c10::CachingAllocator::format_size;
 
 struct Allocation {
   vulkan::Block block;
+  c10::Device device;
   std::atomic<runtime::Origin> origin{0};
+
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): only kernels follow it
+  void* data() const { return reinterpret_cast<void*>(block.span().address()); }
+  int64_t bytes() const { return static_cast<int64_t>(block.size()); }
 };
 
-void release(void* allocation) {
-  if (!runtime::in_forked_child()) delete static_cast<Allocation*>(allocation);
+void report_to_profiler(void* data, int64_t change, c10::Device device) {
+  if (!c10::memoryProfilingEnabled()) return;
+  const vulkan::Pool& pool = runtime::context_for(device).stream.pool;
+  c10::reportMemoryUsageToProfiler(data, change, pool.allocated().all.bytes.current,
+                                   pool.reserved().all.bytes.current, device);
+}
+
+void release(void* handle) {
+  if (handle == nullptr || runtime::in_forked_child()) return;
+  const auto* allocation = static_cast<const Allocation*>(handle);
+  const auto [data, bytes, device] =
+      std::tuple(allocation->data(), allocation->bytes(), allocation->device);
+  delete allocation;
+  report_to_profiler(data, -bytes, device);
+}
+
+void fill_stats(const vulkan::Usage& usage, c10::CachingAllocator::StatArray& bytes,
+                c10::CachingAllocator::StatArray& counts) {
+  using enum c10::CachingAllocator::StatType;
+  const auto stat = [](const vulkan::Tally& tally) {
+    return c10::CachingAllocator::Stat{.current = static_cast<int64_t>(tally.current),
+                                       .peak = static_cast<int64_t>(tally.peak),
+                                       .allocated = static_cast<int64_t>(tally.added),
+                                       .freed = static_cast<int64_t>(tally.removed)};
+  };
+  for (const auto& [type, share] :
+       {std::pair(AGGREGATE, usage.all), std::pair(SMALL_POOL, usage.small),
+        std::pair(LARGE_POOL, usage.large)}) {
+    bytes[static_cast<size_t>(type)] = stat(share.bytes);
+    counts[static_cast<size_t>(type)] = stat(share.count);
+  }
 }
 
 Allocation* allocation_of(const at::TensorBase& tensor) {
@@ -50,13 +84,16 @@ class Allocator final : public c10::DeviceAllocator {
     runtime::Context& context = runtime::context_for(device);
     used_ = true;
     if (bytes == 0) return {nullptr, nullptr, &release, device};
-    const vulkan::Pool& pool = context.stream.pool;
     try {
-      auto* made = new Allocation{context.stream.allocate(bytes)};
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): only kernels follow it
-      return {reinterpret_cast<void*>(made->block.span().address()), made, &release, device};
+      auto* made = new Allocation{context.stream.allocate(bytes), device};
+      c10::DataPtr memory(made->data(), made, &release, device);
+      report_to_profiler(made->data(), made->bytes(), device);
+      return memory;
     } catch (const c10::OutOfMemoryError& error) {
       ++failures_;
+      const uint64_t allocated = context.stream.pool.allocated().all.bytes.current;
+      const uint64_t reserved = context.stream.pool.reserved().all.bytes.current;
+      c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(bytes), allocated, reserved, device);
       const uint64_t largest = context.info().max_allocation_bytes;
       const std::string cure =
           bytes > largest
@@ -66,10 +103,9 @@ class Allocator final : public c10::DeviceAllocator {
               : "Use a smaller batch or gradient checkpointing";
       TORCH_CHECK_WITH(OutOfMemoryError, false, "Vulkan out of memory. Tried to allocate ",
                        format_size(bytes), " on ", device, " (", context.info().name,
-                       "), which has ", format_size(context.stream.most_reserved()),
-                       ". Tensors take ", format_size(pool.allocated.current()), " of the ",
-                       format_size(pool.reserved.current()), " that are reserved. ", cure, ". (",
-                       error.msg(), ")");
+                       "), which has ", format_size(context.stream.total_bytes()),
+                       ". Tensors take ", format_size(allocated), " of the ", format_size(reserved),
+                       " that are reserved. ", cure, ". (", error.msg(), ")");
     }
   }
 
@@ -83,29 +119,26 @@ class Allocator final : public c10::DeviceAllocator {
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
     const vulkan::Pool& pool = stream_of(index).pool;
-    const auto stat = [](const vulkan::Gauge& gauge) {
-      return c10::CachingAllocator::Stat{.current = static_cast<int64_t>(gauge.current()),
-                                         .peak = static_cast<int64_t>(gauge.peak())};
-    };
     c10::CachingDeviceAllocator::DeviceStats stats;
-    stats.allocated_bytes[0] = stats.active_bytes[0] = stat(pool.allocated);
-    stats.reserved_bytes[0] = stat(pool.reserved);
+    fill_stats(pool.allocated(), stats.allocated_bytes, stats.allocation);
+    fill_stats(pool.reserved(), stats.reserved_bytes, stats.segment);
+    stats.active_bytes = stats.allocated_bytes;
+    stats.active = stats.allocation;
     stats.num_ooms = failures_;
     return stats;
   }
 
-  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override { failures_ = 0; }
-  void resetPeakStats(c10::DeviceIndex index) override {
-    stream_of(index).pool.allocated.reset_peak();
-    stream_of(index).pool.reserved.reset_peak();
+  void resetAccumulatedStats(c10::DeviceIndex index) override {
+    stream_of(index).pool.reset_totals();
+    failures_ = 0;
   }
+  void resetPeakStats(c10::DeviceIndex index) override { stream_of(index).pool.reset_peaks(); }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
     const runtime::Context& context = runtime::context_for(resolved(c10::Device(kType, index)));
-    const uint64_t total = context.stream.most_reserved();
-    const uint64_t unused = total - std::min(total, context.stream.pool.reserved.current());
+    const uint64_t room = context.stream.room();
     const auto reported = free_memory(context.device.physical());
-    return {std::min(unused, reported.value_or(unused)), total};
+    return {std::min(room, reported.value_or(room)), context.stream.total_bytes()};
   }
 
  private:
@@ -135,6 +168,18 @@ void resize_storage(c10::StorageImpl& storage, size_t bytes) {
   copy_bytes(storage.device(), memory.get(), storage.data(), std::min(bytes, storage.nbytes()));
   storage.set_data_ptr_noswap(std::move(memory));
   storage.set_nbytes(bytes);
+}
+
+double memory_fraction(c10::DeviceIndex index) {
+  return stream_of(index).memory_fraction;
+}
+
+void set_memory_fraction(c10::DeviceIndex index, double fraction) {
+  runtime::Context& context = runtime::context_for(c10::Device(kType, index));
+  const auto lock = runtime::lock_device(context.mutex);
+  context.stream.memory_fraction = fraction;
+  // Or tensors would go on being made past the limit, from what is cached.
+  if (context.stream.room() == 0) context.empty_cache();
 }
 
 void register_allocator() {

@@ -49,6 +49,7 @@ void register_device() {
   at::globalContext().lazyInitDevice(kType);
   register_guard();
   register_allocator();
+  register_profiler();
   at::setHostAllocator(kType, pinned_allocator());
   Kernels::register_all();
 }

@@ -98,6 +98,8 @@ PYBIND11_MODULE(_C, module) {
         return runtime::device_info(c10::Device(device::kType, index)).max_allocation_bytes;
       },
       without_gil);
+  module.def("memory_fraction", &device::memory_fraction, without_gil);
+  module.def("set_memory_fraction", &device::set_memory_fraction, without_gil);
   module.def("in_forked_child", &runtime::in_forked_child);
   module.def("fallbacks", &device::fallbacks);
   py::class_<runtime::Graph, std::shared_ptr<runtime::Graph>>(module, "Graph")

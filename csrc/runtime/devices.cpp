@@ -202,6 +202,17 @@ void wait_idle() {
   if (!forked) for_open_contexts([](Context& context) { context.wait_idle(); });
 }
 
+void drain() {
+  if (forked) return;
+  for_open_contexts([](Context& context) {
+    try {
+      context.stream.flush();
+      context.queue.wait_idle();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the context remembers it
+    }
+  });
+}
+
 void synchronize() {
   for_open_contexts([](Context& context) {
     context.wait_idle();

@@ -26,6 +26,8 @@ GPUOPS_API const std::vector<int>& torch_devices();
 // Selects the device for CPU tensors.
 GPUOPS_API void set_device(int index);
 GPUOPS_API void wait_idle();
+// The same, but it cannot be interrupted, and leaves any error for the next op to raise.
+void drain();
 // Waits, then raises any fault that a kernel recorded.
 GPUOPS_API void synchronize();
 GPUOPS_API void empty_cache();

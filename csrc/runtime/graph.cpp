@@ -1,5 +1,7 @@
 #include "runtime/graph.h"
 
+#include <ATen/record_function.h>
+
 #include <cstring>
 
 #include "runtime/context.h"
@@ -142,6 +144,8 @@ void Graph::note_draw(const at::Generator& generator) {
 
 void Graph::replay() {
   refuse_during_capture("A replay");
+  // What torch.profiler gives the kernels' times to, since no op runs.
+  RECORD_FUNCTION("Graph.replay", c10::ArrayRef<const c10::IValue>());
   TORCH_CHECK(!in_forked_child(), "gpuops: a forked process cannot replay its parent's graph");
   TORCH_CHECK(!context_.stream.pool.has_lost_memory(arena_),
               "Graph.replay: a tensor that the capture used has been freed, moved or resized. Keep "

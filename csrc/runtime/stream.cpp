@@ -1,5 +1,7 @@
 #include "runtime/stream.h"
 
+#include <c10/core/Allocator.h>
+
 #include "runtime/context.h"
 #include "runtime/graph.h"
 #include "runtime/interrupt.h"
@@ -29,16 +31,26 @@ Stream::Stream(Context& context)
     : pool([this](uint64_t bytes) { return grow(bytes); }, vulkan::Pool::Trimmer::Owner),
       context_(context) {}
 
-uint64_t Stream::most_reserved() const {
+uint64_t Stream::total_bytes() const {
   return vulkan::tuned("memory_bytes", static_cast<int64_t>(context_.info().memory_bytes));
+}
+
+uint64_t Stream::most_reserved() const {
+  return static_cast<uint64_t>(static_cast<double>(total_bytes()) * memory_fraction);
+}
+
+uint64_t Stream::room() const {
+  const uint64_t most = most_reserved();
+  return most - std::min(most, pool.reserved().all.bytes.current);
 }
 
 // Sizes that keep changing leave idle buffers behind. Dropping them takes a wait, so a loop that
 // keeps needing more than this allows is given more.
 bool Stream::holds_too_much(uint64_t more_bytes) {
-  const uint64_t need = std::max(pool.allocated.peak(), pool.allocated.current() + more_bytes);
+  const vulkan::Tally allocated = pool.allocated().all.bytes;
+  const uint64_t need = std::max(allocated.peak, allocated.current + more_bytes);
   const uint64_t ample = need + need / 8 + kLeastCache + leeway_;
-  if (pool.reserved.current() + more_bytes <= ample || pool.idle_bytes() < more_bytes / 2)
+  if (pool.reserved().all.bytes.current + more_bytes <= ample || pool.idle_bytes() < more_bytes / 2)
     return false;
   leeway_ =
       std::exchange(need_at_last_trim_, need) == need ? std::max(leeway_ * 3 / 2, need / 32) : 0;
@@ -47,14 +59,21 @@ bool Stream::holds_too_much(uint64_t more_bytes) {
 
 std::shared_ptr<const vulkan::Buffer> Stream::grow(uint64_t bytes) {
   const auto lock = lock_device(context_.mutex);
-  if (pool.reserved.current() + bytes > most_reserved()) {
+  if (bytes > room()) {
     context_.empty_cache();
   } else if (holds_too_much(bytes)) {
     context_.wait_idle();
     trim();
   }
-  TORCH_CHECK_WITH(OutOfMemoryError, pool.reserved.current() + bytes <= most_reserved(),
-                   "gpuops: out of device memory");
+  if (bytes > room()) {
+    using c10::CachingAllocator::format_size;
+    TORCH_CHECK_WITH(OutOfMemoryError, memory_fraction < 1, "gpuops: out of device memory");
+    TORCH_CHECK_WITH(OutOfMemoryError, false, "gpuops: set_per_process_memory_fraction(",
+                     memory_fraction.load(), ") limits this process to ",
+                     format_size(most_reserved()), ", which leaves ", format_size(room()),
+                     " where ", format_size(bytes),
+                     " are needed. Raise the fraction, or free some tensors");
+  }
   return context_.allocate(bytes, vulkan::Placement::Video);
 }
 

@@ -2,6 +2,7 @@
 // which is submitted once enough has gathered, or when the host wants a result.
 #pragma once
 
+#include <atomic>
 #include <deque>
 
 #include "runtime/footprint.h"
@@ -12,7 +13,7 @@ namespace gpuops::runtime {
 
 class Graph;
 
-// All but `pool`, `allocate` and `most_reserved` need the context's mutex.
+// All but `pool`, `allocate` and the sizes of its memory need the context's mutex.
 class Stream final : public Link {
  public:
   using Ticket = vulkan::Queue::Ticket;
@@ -64,9 +65,14 @@ class Stream final : public Link {
   // Waits until the blocks that are held take at most so many bytes.
   void release_held(uint64_t most_bytes);
 
+  uint64_t total_bytes() const;
   // Growing past this raises, since many drivers would go on in system memory without a word.
   uint64_t most_reserved() const;
+  // How much the pool may still grow.
+  uint64_t room() const;
 
+  // The share of the total that the pool may reserve.
+  std::atomic<double> memory_fraction{1};
   // Of tensors and scratch. Commands run in order, so a freed block can be used again at once.
   vulkan::Pool pool;
   // What the ops since the last barrier touch.

@@ -28,6 +28,7 @@ struct Faults {
   std::atomic<int64_t> failures;
   std::atomic<int64_t> loss;  // a `Loss`, which strikes once `submissions` more have passed
   std::atomic<int64_t> submissions;
+  int64_t timestamps_until_step_back;  // counts down as they are read
 
   // For the tests to read.
   int64_t bytes_allocated;
@@ -174,6 +175,16 @@ VkResult read_timeline(VkDevice device, VkSemaphore semaphore, uint64_t* value) 
   return result;
 }
 
+VkResult read_timestamp(VkDevice device, VkQueryPool pool, uint32_t first, uint32_t count,
+                        size_t bytes, void* ticks, VkDeviceSize stride, VkQueryResultFlags flags) {
+  static uint64_t lost_ticks = 0;
+  if (--faults.timestamps_until_step_back == 0) lost_ticks += uint64_t{1} << 34;
+  const VkResult result =
+      next<read_timestamp>(device, pool, first, count, bytes, ticks, stride, flags);
+  *static_cast<uint64_t*>(ticks) -= lost_ticks;
+  return result;
+}
+
 #define FALLIBLE(name) HOOK(#name, Fallible<PFN_##name>::call)
 
 void for_instance_hooks(const auto& visit) {
@@ -190,6 +201,7 @@ void for_device_hooks(const auto& visit) {
   HOOK("vkQueueSubmit", submit);
   HOOK("vkWaitSemaphores", wait);
   HOOK("vkGetSemaphoreCounterValue", read_timeline);
+  HOOK("vkGetQueryPoolResults", read_timestamp);
   FALLIBLE(vkBeginCommandBuffer);
   FALLIBLE(vkBindBufferMemory);
   FALLIBLE(vkCreateBuffer);

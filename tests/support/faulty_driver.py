@@ -32,6 +32,7 @@ class Faults(ctypes.Structure):
             "failures",
             "loss",
             "submissions",
+            "timestamps_until_step_back",
             "bytes_allocated",
             "live_imports",
         ]

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "vulkan/arithmetic.h"
+#include "vulkan/counters.h"
 #include "vulkan/device/instance.h"
 #include "vulkan/settings.h"
 
@@ -52,29 +53,35 @@ Block Pool::allocate(uint64_t bytes, uint64_t arena) {
   const uint64_t size = round_up(std::max<uint64_t>(bytes, 1), kAlignment) + 2 * margin;
   // The validation layer knows only where buffers end, so for it each block is a buffer.
   const bool alone = validation() == Validation::Addresses;
-  const bool small = size <= kSmallBlock && !alone;
-  std::optional<Span> span = alone ? std::nullopt : carve(size, {arena, small});
-  // What is left at a segment's end is often lost, so a large pool has fewer ends.
-  const uint64_t shared =
-      std::clamp(std::bit_floor(reserved.current() / 32), kLeastLargeSegment, kMostSharedSegment);
-  const uint64_t least = small ? kSmallSegment : size <= shared / 2 ? shared : kLeastLargeSegment;
-  const uint64_t capacity = alone ? size : std::max(least, round_up(size, kSmallSegment));
-  if (!span && !alone && arena != 0 && give_idle_segment(capacity, {arena, small}))
-    span = carve(size, {arena, small});
-  if (!span) {
-    // Idle segments have just proved too small. Dropping them keeps the cache near the peak use.
-    if (!small && trimmer_ == Trimmer::Pool) trim();
-    span = Span{.buffer = source_(capacity)};
-    for (Gauge* gauge : {&reserved, &counters.reserved}) gauge->add(capacity);
-    const std::scoped_lock lock(mutex_);
-    Segment& segment =
-        segments_[span->address()] = {.buffer = span->buffer, .kind = {arena, small}};
-    add_gap(segment, size, capacity - size);
-  }
-  for (Gauge* gauge : {&allocated, &counters.allocated}) gauge->add(size);
-  Block block(*this, std::move(*span), size);
+  const Kind kind{arena, size <= kSmallBlock && !alone};
+  std::optional<Span> span = alone ? std::nullopt : carve(size, kind);
+  Block block(*this, span ? std::move(*span) : carve_from_more(size, kind, alone), size);
+  counters.allocated.add(size);
   if (margin > 0 && block.span().buffer->mapped() != nullptr) block.guard(margin, bytes);
   return block;
+}
+
+Span Pool::carve_from_more(uint64_t size, Kind kind, bool alone) {
+  // What is left at a segment's end is often lost, so a large pool has fewer ends.
+  const uint64_t shared = std::clamp(std::bit_floor(reserved().all.bytes.current / 32),
+                                     kLeastLargeSegment, kMostSharedSegment);
+  const uint64_t least = kind.small           ? kSmallSegment
+                         : size <= shared / 2 ? shared
+                                              : kLeastLargeSegment;
+  const uint64_t capacity = alone ? size : std::max(least, round_up(size, kSmallSegment));
+  if (!alone && kind.arena != 0 && give_idle_segment(capacity, kind)) {
+    if (auto span = carve(size, kind)) return std::move(*span);
+  }
+  // Idle segments have just proved too small. Dropping them keeps the cache near the peak use.
+  if (!kind.small && trimmer_ == Trimmer::Pool) trim();
+  Span span{.buffer = source_(capacity)};
+  counters.reserved.add(capacity);
+  const std::scoped_lock lock(mutex_);
+  reserved_.add(capacity, kind.small);
+  allocated_.add(size, kind.small);
+  Segment& segment = segments_[span.address()] = {.buffer = span.buffer, .kind = kind};
+  add_gap(segment, size, capacity - size);
+  return span;
 }
 
 void Pool::add_gap(Segment& segment, uint64_t offset, uint64_t size) {
@@ -96,13 +103,15 @@ std::optional<Span> Pool::carve(uint64_t size, Kind kind) {
   Segment& segment = segments_.at(gap.segment);
   remove_gap(segment, gap.offset, gap.size);
   add_gap(segment, gap.offset + size, gap.size - size);
+  allocated_.add(size, kind.small);
   return Span{.buffer = segment.buffer, .offset = gap.offset};
 }
 
 void Pool::release(const Span& span, uint64_t size) {
-  for (Gauge* gauge : {&allocated, &counters.allocated}) gauge->remove(size);
+  counters.allocated.remove(size);
   const std::scoped_lock lock(mutex_);
   Segment& segment = segments_.at(span.buffer->address());
+  allocated_.remove(size, segment.kind.small);
   if (segment.kind.arena == 0) note_freed(span.address(), size);
   const Gap gap{segment.kind, size, span.buffer->address(), span.offset};
   const auto resting = resting_.find(segment.kind.arena);
@@ -220,7 +229,8 @@ void Pool::trim() {
     Segment& segment = entry->second;
     const uint64_t capacity = segment.buffer->size();
     if (!segment.is_idle()) continue;
-    for (Gauge* gauge : {&reserved, &counters.reserved}) gauge->remove(capacity);
+    counters.reserved.remove(capacity);
+    reserved_.remove(capacity, segment.kind.small);
     remove_gap(segment, 0, capacity);
     idle.push_back(std::move(segment.buffer));
     segments_.erase(entry);
@@ -242,6 +252,30 @@ std::optional<Span> Pool::find(uint64_t address, uint64_t bytes) {
   const auto& [start, segment] = *std::prev(after);
   if (address - start + bytes > segment.buffer->size()) return std::nullopt;
   return Span{.buffer = segment.buffer, .offset = address - start};
+}
+
+Usage Pool::allocated() const {
+  const std::scoped_lock lock(mutex_);
+  return allocated_;
+}
+
+Usage Pool::reserved() const {
+  const std::scoped_lock lock(mutex_);
+  return reserved_;
+}
+
+void Pool::reset_peaks() {
+  const std::scoped_lock lock(mutex_);
+  for (Usage* usage : {&allocated_, &reserved_}) {
+    for (Tally* tally : usage->tallies()) tally->peak = tally->current;
+  }
+}
+
+void Pool::reset_totals() {
+  const std::scoped_lock lock(mutex_);
+  for (Usage* usage : {&allocated_, &reserved_}) {
+    for (Tally* tally : usage->tallies()) tally->added = tally->removed = 0;
+  }
 }
 
 }  // namespace gpuops::vulkan

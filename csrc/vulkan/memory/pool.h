@@ -11,8 +11,8 @@
 #include <set>
 #include <span>
 
-#include "vulkan/counters.h"
 #include "vulkan/memory/buffer.h"
+#include "vulkan/memory/usage.h"
 
 namespace gpuops::vulkan {
 
@@ -28,6 +28,8 @@ class Block {
   ~Block();
 
   const Span& span() const { return span_; }
+  // What it takes of the pool.
+  uint64_t size() const { return size_; }
 
  private:
   friend class Pool;
@@ -75,8 +77,10 @@ class Pool {
   // Where a range of device addresses lies, if one of the pool's buffers holds it.
   std::optional<Span> find(uint64_t address, uint64_t bytes);
 
-  Gauge allocated;
-  Gauge reserved;
+  Usage allocated() const;  // the blocks
+  Usage reserved() const;   // the buffers
+  void reset_peaks();
+  void reset_totals();
 
  private:
   friend class Block;
@@ -115,6 +119,7 @@ class Pool {
   };
 
   std::optional<Span> carve(uint64_t size, Kind kind);
+  Span carve_from_more(uint64_t size, Kind kind, bool alone);
   bool give_idle_segment(uint64_t capacity, Kind kind);
   void set_arena(Segment& segment, uint64_t arena);
   void note_freed(uint64_t address, uint64_t size);
@@ -125,7 +130,9 @@ class Pool {
 
   Source source_;
   Trimmer trimmer_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
+  Usage allocated_;
+  Usage reserved_;
   std::map<uint64_t, Segment> segments_;  // by address
   std::set<Gap> gaps_;
   std::map<uint64_t, Watch> watches_;            // by arena

@@ -188,6 +188,7 @@ Queue::Ticket Queue::submit(const Handshake* handshake) {
                           .pCommandBuffers = &commands,
                           .signalSemaphoreCount = 1 + waits,
                           .pSignalSemaphores = semaphores.data()};
+  batch.stopwatch.note_submission();
   retrying([&] {
     device_.check(device_.api().QueueSubmit(handle_, 1, &info, VK_NULL_HANDLE), "vkQueueSubmit");
   });
@@ -220,7 +221,7 @@ void Queue::retire_completed() {
 
 void Queue::retire(Ticket completed) {
   while (!in_flight_.empty() && in_flight_.front()->ticket <= completed) {
-    in_flight_.front()->stopwatch.report();
+    in_flight_.front()->stopwatch.report(clock_);
     recycle(std::move(in_flight_.front()));
     in_flight_.pop_front();
   }

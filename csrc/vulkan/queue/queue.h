@@ -118,6 +118,7 @@ class Queue {
   Pipelines pipelines_;
   Timeline progress_;
   Timeline bindings_;
+  HostClock clock_;
   Ticket submitted_ = 0;
   uint64_t bindings_submitted_ = 0;
   Phase phase_ = Phase::Start;

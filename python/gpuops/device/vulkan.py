@@ -13,6 +13,7 @@ from gpuops._native import ops
 from gpuops.device._graph import Graph as Graph
 from gpuops.device._graph import graph as graph
 from gpuops.device._graph import is_current_stream_capturing as is_current_stream_capturing
+from gpuops.device._memory_summary import summary as _summary
 
 Device = torch.device | str | int | None
 
@@ -196,8 +197,39 @@ def reset_peak_memory_stats(device: Device = None) -> None:
     torch.accelerator.reset_peak_memory_stats(_index(device))
 
 
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    """A table of `memory_stats`. Unless abbreviated, it tells small allocations from large."""
+    index = _index(device)
+    properties = get_device_properties(index)
+    return _summary(
+        f"vulkan:{index} ({properties.name})",
+        memory_stats(index),
+        properties.total_memory,
+        get_per_process_memory_fraction(index),
+        abbreviated,
+    )
+
+
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    """Limits `memory_reserved` to this share of the total. Tensors that exist already stay."""
+    if not isinstance(fraction, int | float):
+        raise TypeError(
+            f"set_per_process_memory_fraction: expected a float, got {type(fraction).__name__}"
+        )
+    if not 0 <= fraction <= 1:
+        raise ValueError(
+            "set_per_process_memory_fraction: expected a share of the device's memory from 0 to 1, "
+            f"got {fraction}"
+        )
+    _C.set_memory_fraction(_index(device), fraction)
+
+
+def get_per_process_memory_fraction(device: Device = None) -> float:
+    return _C.memory_fraction(_index(device))
+
+
 def mem_get_info(device: Device = None) -> tuple[int, int]:
-    """The free and the total bytes."""
+    """The bytes that this process may still reserve, and the device's total."""
     return torch.accelerator.get_memory_info(_index(device))
 
 
