@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-WAITING: dict[str, list[Callable[[ModuleType], None]]] = {}
+WAITING: dict[str, list[Callable[[ModuleType], object]]] = {}
 
 
 class Watcher(MetaPathFinder):
@@ -42,7 +42,7 @@ class Unfinished(ModuleSpec):
                 after_import(self.name, adapt)  # if the import has failed, it waits for the next
 
 
-def after_import(name: str, adapt: Callable[[ModuleType], None]) -> None:
+def after_import(name: str, adapt: Callable[[ModuleType], object]) -> None:
     spec: Any = getattr(sys.modules.get(name), "__spec__", None)
     if getattr(spec, "_initializing", False):
         spec.__class__ = Unfinished
