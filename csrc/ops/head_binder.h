@@ -17,6 +17,12 @@ class HeadBinder {
   // Of four dimensions, with any strides.
   Heads as_it_lies(const View& view) const { return heads_of(view, launch_.strided(view)); }
 
+  // The same, for a kernel that reads a small part of it.
+  Heads sparsely(const View& view) const {
+    const auto own = launch_.is_addressable(view) ? launch_.in_place(view) : std::nullopt;
+    return own ? heads_of(view, *own) : as_it_lies(view);
+  }
+
   // Any other layout than whole vectors goes through a padded copy.
   Heads in_vectors(const View& view) {
     const Strided own = launch_.strided(view);

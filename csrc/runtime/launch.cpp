@@ -105,8 +105,10 @@ Strided Launch::strided(const View& view) {
 }
 
 std::optional<Strided> Launch::in_place(const View& view) {
+  if (view.numel() == 0) return strided(view);
   const auto address = view.fits_layout() ? locate(view) : std::nullopt;
   if (!address) return std::nullopt;
+  pending_traffic_ -= view.bytes();  // or each write to a large cache would fill a submission
   return Strided{*address, view.strides};
 }
 

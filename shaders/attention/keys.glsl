@@ -1,5 +1,5 @@
-// The source of keys and values: dense rows, a ring of them, int8 codes with scales, or textures.
-// Operand 0 is the keys, and 1 the values.
+// The source of keys and values: dense rows, a ring or pages of them, int8 codes with scales, or
+// textures. Operand 0 is the keys, and 1 the values.
 #include "problem.glsl"
 
 const bool CODES = KEY_TYPE == INT8;
@@ -11,6 +11,7 @@ const uint KEY_QUADS = KEY_ITEMS / 4;
 Heads sources[2];
 Heads source_scales[2];
 uint capacity;
+BlockTable table;
 
 #ifdef TEXELS
 #include "../kv_cache/texels.glsl"
@@ -24,13 +25,25 @@ uvec4 load_texel(uint operand, ivec3 place) {
 }
 #endif
 
+// A workgroup checks its sequence's blocks once, so that a load need only stay within the cache.
+void find_blocks(uint sequence) {
+  table = p.problem.cache.table;
+  table.address = at(table.address, sequence * table.pages, 4);
+  uint keys = keys_of(p.own_rows - 1).y;
+  uint first = band.slot / max(PAGE, 1);
+  uint end = keys == 0 ? 0 : ceil_div(band.slot + keys, max(PAGE, 1));
+  [[dont_unroll]] for (uint page = first + gl_LocalInvocationIndex; page < end; page += THREADS)
+    check_block(table, block_of(table, 0, page < table.pages ? page : page - table.pages));
+}
+
 void find_keys(uint sequence, uint head) {
   uint own = CACHED ? p.problem.cache.first_sequence + sequence : sequence;
+  uint plane = PAGE == 0 ? own : 0;
   [[unroll]] for (uint i = 0; i < 2; ++i) {
     sources[i] = p.problem.other[i];
-    sources[i].address = row_of(sources[i], own, head, 0);
+    sources[i].address = row_of(sources[i], plane, head, 0);
     if (CODES) source_scales[i] = p.problem.cache.scales[i];
-    if (CODES) source_scales[i].address = row_of(source_scales[i], own, head, 0);
+    if (CODES) source_scales[i].address = row_of(source_scales[i], plane, head, 0);
   }
   if (CACHED) capacity = p.problem.cache.capacity;
 #ifdef TEXELS
@@ -38,6 +51,7 @@ void find_keys(uint sequence, uint head) {
   head_page = first_page(pages, own, head);
 #endif
   find_band(sequence);
+  if (PAGE != 0) find_blocks(own);
 }
 
 uint slot_of(uint key) {
@@ -47,10 +61,16 @@ uint slot_of(uint key) {
 
 // Where registers are short, the host gives only strides that fit 32 bits.
 Address source_row(Heads heads, uint key) {
+  uint slot = slot_of(key);
+  if (PAGE != 0) {
+    heads.address +=
+        min(block_of(table, 0, slot / max(PAGE, 1)), table.blocks - 1) * heads.sequence;
+    slot %= max(PAGE, 1);
+  }
 #ifdef Element
-  return at(heads.address, slot_of(key), uint(heads.row));
+  return at(heads.address, slot, uint(heads.row));
 #else
-  return heads.address + slot_of(key) * heads.row;
+  return heads.address + slot * heads.row;
 #endif
 }
 

@@ -4,6 +4,7 @@
 #include "../common/groups.h"
 #include "../common/heads.h"
 #include "../common/types.h"
+#include "../kv_cache/blocks.h"
 #include "../kv_cache/texels.h"
 
 BEGIN_FAMILY(attention);
@@ -44,6 +45,7 @@ CONSTANT(28, uint, SINK_TYPE, ABSENT);
 CONSTANT(29, uint, PART, 64);
 CONSTANT(30, bool, SCALED, false);  // TYPE is bfloat16, and the matrices are float16
 CONSTANT(31, bool, MERGES, false);  // a graph sets it; see last_split.glsl
+CONSTANT(32, uint, PAGE, 0);        // the slots in a block, if the cache is paged
 END_CONSTANTS;
 
 // An index for each sequence. Without an address, `otherwise` serves for all.
@@ -68,6 +70,7 @@ struct Cache {
   uint first_sequence;  // of the queries at hand, among the call's
   uint first_token;
   Pages pages;  // of textures, which stand for `other`
+  BlockTable table;
 };
 
 // A kernel's own rows are queries, and the other side's are keys, except in KEY_GRADIENTS.

@@ -8,8 +8,16 @@
 PUSH_CONSTANTS(Parameters);
 
 uint slot_of(uint sequence, uint token, uint length) {
-  Address row = p.positions + uint64_t(sequence) * p.position_stride * INDEX_BYTES;
+  Address row = PAGE == 0 ? p.positions : PagedPositions(p.positions).starts;
+  row += uint64_t(sequence) * p.position_stride * INDEX_BYTES;
   return slot_for(load_index(row, token, INDEX_BYTES), length, p.capacity, RING, p.fault);
+}
+
+void store_in_block(Address to, uint sequence, uint slot, uvec4 bits) {
+  BlockTable table = PagedPositions(p.positions).table;
+  uint block = block_of(table, sequence, slot / max(PAGE, 1));
+  to += block * p.cache_strides[0] + slot % max(PAGE, 1) * p.cache_strides[1];
+  if (check_block(table, block)) store_unit(to, UNIT_BYTES, bits);
 }
 
 void main() {
@@ -44,9 +52,13 @@ void main() {
                                         : slot;
   }
 
-  Address to = p.cache + sequence * p.cache_strides[0] + head * p.cache_strides[2] +
-               unit * p.cache_strides[3];
+  Address to = p.cache + (PAGE == 0 ? sequence : 0) * p.cache_strides[0] +
+               head * p.cache_strides[2] + unit * p.cache_strides[3];
   [[unroll]] for (uint i = 0; i < TOKENS; ++i) {
-    if (slots[i] != SKIP) store_unit(to + slots[i] * p.cache_strides[1], UNIT_BYTES, bits[i]);
+    if (PAGE == 0) {
+      if (slots[i] != SKIP) store_unit(to + slots[i] * p.cache_strides[1], UNIT_BYTES, bits[i]);
+    } else if (slots[i] != SKIP) {
+      store_in_block(to, sequence, slots[i], bits[i]);
+    }
   }
 }

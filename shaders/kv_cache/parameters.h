@@ -1,5 +1,5 @@
 // The interface of kv_cache_update.comp.
-#include "../common/interface.h"
+#include "blocks.h"
 
 BEGIN_FAMILY(kv_cache);
 
@@ -13,12 +13,18 @@ CONSTANT(4, uint, TOKENS, 2);
 CONSTANT(5, uint, POSITIONS, IN_ORDER);
 CONSTANT(6, uint, INDEX_BYTES, 8);
 CONSTANT(7, bool, RING, false);
+CONSTANT(8, uint, PAGE, 0);  // the slots in a block, if the cache is paged; only with STARTS
 END_CONSTANTS;
+
+READ_ONLY IN_MEMORY(8, PagedPositions) {
+  Address starts;
+  BlockTable table;
+};
 
 struct Parameters {
   Address cache;
   Address value;
-  Address positions;
+  Address positions;  // with PAGE, a PagedPositions
   Address fault;
   uint64_t cache_strides[4];
   uint64_t value_strides[4];

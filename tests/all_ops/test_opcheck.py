@@ -74,6 +74,11 @@ def opcheck_cases(device):
         "gated": (ops.gated_activation.default, (leaf, logits, "gelu_tanh"), {}),
         "rope": (ops.rope.default, (heads, heads[:, :1], logits[..., :4], -logits[..., :4]), {}),
         "sinks": (ops.cached_attention.default, (value, cache, cache, 1), {"sinks": weight[:2]}),
+        "pages": (
+            ops.cached_attention.tensor,
+            (value, cache, cache + 1, starts),
+            fresh | {"block_table": starts.new_tensor([[1], [0]])},
+        ),
         "delta rule": (
             ops.gated_delta_rule.default,
             (

@@ -288,6 +288,84 @@ def test_reading_leaves_the_version_alone():
     assert cache._version == 0
 
 
+def in_pages(tensors, size, ends):
+    """In shuffled blocks, between blocks of NaN. Pages past a sequence's end name no block."""
+    batch, pages = len(ends), tensors[0].shape[1] // size
+    table = torch.randperm(2 * batch * pages)[: batch * pages].view(batch, pages)
+    caches = [t.new_full((2 * batch * pages, size, *t.shape[2:]), torch.nan) for t in tensors]
+    for cache, tensor in zip(caches, tensors, strict=True):
+        cache[table] = with_nan_outside(tensor, ends * 0, ends).unflatten(1, (pages, size))
+    return caches, table.masked_fill(torch.arange(pages) * size >= ends[:, None], -1)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("length", "size"), [(1, 16), (1, 7), (3, 1), (40, 48)])
+def test_pages_are_read_through_the_table(place, kernel, length, size):
+    query, k, v = problem(4, length, 336, (8, 2), (64, 32), torch.half)
+    starts = torch.tensor([336 - length, 0, -1, 130])
+    caches, table = in_pages([k, v], size, starts + length)
+    options = {"window": 200, "sinks": torch.randn(8), "first_pos": torch.tensor([0, 0, 0, 21])}
+    placed = {n: place(t) if torch.is_tensor(t) else t for n, t in options.items()}
+    table = place(table.int() if size == 16 else table.t().contiguous().t())
+    result = cached_attention(*map(place, (query, *caches, starts)), block_table=table, **placed)
+    assert_attention(result, attention_reference(query, k, v, starts, **options), "khr" in kernel)
+
+
+@pytest.mark.parametrize("ring", [False, True])
+@pytest.mark.parametrize("layout", ["heads first", "odd offset"])
+def test_pages_are_written_through_the_table(place, ring, layout):
+    query, k, v = problem(3, 60, 60)
+    table = torch.randperm(40)[: 3 * (5 if ring else 12)].view(3, -1)
+    caches = [LAYOUTS[layout](place(torch.zeros(40, 5, 2, 32))) for _ in "kv"]
+    options = {"block_table": place(table), "window": 8, "ring": ring}
+    for piece in (slice(0, 17), slice(17, 18), slice(18, 34), slice(34, 51), slice(51, 60)):
+        q, key, value = (place(t[:, piece]) for t in (query, k, v))
+        starts = torch.tensor([piece.start, -1, piece.start])
+        result = cached_attention(q, *caches, place(starts), key=key, value=value, **options)
+        assert_attention(result, attention_reference(query[:, piece], k, v, starts, window=8))
+    expected = torch.zeros(40, 5, 2, 32)
+    kept = v[::2, -25:].roll(60 % 25, 1) if ring else v[::2]
+    expected[table[::2]] = kept.unflatten(1, (-1, 5))
+    assert same_bits(caches[1], expected)
+
+
+def test_int8_pages_give_what_an_int8_cache_does(place, tune):
+    tune({"submission_bytes": 18_000})
+    query, k, v = map(place, problem(3, 36, 36))
+    results = []
+    for outer, table in ((3, 40), None), ((15, 8), place(torch.randperm(15).view(3, 5))):
+        codes = [place(torch.zeros(*outer, 2, 32, dtype=torch.int8)) for _ in "kv"]
+        options = {name: place(torch.zeros(*outer, 2)) for name in ("k_scales", "v_scales")}
+        start = place(torch.tensor(0))
+        results += [
+            cached_attention(query, *codes, start, key=k, value=v, block_table=table, **options)
+        ]
+    assert same_bits(*results)
+
+
+@pytest.mark.parametrize("block", [-1, 4, 2**32 + 1])
+def test_a_bad_block_raises_and_is_not_written(place, kernel, block):
+    query, k, v = map(place, problem(1, 4, 4, dtype=torch.half))
+    caches = [place(torch.zeros(4, 8, 2, 32).half()) for _ in "kv"]
+    start, table = place(torch.tensor([8])), place(torch.tensor([[2, block, 1]]))
+    for fresh in {}, {"key": k, "value": v}:
+        with pytest.raises(IndexError, match=r"cached_attention.*block_table.*4 blocks"):
+            cached_attention(query, *caches, start, block_table=table, **fresh)
+            gpuops.synchronize()
+    assert not host(caches[0]).any()
+
+
+@pytest.mark.parametrize(("blocks", "size", "pages"), [(0, 4, 2), (3, 0, 2), (3, 4, 0)])
+def test_pages_without_room_serve_only_skipped_sequences(place, blocks, size, pages):
+    query, k, v = map(place, problem(2, 1, 1))
+    caches = [place(torch.zeros(blocks, size, 2, 32)) for _ in "kv"]
+    options = {"block_table": place(torch.zeros(2, pages).int()), "key": k, "value": v}
+    assert not host(cached_attention(query, *caches, place(torch.tensor(-1)), **options)).any()
+    with pytest.raises(IndexError, match="0 positions"):
+        cached_attention(query, *caches, place(torch.tensor(0)), **options)
+        gpuops.synchronize()
+
+
 def ones(*shape, dtype=torch.float32):
     return torch.ones(shape, dtype=dtype)
 
@@ -308,6 +386,12 @@ BAD_CASES = {
     "full by tensor": ({"input_pos": torch.tensor([0, 5])}, "got 5"),
     "position shape": ({"input_pos": ones(2, 2).long()}, r"input_pos to have shape \[\] or"),
     "first": ({"first_pos": -3}, "first_pos of 0 or more, got -3"),
+    "table by int": (
+        {"block_table": ones(2, 1).int()},
+        "input_pos to be a tensor with block_table",
+    ),
+    "table type": ({"block_table": ones(2, 1)}, "block_table to be int64 or int32"),
+    "table shape": ({"block_table": ones(3, 1).int()}, r"block_table to have shape \[2, 1\]"),
     "window": ({"window": 0}, "window of at least 1, got 0"),
     "ring": ({"ring": True}, "a window with ring=True"),
     "small ring": ({"ring": True, "window": 6}, r"at least window \+ seq - 1"),

@@ -174,16 +174,17 @@ shader::Indices bind_indices(Launch& launch, const Tensor& indices, int64_t othe
 
 void bind_cache(Recorder& recorder, const Problem& problem, KeyRange keys) {
   auto& [launch, bind, shape, operands, p] = recorder;
-  // Only the slots that are seen are bound, but kernels count from slot 0.
+  const bool paged = problem.positions.is_paged() && keys.slots.count > 0;
   const auto bind_slots = [&](const Tensor& cache) -> Heads {
     if (!cache.defined() || problem.textures != nullptr) return {};
     // Nothing is read then, but lavapipe loads even in a branch that no lane takes.
     if (keys.slots.count == 0) return {recorder.launch.scratch(16)};
-    const View view = as_heads(cache, 3)
-                          .narrow(0, 0, problem.batch())
-                          .narrow(1, keys.slots.first, keys.slots.count);
-    Heads heads = recorder.bind.as_it_lies(view);
-    heads.address -= keys.slots.first * heads.row;
+    View view = as_heads(cache, 3);
+    if (!paged)
+      view = view.narrow(0, 0, problem.batch()).narrow(1, keys.slots.first, keys.slots.count);
+    Heads heads = paged ? recorder.bind.sparsely(view) : recorder.bind.as_it_lies(view);
+    // Only the slots that are seen are bound, but kernels count from slot 0.
+    if (!paged) heads.address -= keys.slots.first * heads.row;
     recorder.shape.short_strides &= heads.row <= UINT32_MAX;
     if (cache.dim() == 4)
       recorder.shape.whole_vectors &= HeadBinder::has_whole_vectors(heads, view);
@@ -203,6 +204,10 @@ void bind_cache(Recorder& recorder, const Problem& problem, KeyRange keys) {
       .capacity = u32(problem.capacity()),
       .window = static_cast<int32_t>(problem.window),
       .pages = problem.textures != nullptr ? problem.textures->pages() : Pages{}};
+  if (!paged) return;
+  shape.page = problem.keys[0].size(1);
+  operands.cache.table =
+      kv_cache::bind_table(launch, problem.positions.block_table, problem.keys[0].size(0));
 }
 
 // `trial` is as the tuner takes it.

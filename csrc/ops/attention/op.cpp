@@ -27,6 +27,16 @@ void check_per_sequence(const Checker& check, const char* name, const Tensor& in
   check.shape(name, indices, query.sym_sizes().slice(0, indices.dim()));
 }
 
+void check_table(const Checker& check, const Problem& problem) {
+  const Tensor& table = problem.positions.block_table;
+  check.index("block_table", table);
+  TORCH_CHECK(table.dim() == 2, kOp, ": expected block_table to have shape [batch, pages], got ",
+              table.sym_sizes());
+  check.shape("block_table", table, {problem.query.sym_size(0), table.sym_size(1)});
+  TORCH_CHECK(problem.positions.tensor.defined(), kOp,
+              ": expected input_pos to be a tensor with block_table, got an int");
+}
+
 void check_shapes(const Checker& check, const Problem& problem,
                   const std::array<Tensor, 2>& fresh) {
   const Tensor& query = problem.query;
@@ -57,9 +67,11 @@ void check_shapes(const Checker& check, const Problem& problem,
               {k_cache.sym_size(0), k_cache.sym_size(1), heads, v_cache.sym_size(3)});
   check.shape("query", query,
               {query.sym_size(0), query.sym_size(1), query.sym_size(2), k_cache.sym_size(3)});
-  TORCH_SYM_CHECK(query.sym_size(0).sym_le(k_cache.sym_size(0)), kOp,
-                  ": expected query to have a batch of at most ", k_cache.sym_size(0),
-                  ", the cache's, got ", query.sym_size(0));
+  if (problem.positions.is_paged()) {
+    check_table(check, problem);
+  } else {
+    kv_cache::check_batch(check, "query", k_cache, query);
+  }
   TORCH_SYM_CHECK(heads.sym_ge(1), kOp, ": expected k_cache to have at least one head, got none");
   TORCH_SYM_CHECK((query.sym_size(2) % heads).sym_eq(0), kOp,
                   ": expected query to have a multiple of the cache's ", heads, " heads, got ",
@@ -96,6 +108,30 @@ bool has_addressable_caches(const Problem& problem) {
                    std::ranges::all_of(problem.scales, is_addressable);
   launch.finish();
   return all;
+}
+
+// Those that a sequence reads or writes. The others may hold anything.
+void check_blocks(const Problem& problem) {
+  const Tensor& cache = problem.keys[0];
+  const auto blocks = read_indices(problem.positions.block_table);
+  const auto starts = read_indices(problem.positions.tensor);
+  const auto firsts =
+      problem.first_pos.defined() ? read_indices(problem.first_pos) : std::vector<int64_t>{0};
+  const int64_t pages = problem.positions.block_table.size(1);
+  for (int64_t sequence = 0; sequence < problem.batch(); ++sequence) {
+    const int64_t start = starts[sequence % starts.size()];
+    if (start == -1) continue;
+    const int64_t first = std::clamp(firsts[sequence % firsts.size()],
+                                     std::max<int64_t>(start - problem.window + 1, 0), start);
+    for (int64_t page = first / cache.size(1); page * cache.size(1) < start + problem.tokens();
+         ++page) {
+      const int64_t block = blocks[sequence * pages + page % pages];
+      TORCH_CHECK_INDEX(block >= 0 && block < cache.size(0), kOp,
+                        ": expected block_table to name one of the cache's ", cache.size(0),
+                        " blocks, got ", block, " for page ", page % pages, " of sequence ",
+                        sequence);
+    }
+  }
 }
 
 // Checks the positions that the host can see. The kernel checks CUDA ones, which spares a wait,
@@ -135,6 +171,11 @@ void run(const Checker& check, const Problem& problem, const std::array<Tensor, 
   TORCH_CHECK(problem.query.size(2) <= 65536, kOp, ": expected at most 65536 query heads, got ",
               problem.query.size(2));
   const KeyRange keys = find_keys(problem);
+  if (problem.positions.is_paged()) {
+    check.dimension("blocks", problem.keys[0].size(0));
+    check.dimension("elements in block_table", problem.positions.block_table.numel());
+    if (problem.query.is_cpu() && problem.tokens() > 0) check_blocks(problem);
+  }
   std::optional<kv_cache::Update> update;
   if (fresh[0].defined() && problem.textures == nullptr) {
     const at::TensorList scales =
@@ -146,7 +187,8 @@ void run(const Checker& check, const Problem& problem, const std::array<Tensor, 
                             {"input_pos", problem.positions.tensor},
                             {"first_pos", problem.first_pos},
                             {"key_mask", problem.mask},
-                            {"sinks", problem.sinks}});
+                            {"sinks", problem.sinks},
+                            {"block_table", problem.positions.block_table}});
     update.emplace(problem.keys, fresh, scales, problem.positions);
     if (!has_addressable_caches(problem)) {
       update->run();
@@ -169,7 +211,7 @@ Tensor attend(const Tensor& query, const Tensor& k_cache, const Tensor& v_cache,
               std::optional<int64_t> window, bool ring, std::optional<double> softcap,
               const OptionalTensor& first_pos, const OptionalTensor& k_scales,
               const OptionalTensor& v_scales, const OptionalTensor& key_mask,
-              const OptionalTensor& sinks) {
+              const OptionalTensor& sinks, const OptionalTensor& block_table) {
   Problem problem{.query = query,
                   .keys = {k_cache, v_cache},
                   .mask = or_undefined(key_mask),
@@ -178,6 +220,7 @@ Tensor attend(const Tensor& query, const Tensor& k_cache, const Tensor& v_cache,
                   .scales = {or_undefined(k_scales), or_undefined(v_scales)},
                   .positions = kv_cache::positions_from<kMeta>(input_pos, ring),
                   .first_pos = or_undefined(first_pos)};
+  problem.positions.block_table = or_undefined(block_table);
   const std::array fresh{or_undefined(key), or_undefined(value)};
   return solve(std::move(problem), fresh, scale, window, softcap, kMeta);
 }
@@ -188,7 +231,8 @@ void define(torch::Library& m, const char* name, const char* position_type) {
       name, "(Tensor query, Tensor(a!) k_cache, Tensor(b!) v_cache, ", position_type,
       " input_pos, *, Tensor? key=None, Tensor? value=None, float? scale=None, int? window=None, "
       "bool ring=False, float? softcap=None, Tensor? first_pos=None, Tensor(c!)? k_scales=None, "
-      "Tensor(d!)? v_scales=None, Tensor? key_mask=None, Tensor? sinks=None) -> Tensor"));
+      "Tensor(d!)? v_scales=None, Tensor? key_mask=None, Tensor? sinks=None, Tensor? "
+      "block_table=None) -> Tensor"));
   implement<&attend<false, Position>, &attend<true, Position>>(m, name);
   m.impl(name, c10::DispatchKey::ADInplaceOrView, bump_versions());
 }
@@ -216,6 +260,8 @@ Tensor solve(Problem problem, const std::array<Tensor, 2>& fresh, std::optional<
               ": expected a ring of at least window + seq - 1 positions, got ", problem.capacity(),
               " for a window of ", window.value_or(0), " and ", problem.tokens(),
               " token(s); pass fewer tokens at a time");
+  if (Tensor& table = problem.positions.block_table; table.defined() && table.dtype() != at::kInt)
+    table = readable(table).clamp(INT32_MIN, INT32_MAX).to(at::kInt);
   problem.softcap = softcap.value_or(0);
   problem.window = std::min(window.value_or(INT64_MAX), problem.capacity());
   problem.scale = scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))));

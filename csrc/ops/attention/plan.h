@@ -26,6 +26,7 @@ struct Shape {
   bool capped;
   bool whole_vectors = true;  // in every row of the keys and values
   bool short_strides = true;  // those between their rows fit 32 bits
+  int64_t page = 0;           // the slots in a block, if the cache is paged
   std::string_view textures;  // the variant of the kernels that read such a cache
 
   int64_t query_heads() const { return heads * group; }
@@ -233,6 +234,7 @@ inline bool is_gathered(const DeviceInfo& device, const Shape& shape) {
 
 inline Work plan_gather(const DeviceInfo& device, const Shape& shape, uint32_t copy_type) {
   Kernel kernel = shader::attention_gather(shape.constants(device), shape.textures);
+  kernel.PAGE = shape.page;
   kernel.THREADS = workgroup_size(device, 256);
   kernel.TYPE = copy_type;
   kernel.MASK_TYPE = ABSENT;
@@ -289,6 +291,7 @@ inline std::optional<DecodePlan> plan_matrix_decoding(const DeviceInfo& device,
   }
   const int64_t token_units = ceil_div(shape.group, tuned("attention.shared_heads", matrices->m));
   Kernel kernel = shader::attention_decode_khr(shape.constants(device), variant_for(element));
+  kernel.PAGE = shape.page;
   kernel.THREADS = device.subgroup_size;
   kernel.STEP = device.subgroup_size;
   kernel.ROWS = ceil_div(shape.group, token_units);
@@ -330,6 +333,7 @@ inline DecodePlan plan_decoding(const DeviceInfo& device, const Shape& shape) {
       brief ? 1 : std::min(std::bit_ceil(u32(shape.queries * token_units)), teams);
   const bool one_key = few_cores || few_registers || lanes == 1 || !shape.whole_vectors;
   Kernel kernel = shader::attention_decode(shape.constants(device), shape.textures);
+  kernel.PAGE = shape.page;
   kernel.THREADS = teams * lanes;
   kernel.WHOLE_VECTORS = shape.whole_vectors;
   kernel.ROWS = ceil_div(shape.group, token_units);

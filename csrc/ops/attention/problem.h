@@ -32,7 +32,7 @@ struct Problem {
 
   int64_t batch() const { return query.size(0); }
   int64_t tokens() const { return query.size(cached ? 1 : 2); }
-  int64_t capacity() const { return keys[0].size(cached ? 1 : 2); }
+  int64_t capacity() const { return cached ? positions.capacity(keys[0]) : keys[0].size(2); }
   int64_t last_start() const { return positions.ring ? kLastRingStart : capacity() - tokens(); }
 };
 

@@ -56,6 +56,8 @@ class TextureCache : public torch::CustomClassHolder {
     const Checker check(kName, "the cache", caches[0]);
     kv_cache::check_value(check, {"k_cache", "key", "k_scales"}, caches[0], {}, tokens[0]);
     kv_cache::check_value(check, {"v_cache", "value", "v_scales"}, caches[1], {}, tokens[1]);
+    kv_cache::check_batch(check, "key", caches[0], tokens[0]);
+    kv_cache::check_batch(check, "value", caches[1], tokens[1]);
     const int64_t count = std::max(key.size(1), value.size(1));
     TORCH_CHECK_INDEX(position >= 0 && (ring || position <= caches[0].size(1) - count), kName,
                       ": expected room for ", count, " token(s) in a cache of ", caches[0].size(1),

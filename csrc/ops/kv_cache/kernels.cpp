@@ -22,6 +22,9 @@ using shader::Parameters;
 
 constexpr const char* kFault = "kv_cache_update: input_pos {} does not fit a cache of {} positions";
 
+constexpr const char* kBlockFault =
+    "cached_attention: block_table names block {}, outside a cache of {} blocks";
+
 // Tokens [token, token + count) of every sequence go to consecutive slots.
 struct Run {
   int64_t token;
@@ -58,8 +61,13 @@ class Writer {
     });
   }
 
-  void scatter(const Strided& cache, int64_t capacity, const View& value) {
+  void scatter(const Strided& cache, const Tensor& whole, const View& value) {
     const int64_t tokens = value.sizes[1];
+    const int64_t capacity = positions_.capacity(whole);
+    if (positions_.is_paged() && capacity > 0 && page_ == 0) {
+      page_ = whole.size(1);
+      table_ = bind_table(launch_, positions_.block_table, whole.size(0));
+    }
     if (!positions_.ring || tokens <= capacity) {
       scatter_piece(cache, capacity, value, 0, tokens);
     } else if (!positions_.per_token()) {
@@ -89,14 +97,22 @@ class Writer {
     for_boxes(piece, {piece}, [&](const View& box, int64_t sequence, int64_t token) {
       token += first;
       const int64_t index = sequence * stride + (positions_.per_token() ? token : 0);
-      const Parameters parameters{.positions = indices_ + index * indices.element_size(),
-                                  .fault = launch_.fault_slot(kFault),
-                                  .capacity = u32(capacity),
-                                  .position_stride = u32(stride),
-                                  .tokens_before = u32(token % std::max<int64_t>(capacity, 1)),
-                                  .whole_length = u32(value.sizes[1])};
-      dispatch({cache.address + sequence * cache.strides[0] * value.item_size, cache.strides}, box,
-               parameters, positions_.per_token() ? shader::PER_TOKEN : shader::STARTS);
+      Parameters parameters{.positions = indices_ + index * indices.element_size(),
+                            .fault = launch_.fault_slot(kFault),
+                            .capacity = u32(capacity),
+                            .position_stride = u32(stride),
+                            .tokens_before = u32(token % std::max<int64_t>(capacity, 1)),
+                            .whole_length = u32(value.sizes[1])};
+      Strided target = cache;
+      if (page_ == 0) {
+        target.address += sequence * cache.strides[0] * value.item_size;
+      } else {
+        shader::PagedPositions paged{parameters.positions, table_};
+        paged.table.address += sequence * table_.pages * sizeof(int32_t);
+        parameters.positions = launch_.constants(paged);
+      }
+      dispatch(target, box, parameters,
+               positions_.per_token() ? shader::PER_TOKEN : shader::STARTS);
     });
   }
 
@@ -110,7 +126,7 @@ class Writer {
     std::array<int64_t, 4> sizes{};
     for (int d = 3; d >= 0; --d) {
       sizes.at(d) = box.sizes[d];
-      if (sizes.at(d) == 1 && d != 1) continue;
+      if (sizes.at(d) == 1 && d != 1 && (d != 0 || page_ == 0)) continue;
       p.cache_strides[d] = cache.strides[d] * box.item_size;
       p.value_strides[d] = value.strides[d] * box.item_size;
       if (d >= 2 && (d == 3 || sizes[3] == 1) && std::cmp_equal(p.cache_strides[d], run) &&
@@ -134,14 +150,16 @@ class Writer {
     p.units = u32(sizes[3]);
     const uint32_t group = workgroup_size(launch_.device(), 128);
     const bool scattered = position_mode != shader::IN_ORDER;
-    if (scattered && unit == 16) describe(p, u32(sizes[0]), box.item_size);
+    if (scattered && unit == 16 && !positions_.is_paged())
+      describe(p, u32(sizes[0]), box.item_size);
     launch_.dispatch(
         shader::kv_cache_update({.THREADS = group,
                                  .UNIT_BYTES = unit,
                                  .TOKENS = tokens_per_thread,
                                  .POSITIONS = position_mode,
                                  .INDEX_BYTES = scattered ? positions_.tensor.element_size() : 0,
-                                 .RING = scattered && positions_.ring}),
+                                 .RING = scattered && positions_.ring,
+                                 .PAGE = page_}),
         p, ceil_div(threads, group), std::exchange(order_, runtime::Order::Independent));
   }
 
@@ -182,6 +200,8 @@ class Writer {
   runtime::Launch& launch_;
   const Positions& positions_;
   Address indices_ = 0;
+  int64_t page_ = 0;
+  shader::BlockTable table_{};
   runtime::Order order_ = runtime::Order::AfterEarlier;
 };
 
@@ -194,7 +214,7 @@ void write_with_torch(const Tensor& cache, const Tensor& value, const Positions&
                       const std::vector<int64_t>& indices) {
   const int64_t batch = value.size(0);
   const int64_t length = value.size(1);
-  const int64_t capacity = cache.size(1);
+  const int64_t capacity = positions.capacity(cache);
   if (!positions.tensor.defined()) {
     for (const Run& run : runs_from(positions, length, capacity)) {
       cache.narrow(0, 0, batch)
@@ -203,7 +223,9 @@ void write_with_torch(const Tensor& cache, const Tensor& value, const Positions&
     }
     return;
   }
-  std::vector<int64_t> moves;  // (sequence, slot, token)
+  const auto blocks =
+      positions.is_paged() ? read_indices(positions.block_table) : std::vector<int64_t>();
+  std::vector<int64_t> moves;  // (sequence or block, slot, sequence, token)
   for (int64_t sequence = 0; sequence < batch; ++sequence) {
     std::unordered_set<int64_t> taken;
     for (int64_t token = length - 1; token >= 0; --token) {
@@ -212,11 +234,14 @@ void write_with_torch(const Tensor& cache, const Tensor& value, const Positions&
       if (position == -1 || !positions.fits(position, length, capacity)) continue;
       const int64_t slot =
           (wrap(position, capacity) + (positions.per_token() ? 0 : token)) % capacity;
-      if (taken.insert(slot).second) moves.insert(moves.end(), {sequence, slot, token});
+      const int64_t outer =
+          positions.is_paged() ? blocks[(sequence * capacity + slot) / cache.size(1)] : sequence;
+      if (taken.insert(slot).second && outer >= 0 && outer < cache.size(0))
+        moves.insert(moves.end(), {outer, slot % cache.size(1), sequence, token});
     }
   }
-  const auto columns = at::tensor(moves, at::kLong).to(cache.device()).view({-1, 3}).unbind(1);
-  cache.index_put_({columns[0], columns[1]}, value.index({columns[0], columns[2]}));
+  const auto columns = at::tensor(moves, at::kLong).to(cache.device()).view({-1, 4}).unbind(1);
+  cache.index_put_({columns[0], columns[1]}, value.index({columns[2], columns[3]}));
 }
 
 // Room for each head's codes: with tiles one row high, they lie in order.
@@ -234,6 +259,13 @@ int8::Packed room_for_codes(const Tensor& value) {
 }
 
 }  // namespace
+
+shader::BlockTable bind_table(runtime::Launch& launch, const Tensor& block_table, int64_t blocks) {
+  return {.address = launch.dense(runtime::read(block_table)),
+          .fault = launch.fault_slot(kBlockFault),
+          .pages = u32(block_table.size(1)),
+          .blocks = u32(blocks)};
+}
 
 Update::Update(at::TensorList caches, at::TensorList values, at::TensorList scales,
                Positions positions)
@@ -265,8 +297,7 @@ void Update::record(runtime::Launch& launch) {
     if (!scattered && device_.is_cpu()) {
       writer.copy_runs(cache, value);
     } else if (const auto addressed = early ? std::nullopt : launch.in_place(cache)) {
-      scattered ? writer.scatter(*addressed, cache.sizes[1], value)
-                : writer.copy_runs(cache, value);
+      scattered ? writer.scatter(*addressed, copy.cache, value) : writer.copy_runs(cache, value);
     } else if (device_.is_cpu()) {
       // Staging the whole cache would cost its size, so only the written tokens come back.
       const Tensor written = at::empty(copy.value.sizes(), copy.value.options());
@@ -292,9 +323,10 @@ void Update::run() {
       positions_.tensor.defined() ? read_indices(positions_.tensor) : std::vector<int64_t>();
   for (const auto& [cache, value] : left_for_torch_) {
     write_with_torch(as_bits(cache), as_bits(value), positions_, indices);
+    const int64_t capacity = positions_.capacity(cache);
     for (const int64_t position : indices) {
-      if (position == -1 || positions_.fits(position, value.size(1), cache.size(1))) continue;
-      runtime::defer_fault(device_, kFault, position, cache.size(1));
+      if (position == -1 || positions_.fits(position, value.size(1), capacity)) continue;
+      runtime::defer_fault(device_, kFault, position, capacity);
     }
   }
 }

@@ -18,6 +18,7 @@ void check_shapes(const Checker& check, const Tensor& cache, const Tensor& value
                   const Tensor& scales, const Tensor& positions) {
   check_cache(check, kNames, cache, scales);
   check_value(check, kNames, cache, scales, value);
+  check_batch(check, kNames.value, cache, value);
   if (!positions.defined()) return;
   check.index("input_pos", positions);
   TORCH_CHECK(positions.dim() <= 2, kOp,
@@ -130,10 +131,15 @@ void check_value(const Checker& check, const Names& names, const Tensor& cache,
                    : check.dtype(names.value, value, cache.scalar_type());
   TORCH_CHECK(value.dim() == 4, check.op(), ": expected ", names.value,
               " to have shape [batch, seq, heads, dim], got ", value.sym_sizes());
-  const c10::SymInt batch = value.sym_size(0);
-  check.shape(names.value, value, {batch, value.sym_size(1), cache.sym_size(2), cache.sym_size(3)});
-  TORCH_SYM_CHECK(batch.sym_le(cache.sym_size(0)), check.op(), ": expected ", names.value,
-                  " to have a batch of at most ", cache.sym_size(0), ", the cache's, got ", batch);
+  check.shape(names.value, value,
+              {value.sym_size(0), value.sym_size(1), cache.sym_size(2), cache.sym_size(3)});
+}
+
+void check_batch(const Checker& check, const char* name, const Tensor& cache,
+                 const Tensor& tokens) {
+  TORCH_SYM_CHECK(tokens.sym_size(0).sym_le(cache.sym_size(0)), check.op(), ": expected ", name,
+                  " to have a batch of at most ", cache.sym_size(0), ", the cache's, got ",
+                  tokens.sym_size(0));
 }
 
 void check_memory(const Checker& check, at::TensorList caches, at::TensorList scales,

@@ -3,6 +3,7 @@
 
 #include "ops/checks.h"
 #include "ops/int8/packed.h"
+#include "shaders/kv_cache/blocks.h"
 
 namespace gpuops::ops::kv_cache {
 
@@ -11,7 +12,15 @@ struct Positions {
   Tensor tensor;
   int64_t start = 0;
   bool ring = false;
+  // Int32 [sequence, page], if the caches are [block, slot, ...]. `tensor` has starts.
+  Tensor block_table;
 
+  bool is_paged() const { return block_table.defined(); }
+  // The slots that one sequence has in the cache.
+  int64_t capacity(const Tensor& cache) const {
+    if (!is_paged()) return cache.size(1);
+    return cache.size(0) == 0 ? 0 : block_table.size(1) * cache.size(1);
+  }
   bool per_token() const { return tensor.defined() && tensor.dim() == 2; }
   // How many slots must be free from each position on.
   int64_t run_length(int64_t tokens) const { return per_token() ? 1 : tokens; }
@@ -36,6 +45,9 @@ Positions positions_from(const Tensor& tensor, bool ring) {
   return {.tensor = tensor, .ring = ring};
 }
 
+shaders::common::BlockTable bind_table(runtime::Launch& launch, const Tensor& block_table,
+                                       int64_t blocks);
+
 // What an op calls these arguments.
 struct Names {
   const char* cache;
@@ -50,6 +62,7 @@ void check_cache(const Checker& check, const Names& names, const Tensor& cache,
                  const Tensor& scales);
 void check_value(const Checker& check, const Names& names, const Tensor& cache,
                  const Tensor& scales, const Tensor& value);
+void check_batch(const Checker& check, const char* name, const Tensor& cache, const Tensor& tokens);
 // That each cache and its scales can be written without changing another, or any of the `inputs`.
 void check_memory(const Checker& check, at::TensorList caches, at::TensorList scales,
                   c10::ArrayRef<Named> inputs);

@@ -30,6 +30,7 @@ Bound bind(runtime::Launch& launch, Matrices matrices, bool may_copy) {
   TORCH_CHECK(place, "gpuops: ", launch.device().name, " cannot address a matrix of ",
               matrices.bytes(),
               " bytes in one piece; if it is not that large, set GPUOPS_DISABLE=host_import");
+  launch.declare(place->address, matrices.extent(), matrices.writes(), matrices.bytes());
   return bound_at(*place, matrices);
 }
 

@@ -101,6 +101,23 @@ def cached(
     return Example(inputs, call, compare, ("k_cache", "v_cache"))
 
 
+def paged(shape: Shape, dtype: torch.dtype, dim: int, tokens: int) -> Example:
+    """A float cache's example, in shuffled blocks of 16."""
+    whole, (batch, keys) = cached(shape, dtype, dim, tokens, group=4), shape
+    table = torch.randperm(batch * keys // 16).view(batch, -1)
+    inputs = whole.inputs | {"block_table": table.int(), "input_pos": torch.tensor(keys - tokens)}
+    for name in "k_cache", "v_cache":
+        inputs[name] = inputs[name].view(-1, 16, HEADS, dim)[table.flatten().argsort()]
+
+    def call(k_cache: Tensor, v_cache: Tensor, **rest: Any) -> list[Tensor]:
+        return [gpuops.cached_attention(k_cache=k_cache, v_cache=v_cache, **rest), k_cache, v_cache]
+
+    def compare(result: Tensor, *caches: Tensor) -> list[Comparison]:
+        return whole.compare(result, *(each[table].flatten(1, 2) for each in caches))
+
+    return Example(inputs, call, compare, ("k_cache", "v_cache"))
+
+
 def dense(
     shape: tuple[int, int, int],
     dtype: torch.dtype,
@@ -167,6 +184,10 @@ for shape, tokens in ((2, 50), 1), ((2, 1100), 1), ((2, 100), 70):
     step(dtype=BF16, dim=256, softcap=50.0, model_size=True)
 add(dtype=F16, dim=20, shape=(2, 100), tokens=70, group=1, softcap=5.0)
 add(dtype=BF16, dim=128, shape=(2, 8200))
+
+add = partial(Op("cached_attention in pages", paged).add, dtype=BF16, dim=[64, 128])
+add(shape=[(2, 48), (3, 1104)], tokens=1)
+add(shape=(2, 112), tokens=70)
 
 add = partial(Op("KVCache texture", partial(cached, cache="texture", group=4)).add, shape=(2, 290))
 add(dtype=[F32, F16], dim=[22, 128])

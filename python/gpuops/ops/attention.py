@@ -23,6 +23,7 @@ def cached_attention(
     v_scales: Tensor | None = None,
     key_mask: Tensor | None = None,
     sinks: Tensor | None = None,
+    block_table: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of `query` `[batch, seq, q_heads, dim]` over the caches. Inference only.
 
@@ -42,6 +43,9 @@ def cached_attention(
         key_mask: Bool `[batch, positions]`, false at the positions that no token sees. Positions
             past its end are seen.
         sinks: `[q_heads]`: one more logit in each head's softmax, which has no value.
+        block_table: Integer `[batch, pages]`. The caches are then `[blocks, block_size, heads,
+            dim]`, position `p` of sequence `b` is in block `block_table[b, p // block_size]`, and
+            `input_pos` is a tensor. Pages that no token sees may hold any number.
     """
     if first_pos is not None and not isinstance(first_pos, Tensor):
         first_pos = torch.full((), first_pos, device=query.device)
@@ -62,4 +66,5 @@ def cached_attention(
         v_scales=v_scales,
         key_mask=key_mask,
         sinks=sinks,
+        block_table=block_table,
     )
