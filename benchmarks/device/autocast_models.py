@@ -60,7 +60,6 @@ TRAINING = {
     "ResNet-50": (resnet, torch.contiguous_format),
     "ResNet-50, channels last": (resnet, torch.channels_last),
     "UNet": (unet, torch.contiguous_format),
-    "UNet, channels last": (unet, torch.channels_last),
     "ViT-B/16": (vit, torch.contiguous_format),
     "BERT-base": (bert, torch.contiguous_format),
 }

@@ -1,4 +1,4 @@
-"""Measures GGUF files of popular shapes: the memory for LoRA, and generation beside llama.cpp."""
+"""Measures GGUF files of popular shapes: their memory, and generation beside llama.cpp."""
 
 import argparse
 import copy
@@ -7,6 +7,7 @@ import importlib
 import math
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,9 @@ QWEN_30B = copy.deepcopy(models.MIXTURE)
 QWEN_30B.num_hidden_layers = 48
 # A config and its type. Heads are Q6_K, except beside MXFP4 experts, where all else is float.
 FILES = {
+    "memory 1B Q8_0": (models.LLAMA_1B, "Q8_0"),
+    "memory 8B Q4_K": (models.LLAMA_8B, "Q4_K"),
+    "memory 8B Q8_0": (models.LLAMA_8B, "Q8_0"),
     "memory gpt-oss-20b": (
         transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32),
         "MXFP4",
@@ -82,7 +86,15 @@ def measure(folder: Path, title: str, program: Path | None) -> None:
     model, private = qlora.with_peak_private_bytes(lambda: gpuops.hf.load(path))
     size, host = path.stat().st_size / 2**30, private / 2**30
     print(f"{title}: {size:.2f} GiB load in {host:.2f} GiB of private host memory", flush=True)
-    qlora.train(model, workload) if is_training else time_generation(model, workload, path, program)
+    if not is_training:
+        return time_generation(model, workload, path, program)
+    prompt = models.random_tokens(replace(workload, tokens=4 * workload.tokens), "vulkan")
+    model.generate(prompt, min_new_tokens=8, max_new_tokens=8, pad_token_id=0)
+    memory = Timer("vulkan").module
+    print(f"generating: {memory.max_memory_reserved() / 2**30:.2f} GiB reserved at most")
+    memory.empty_cache()
+    memory.reset_peak_memory_stats()
+    qlora.train(model, workload)
 
 
 def main() -> None:
@@ -91,7 +103,7 @@ def main() -> None:
     )
     parser.add_argument("--only", default="", help="a regular expression for the files' titles")
     parser.add_argument(
-        "--keep", type=Path, help="a folder for the files, which take 58 GB together"
+        "--keep", type=Path, help="a folder for the files, which take 72 GB together"
     )
     parser.add_argument("--llama-bench", type=Path, help="llama.cpp's program, to time as a peer")
     arguments = parser.parse_args()

@@ -85,6 +85,7 @@ GENERATION = {
     "decode hybrid": (replace(DECODING, config=HYBRID), 256),
     "decode gpt-oss": (replace(DECODING, config=GPT_OSS), 256),
 }
+EAGER_TOKENS = 16  # Python bounds such a step, so later ones take the same time
 
 
 def shrunk(workload: Workload) -> Workload:
@@ -165,6 +166,9 @@ def build(workload: Workload, device: str, training: bool) -> Any:
     fill(model.named_parameters())
     is_compiled = workload.variant == "compiled"  # that must take in PEFT's model
     VARIANTS["" if is_compiled else workload.variant](model.train(training))
+    if is_compiled and not training:
+        model.generation_config.cache_implementation = "static"  # generate then compiles its step
+        return model
     if workload.lora_rank:
         model = with_lora(model, workload.lora_rank, workload.lora_targets)
         dtype = torch.float32 if "float32 adapters" in workload.variant else workload.dtype
@@ -249,6 +253,8 @@ def sampling_options(config: Any) -> dict[str, Any]:
 
 def generate(workload: Workload, timer: Timer, count: int, model: Any = None) -> Result:
     """Seconds for each of `count` tokens after the first. With 0, up to the first."""
+    if model is None and not workload.variant.startswith(("optimized", "compiled")):
+        count = min(count, EAGER_TOKENS)
     model = model or build(workload, timer.device, training=False)
     prompt = random_tokens(workload, timer.device)
     # Each step looks for the end, but random weights must not come upon it.

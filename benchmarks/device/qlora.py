@@ -76,7 +76,7 @@ def train(model: Any, workload: models.Workload) -> None:
     seconds = [timer.seconds(lambda: losses.append(step().item())) for _ in range(4)]
     assert losses[-1] < losses[0], f"the loss does not fall: {losses}"
     reserved = timer.module.max_memory_reserved() / 2**30
-    print(f"a step: {seconds[-1]:.3f} s; {reserved:.2f} GiB reserved at most, loading included")
+    print(f"a step: {seconds[-1]:.3f} s; {reserved:.2f} GiB reserved at most")
 
 
 def main() -> None:

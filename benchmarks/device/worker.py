@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.device import autocast_models, models, operators
+from benchmarks.device import autocast_models, models, operators, serving
 from benchmarks.device.timing import MARK, Result, Timer
 
 
@@ -32,22 +32,24 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
         quantized = [int4] if name in ("1B LoRA", "mixture LoRA") else []
         if name == "1B LoRA" and ours:
             quantized.append("optimized int4, float32 adapters")
-        compiled = ["compiled"] if name in ("small Llama", "1B LoRA") else []
+        compiled = ["compiled"] if name == "small Llama" or device == "cuda" else []
         add(f"train {name}", models.train, workload, ["", *ours[:1], *quantized, *compiled])
     for name in autocast_models.TRAINING:
         if "UNet" not in name or find_spec("diffusers"):
             found[f"train {name}"] = partial(autocast_models.train, name, small, False)
-        if ours and name in ("ViT-B/16", "BERT-base", "ResNet-50, channels last"):
+        if f"train {name}" in found and (device == "cuda" or name in ("ViT-B/16", "BERT-base")):
             found[f"train {name} (compiled)"] = partial(autocast_models.train, name, small, True)
     for title, (workload, count) in models.GENERATION.items():
         measure = partial(models.generate, count=min(count, 4) if small else count)
-        variants = ["", *ours[:1], *([int4] if "B" in title else [])]
-        add(title, measure, workload, [*variants, *ours[1:]] if title.endswith("1B") else variants)
+        # transformers compiles only the steps after the prompt.
+        compiled = ["compiled"] if device == "cuda" and count else []
+        add(title, measure, workload, ["", *ours, int4, *compiled])
+    add("serve 1B", serving.serve, serving.WORKLOAD, ["", *ours, int4])
     if device == "cpu":
         return {
             title: each
             for title, each in found.items()
-            if not re.search(r"\(|long|8B|batch", title)
+            if not re.search(r"\(|long|8B|batch|serve", title)
         }
     # Liger changes transformers' own functions, so it comes after the stock models.
     for name in ["small Llama", "1B LoRA"] if not ours and find_spec("liger_kernel") else []:
@@ -76,7 +78,12 @@ def main(device: str, pattern: str, size: str) -> None:
     for title, measure in cases(device, size == "small").items():
         if re.search(pattern, title):
             print(f"{device}: {title}", file=sys.stderr)
-            print(f"\n{MARK}{json.dumps([title, asdict(measure(timer))])}", flush=True)
+            try:
+                print(f"\n{MARK}{json.dumps([title, asdict(measure(timer))])}", flush=True)
+            except Exception as error:
+                if device != "cuda" or "compiled" not in title:
+                    raise
+                print(f"it does not compile: {error}", file=sys.stderr)
             torch.compiler.reset()
             gc.collect()
             if device != "cpu":

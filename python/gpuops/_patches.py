@@ -58,6 +58,8 @@ PATCHES = {
     "sentence_transformers.base.model:get_device_name": "Its list of GPUs is closed.",
     "transformers.cache_utils:Cache.update": "Offloading asks CUDA to order its copies.",
     "transformers.core_model_loading:_materialize_copy": "A table may exceed one allocation.",
+    "transformers.generation.continuous_batching.continuous_api:"
+    "ContinuousBatchingManager.__init__": "It knows neither the device's memory nor its attention.",
     "transformers.integrations.accelerate:accelerate_max_memory": "It is accelerate's, as above.",
     "transformers.integrations.hub_kernels:_kernels_kernelize": "It refuses the device's name.",
     "transformers.modeling_utils:_end_ptr": "It would flatten such a table, to save it.",

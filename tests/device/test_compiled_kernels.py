@@ -83,7 +83,9 @@ def test_a_computed_size_of_one_is_broadcast():
 
 
 @pytest.mark.parametrize(
-    "twice", [lambda x: x.repeat(2), lambda x: x.expand(2, -1).reshape(-1)], ids=["repeat", "expand"]
+    "twice",
+    [lambda x: x.repeat(2), lambda x: x.expand(2, -1).reshape(-1)],
+    ids=["repeat", "expand"],
 )
 def test_a_result_that_is_kept_and_repeated_is_not_read_past_its_end(twice):
     def function(x):

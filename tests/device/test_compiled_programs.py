@@ -32,8 +32,9 @@ STEPS = """
     a.add_(n) | a.clamp_(-2, 3) | a.copy_(b.clone()) | a.masked_fill_(b > 0, n)
     a.sub_(a.amax(d, keepdim=True)) | a.expand(2, *a.shape).flatten(0, 1) * 1 | a.tile(n)
     a.unflatten(d, (2, -1)) | a.mT.reshape(a.shape) * 1 | a.reshape(-1, 4) * 1 | a.flatten().flip(0)
-    a.repeat_interleave(n, d) | a.narrow(d, 1, 1).fill_(n) | a.chunk(2, d)[-1] | a.diagonal().zero_()
-    a.slice_scatter(a.narrow(d, 0, 1) * 0, d, -1) | a.max(d).indices % 7 | (a > 0).sum().view(1) % 9
+    a.repeat_interleave(n, d) | a.narrow(d, 1, 1).fill_(n) | a.chunk(2, d)[-1]
+    a.slice_scatter(a.narrow(d, 0, 1) * 0, d, -1) | a.max(d).indices % 7 | a.diagonal().zero_()
+    (a > 0).sum().view(1) % 9
 """
 STEPS = [step.strip() for line in STEPS.strip().splitlines() for step in line.split("|")]
 

@@ -22,3 +22,16 @@ def test_a_product_with_so_many_results():
     a[-1] = 2
     result = a @ torch.ones(16, 2**15, dtype=torch.bfloat16, device="vulkan")
     assert result[-2:, -1].tolist() == [16, 32]
+
+
+def test_generated_kernels_reach_the_last_element(compiler):
+    x = torch.zeros(COUNT // 1024, 1024, dtype=torch.uint8, device="vulkan")
+    x[-1, -3:], x[0, 1] = 3, 1
+
+    def function(x):
+        return x.flip(0) * 2 + 1, x.sum(), x.amax(1), x.sum(0, dtype=torch.int32)
+
+    flipped, total, rows, columns = torch.compile(function, fullgraph=True)(x)
+    assert flipped[0, -4:].tolist() == [1, 7, 7, 7] and flipped[-1, :3].tolist() == [1, 3, 1]
+    assert total.item() == 10 and flipped.sum().item() == COUNT + 20
+    assert rows[[0, 1, -1]].tolist() == [1, 0, 3] and columns[[0, 1, -1]].tolist() == [0, 1, 3]

@@ -1,50 +1,23 @@
 """Others' tools, unchanged, with the device as the default, against themselves on the CPU."""
 
 import json
-import os
-import re
-import signal
 import subprocess
 import sys
 
 import pytest
-import tokenizers
 import torch
 import transformers
+from commands import autoloading, saved
 from hf_models import VOCABULARY, tiny_model
-from paths import SUPPORT
-from torchrun import free_port
-
-from gpuops import hf
 
 lm_eval = pytest.importorskip("lm_eval", reason="scripts/test-transformers installs it")
 sentence_transformers = pytest.importorskip("sentence_transformers")
-openai = pytest.importorskip("openai")
 TEXTS = ["4 9 5 7", "8 3", "6 6 10 4 9 3 5", "7 5 8"]
 
 
 @pytest.fixture(autouse=True)
 def the_default(monkeypatch):
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "vulkan")
-
-
-def autoloading():
-    environment = os.environ | {"GPUOPS_AUTOLOAD": "1", "CUDA_VISIBLE_DEVICES": ""}
-    del environment["ACCELERATE_TORCH_DEVICE"]
-    return environment
-
-
-def saved(model, folder):
-    words = tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "3")
-    backend = tokenizers.Tokenizer(words)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="0", bos_token="1", eos_token="2"
-    )
-    tokenizer.chat_template = "{{ messages[-1].content }}"
-    tokenizer.save_pretrained(folder)
-    model.save_pretrained(folder)
-    return str(folder)
 
 
 def answers_of_lm_eval(folder, **options):
@@ -147,34 +120,3 @@ def test_trls_command_trains(tmp_path):
     found = json.loads((tmp_path / "checkpoint-3/trainer_state.json").read_text())["log_history"]
     expected = [entry["loss"] for entry in on_cpu.state.log_history[:3]]
     assert [entry["loss"] for entry in found] == pytest.approx(expected, rel=1e-4)
-
-
-def test_transformers_serves_a_quantized_checkpoint(tmp_path):
-    model = hf.quantize(tiny_model(hidden_size=64, intermediate_size=64))
-    folder, port = saved(model, tmp_path), free_port()
-    prompt = torch.tensor([[4, 9, 5, 7]])
-    tokens = hf.dequantize(model).generate(prompt, max_new_tokens=5)[0, 4:].tolist()
-
-    command = [sys.executable, SUPPORT / "watched_transformers.py", "serve", folder]
-    command += ["--host=127.0.0.1", f"--port={port}"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=autoloading(), **pipes) as server:
-        try:
-            log = ""
-            while "Uvicorn running" not in log:
-                log += (line := server.stdout.readline())
-                assert line, log
-            chat = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none").chat
-            request = {"model": folder, "max_tokens": 5, "temperature": 0}
-            request["messages"] = [{"role": "user", "content": TEXTS[0]}]
-            whole = chat.completions.create(**request).choices[0].message.content
-            chunks = chat.completions.create(**request, stream=True)
-            streamed = "".join(
-                each.delta.content or "" for chunk in chunks for each in chunk.choices
-            )
-        finally:
-            server.send_signal(signal.SIGINT)
-        log += server.stdout.read()
-    assert set(re.findall(r"a layer ran on (cpu|cuda|vulkan)", log)) == {"vulkan"}
-    expected = transformers.AutoTokenizer.from_pretrained(folder).decode(tokens, True)
-    assert whole == streamed == expected and expected

@@ -8,6 +8,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from compiled import count_generated, kernel_names
 from hf_models import number_tokenizer
 from placement import call_in_new_process
 from tiny_models import VOCABULARY, batch, tiny
@@ -40,6 +41,14 @@ def test_the_trainer_chooses_the_device_and_follows_the_cpus_losses(tmp_path, pr
     on_cpu = trainer_for(tiny("llama"), tmp_path, use_cpu=True)
     assert losses == pytest.approx(losses_of(on_cpu), rel=1e-2 if precision else 1e-4)
     assert on_cpu.model.device.type == "cpu"
+
+
+def test_the_trainer_compiles_a_stock_model(tmp_path, compiler):
+    hf.use_vulkan()
+    with kernel_names() as names:
+        losses = losses_of(trainer_for(tiny("llama"), tmp_path, torch_compile=True))
+    expected = losses_of(trainer_for(tiny("llama"), tmp_path, use_cpu=True))
+    assert losses == pytest.approx(expected, rel=1e-4) and count_generated(names)
 
 
 def test_a_resumed_run_with_dropout_ends_like_an_unbroken_one(tmp_path):

@@ -1,4 +1,4 @@
-"""Has lm-eval and sentence-transformers choose the device, which their own lists of GPUs lack."""
+"""Adapts the tools whose own lists of GPUs lack the device."""
 
 import inspect
 from typing import Any
@@ -34,3 +34,14 @@ def load_onto_the_device(stock: Any, self: Any, *args: Any, **options: Any) -> N
 @wrap("sentence_transformers.base.model:get_device_name")
 def name_the_default(stock: Any) -> str:
     return str(current_device()) if is_the_default() else stock()
+
+
+@wrap(
+    "transformers.generation.continuous_batching.continuous_api:ContinuousBatchingManager.__init__"
+)
+def batch_on_the_device(stock: Any, self: Any, model: Any, *args: Any, **options: Any) -> None:
+    if not is_vulkan(model.device):
+        return stock(self, model, *args, **options)
+    from gpuops.hf._serving.start import start
+
+    start(stock, self, model, *args, **options)

@@ -1,6 +1,6 @@
 """The attention and mask functions that `make_cache` selects.
 
-Each knows a call with a `ResidentCache` by its arguments, and gives any other
+Each knows a call with a `ResidentCache` or with pages by its arguments, and gives any other
 to the implementation that the model had before, which is part of the name they are registered by.
 """
 
@@ -28,6 +28,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterf
 from gpuops.hf._architectures import forward_owner
 from gpuops.hf._fused_layers.function_recognition import eager_attention_kind
 from gpuops.hf._generation.cache import KeyCount, Padding, Unwritten, WrongCallerError
+from gpuops.hf._serving.pages import Paged
 from gpuops.hf._stock_code import is_as_shipped
 from gpuops.ops.attention import cached_attention
 
@@ -162,6 +163,8 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     if isinstance(attention_mask, UnusualMask):
         raise RuntimeError("its mask is neither causal, a sliding window nor chunks")
+    if isinstance(key, Paged):
+        return attend_over_pages(earlier, module, query, key, value, attention_mask, options), None
     has_cache, has_mask = isinstance(key, Unwritten), isinstance(attention_mask, Mask)
     if not has_cache and not has_mask:
         return attend_as_before(earlier, module, query, key, value, attention_mask, **options)
@@ -204,13 +207,9 @@ def attend_on_trial(
     if query.size(2) != 1:
         raise RuntimeError("its attention has several queries for a token")
     kind = "plain" if earlier == "sdpa" else eager_kind_of(module)
-    if kind is None or not is_stock_attention(earlier, module):
+    if kind is None:
         raise RuntimeError("it has an attention of its own")
-    for name in UNSUPPORTED_OPTIONS if earlier == "sdpa" else ():
-        if options.get(name) is not None:
-            raise RuntimeError(f"its attention takes {name}")
-    if options.get("dropout") or options.get("output_attentions"):
-        raise RuntimeError("its attention has dropout, or gives its weights")
+    check_options(earlier, module, options)
     q, (first_pos, key_mask, position) = query.transpose(1, 2), mask.padding
     settings = {"scale": options.get("scaling"), "first_pos": first_pos, "key_mask": key_mask}
     settings |= {"sinks": module.sinks if kind == "sinks" else None, "window": mask.window}
@@ -228,6 +227,32 @@ def attend_on_trial(
     else:
         raise WrongCallerError
     return cached_attention(q, keys, values, cast(Tensor, position), **settings)
+
+
+def attend_over_pages(
+    earlier: str, module: Any, query: Tensor, key: Paged, value: Any, mask: Any, options: Any
+) -> Tensor:
+    if value is not key or mask is not None:
+        raise RuntimeError("it has values or a mask of its own")
+    check_options(earlier, module, options)
+    # Only a listed model gets here with an eager attention of no known kind, which has a cap.
+    kind = eager_kind_of(module) if earlier == "eager" else None
+    return key.attend(
+        query.transpose(1, 2),
+        scale=options.get("scaling"),
+        softcap=None if kind else options.get("softcap"),
+        sinks=module.sinks if kind == "sinks" else None,
+    )
+
+
+def check_options(earlier: str, module: Any, options: Any) -> None:
+    if not is_stock_attention(earlier, module):
+        raise RuntimeError("it has an attention of its own")
+    for name in UNSUPPORTED_OPTIONS if earlier == "sdpa" else ():
+        if options.get(name) is not None:
+            raise RuntimeError(f"its attention takes {name}")
+    if options.get("dropout") or options.get("output_attentions"):
+        raise RuntimeError("its attention has dropout, or gives its weights")
 
 
 def eager_kind_of(module: Any) -> str | None:
