@@ -45,7 +45,7 @@ def quickest_seconds(program: Path, model: Path, prompt: int, count: int) -> flo
     batches = ",".join(str(size) for size in (512, 1024, 2048, 4096) if size <= max(prompt, 512))
     work = f"-p 0 -n {count} -d {prompt}" if count else f"-p {prompt} -n 0 -b 4096 -ub {batches}"
     # Enough repeats that most come after the GPU has regained its clock.
-    repeats = 60 if prompt <= 512 and not count else 11
+    repeats = 5 if count else 60 if prompt <= 512 else 11
     options = f"-ngl 99 -fa 1 -r {repeats} -o json {work}".split()
     runs = json.loads(subprocess.check_output([program, "-m", model, *options]))
     return float(min(statistics.median(run["samples_ns"]) for run in runs)) / 1e9 / max(count, 1)

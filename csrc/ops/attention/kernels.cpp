@@ -18,8 +18,6 @@ using runtime::Launch;
 using runtime::Layout;
 using runtime::View;
 
-constexpr const char* kStartFault =
-    "cached_attention: input_pos {} does not fit a cache of {} positions";
 constexpr const char* kFirstFault =
     "cached_attention: first_pos {} is outside a cache of {} positions";
 constexpr uint32_t kSeesAll = 1U << 30;
@@ -197,7 +195,7 @@ void bind_cache(Recorder& recorder, const Problem& problem, KeyRange keys) {
       .starts = bind_indices(launch, problem.positions.tensor, problem.positions.start),
       .firsts = bind_indices(launch, problem.first_pos, 0),
       .scales = {bind_slots(problem.scales[0]), bind_slots(problem.scales[1])},
-      .start_fault = launch.fault_slot(kStartFault),
+      .start_fault = launch.fault_slot(problem.positions.fault),
       .first_fault = launch.fault_slot(kFirstFault),
       .last_start = problem.last_start(),
       .mask_length = problem.mask.defined() ? problem.mask.size(1) : 0,

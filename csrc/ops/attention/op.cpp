@@ -262,6 +262,7 @@ Tensor solve(Problem problem, const std::array<Tensor, 2>& fresh, std::optional<
               " token(s); pass fewer tokens at a time");
   if (Tensor& table = problem.positions.block_table; table.defined() && table.dtype() != at::kInt)
     table = readable(table).clamp(INT32_MIN, INT32_MAX).to(at::kInt);
+  problem.positions.fault = "cached_attention: input_pos {} does not fit a cache of {} positions";
   problem.softcap = softcap.value_or(0);
   problem.window = std::min(window.value_or(INT64_MAX), problem.capacity());
   problem.scale = scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))));

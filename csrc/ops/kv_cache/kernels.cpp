@@ -20,8 +20,6 @@ using runtime::Strided;
 using runtime::View;
 using shader::Parameters;
 
-constexpr const char* kFault = "kv_cache_update: input_pos {} does not fit a cache of {} positions";
-
 constexpr const char* kBlockFault =
     "cached_attention: block_table names block {}, outside a cache of {} blocks";
 
@@ -98,7 +96,7 @@ class Writer {
       token += first;
       const int64_t index = sequence * stride + (positions_.per_token() ? token : 0);
       Parameters parameters{.positions = indices_ + index * indices.element_size(),
-                            .fault = launch_.fault_slot(kFault),
+                            .fault = launch_.fault_slot(positions_.fault),
                             .capacity = u32(capacity),
                             .position_stride = u32(stride),
                             .tokens_before = u32(token % std::max<int64_t>(capacity, 1)),
@@ -326,7 +324,7 @@ void Update::run() {
     const int64_t capacity = positions_.capacity(cache);
     for (const int64_t position : indices) {
       if (position == -1 || positions_.fits(position, value.size(1), capacity)) continue;
-      runtime::defer_fault(device_, kFault, position, capacity);
+      runtime::defer_fault(device_, positions_.fault, position, capacity);
     }
   }
 }

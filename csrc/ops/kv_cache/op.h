@@ -14,6 +14,8 @@ struct Positions {
   bool ring = false;
   // Int32 [sequence, page], if the caches are [block, slot, ...]. `tensor` has starts.
   Tensor block_table;
+  // An op that both writes and reads reports a bad position once, in its own name.
+  const char* fault = "kv_cache_update: input_pos {} does not fit a cache of {} positions";
 
   bool is_paged() const { return block_table.defined(); }
   // The slots that one sequence has in the cache.
