@@ -1,6 +1,7 @@
 """Whole programs under `torch.compile`: models, optimizers, and the ops that stay as they are."""
 
 import copy
+import gc
 import os
 
 import perception_models
@@ -269,6 +270,7 @@ def test_without_glslc_the_model_runs_uncompiled(monkeypatch):
 @torch.compiler.config.patch(force_disable_caches=True)
 def test_if_inductor_has_changed_the_model_runs_uncompiled(part, monkeypatch):
     monkeypatch.setattr(f"gpuops.device._compiler.{part}", None)
+    thresholds = gc.get_threshold()
 
     def step(x, count):
         count += 1
@@ -277,6 +279,7 @@ def test_if_inductor_has_changed_the_model_runs_uncompiled(part, monkeypatch):
     with pytest.warns(UserWarning, match="uncompiled, as it cannot generate kernels .*TypeError"):
         names = assert_compiles(step, torch.randn(5, requires_grad=True), torch.ones(5))
     assert count_generated(names) == 0
+    assert gc.get_threshold() == thresholds
 
 
 def test_a_result_with_other_strides_than_were_traced_is_laid_out_anew():

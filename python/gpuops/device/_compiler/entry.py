@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import gc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,15 +32,29 @@ SETTINGS = {
     "alignment_asserts": False,
     "size_asserts": True,
 }
+FULL_COLLECTION_INTERVAL = 1000  # in collections of younger objects; Python's own is 10
 
 
 def warn(reason: str) -> None:
     warnings.warn(f"gpuops: torch.compile runs the model uncompiled, {reason}", stacklevel=1)
 
 
+@contextmanager
+def fewer_full_collections() -> Iterator[None]:
+    """Each walks every object of the growing graphs, and they take an eighth of a compilation."""
+    youngest, middle, full = gc.get_threshold()
+    gc.set_threshold(youngest, middle, max(full, FULL_COLLECTION_INTERVAL))
+    try:
+        yield
+    finally:
+        if full < FULL_COLLECTION_INTERVAL:  # else an outer call or another thread restores it
+            gc.set_threshold(youngest, middle, full)
+
+
 def or_uncompiled(make: Callable[[], Any], uncompiled: Any) -> Any:
     try:
-        return make()
+        with fewer_full_collections():
+            return make()
     except (RestartAnalysis, SkipFrame, Warning):
         raise
     except Exception as error:
