@@ -361,7 +361,7 @@ def test_pages_without_room_serve_only_skipped_sequences(place, blocks, size, pa
     caches = [place(torch.zeros(blocks, size, 2, 32)) for _ in "kv"]
     options = {"block_table": place(torch.zeros(2, pages).int()), "key": k, "value": v}
     assert not host(cached_attention(query, *caches, place(torch.tensor(-1)), **options)).any()
-    with pytest.raises(IndexError, match="cached_attention.*0 positions"):
+    with pytest.raises(IndexError, match=r"cached_attention.*0 positions"):
         cached_attention(query, *caches, place(torch.tensor(0)), **options)
         gpuops.synchronize()
     gpuops.synchronize()  # one bad call raises once
