@@ -33,12 +33,18 @@ double measure_submission_flops(const Device& device) {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   };
 
+  // One stall would otherwise have all of the process's work cut too finely.
+  const auto confirmed_seconds_for = [&](double flops) {
+    const double seconds = seconds_for(flops);
+    return seconds < kLongEnoughSeconds ? seconds : std::min(seconds, seconds_for(flops));
+  };
+
   double flops = kLeastSubmissionFlops / 64;
   seconds_for(flops);  // a driver may finish compiling at the first use
-  double seconds = seconds_for(flops);
+  double seconds = confirmed_seconds_for(flops);
   while (seconds < kLongEnoughSeconds && flops < kMostSubmissionFlops / 2) {
     flops *= 4;
-    seconds = seconds_for(flops);
+    seconds = confirmed_seconds_for(flops);
   }
   // A power of two, so that most runs cut their work alike.
   const double budget = std::exp2(std::floor(std::log2(flops / seconds * kSubmissionSeconds)));
