@@ -41,7 +41,7 @@ class Case(Example):
 
 def case_of(op, rows=9, width=50):
     # A key has 16 items.
-    shape = rows, width // 16 + 1 if op in ("cached_attention", "gated_delta_rule") else width
+    shape = rows, width // 16 + 1 if op.startswith(("cached_attention", "gated_delta")) else width
     example = _selfcheck.OPS[op].make(shape=shape, **OPTIONS.get(op, {}))
     share = next((share for start, share in SHARES_OF_NOISE.items() if op.startswith(start)), 1)
     return Case(**vars(example), share_of_noise=share)

@@ -101,9 +101,10 @@ def cached(
     return Example(inputs, call, compare, ("k_cache", "v_cache"))
 
 
-def paged(shape: Shape, dtype: torch.dtype, dim: int, tokens: int) -> Example:
+def paged(shape: Shape, dtype: torch.dtype = F32, dim: int = 16, tokens: int = 1) -> Example:
     """A float cache's example, in shuffled blocks of 16."""
-    whole, (batch, keys) = cached(shape, dtype, dim, tokens, group=4), shape
+    batch, keys = shape[0], -(-shape[1] // 16) * 16
+    whole = cached((batch, keys), dtype, dim, tokens, group=4)
     table = torch.randperm(batch * keys // 16).view(batch, -1)
     inputs = whole.inputs | {"block_table": table.int(), "input_pos": torch.tensor(keys - tokens)}
     for name in "k_cache", "v_cache":
