@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from dataclasses import asdict
@@ -53,8 +54,9 @@ def describe(ours: Result, peer: Result | None, copy_rate: float) -> str:
 
 
 def title_on_cuda(title: str) -> str:
-    """CUDA runs the stock model, whatever the variant."""
-    return without_variant(title) + (" (rounded to int4)" if "int4" in title else "")
+    """CUDA runs the stock model, with the weights that the variant has."""
+    rounded = re.search(r"int[48]", title)
+    return without_variant(title) + (f" (rounded to {rounded[0]})" if rounded else "")
 
 
 def show(measured: dict[str, dict[str, Result]], with_kernels: bool) -> bool:

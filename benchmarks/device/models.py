@@ -124,13 +124,18 @@ def in_4_bits(model: Any) -> Any:
     return gpuops.hf.quantize(model, bits=4, skip=None if model.training else ())
 
 
+def in_8_bits(model: Any) -> Any:
+    return gpuops.hf.quantize(model, skip=())
+
+
 VARIANTS: dict[str, Callable[[Any], Any]] = {
     "": lambda model: None,
     "optimized": gpuops.hf.optimize,
-    "optimized int8": lambda model: gpuops.hf.optimize(gpuops.hf.quantize(model, skip=())),
+    "optimized int8": lambda model: gpuops.hf.optimize(in_8_bits(model)),
     "optimized int4": lambda model: gpuops.hf.optimize(in_4_bits(model)),
     "optimized int4, float32 adapters": lambda model: gpuops.hf.optimize(in_4_bits(model)),
-    # Four bits change a random model too much for the float one to check it.
+    # Quantizing changes a deep random model too much for the float one to check it.
+    "rounded to int8": lambda model: gpuops.hf.dequantize(in_8_bits(model)),
     "rounded to int4": lambda model: gpuops.hf.dequantize(in_4_bits(model)),
     "Liger": with_liger,
     "compiled": torch.compile,
@@ -278,6 +283,6 @@ def generate(workload: Workload, timer: Timer, count: int, model: Any = None) ->
         short, long = (timer.kernels(partial(run, new)) for new in (2, 3))
         more = {k: (n - short[k][0], us - short[k][1]) for k, (n, us) in long.items()}
         kernels = {name: each for name, each in more.items() if each[0]}
-    # The peer is the bfloat16 model, and a deep model of random weights magnifies any rounding.
+    # Random weights magnify any rounding, and int8 layers round their inputs too.
     tolerance = 0.2 if "int8" in workload.variant else 0.1
     return Result(seconds, checked_logits(model, workload), tolerance, kernels=kernels)

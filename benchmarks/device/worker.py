@@ -26,14 +26,14 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
             varied = replace(models.shrunk(workload) if small else workload, variant=variant)
             found[f"{title} ({variant})" if variant else title] = partial(measure, varied)
 
-    ours = ["optimized", "optimized int8"] if device == "vulkan" else []
-    int4 = "optimized int4" if device == "vulkan" else "rounded to int4"
+    ours = ["optimized"] if device == "vulkan" else []
+    int8, int4 = (f"{'optimized' if ours else 'rounded to'} int{bits}" for bits in (8, 4))
     for name, workload in models.TRAINING.items():
         quantized = [int4] if name in ("1B LoRA", "mixture LoRA") else []
         if name == "1B LoRA" and ours:
             quantized.append("optimized int4, float32 adapters")
         compiled = ["compiled"] if name == "small Llama" or device == "cuda" else []
-        add(f"train {name}", models.train, workload, ["", *ours[:1], *quantized, *compiled])
+        add(f"train {name}", models.train, workload, ["", *ours, *quantized, *compiled])
     for name in autocast_models.TRAINING:
         if "UNet" not in name or find_spec("diffusers"):
             found[f"train {name}"] = partial(autocast_models.train, name, small, False)
@@ -43,8 +43,8 @@ def cases(device: str, small: bool) -> dict[str, Callable[[Timer], Result]]:
         measure = partial(models.generate, count=min(count, 4) if small else count)
         # transformers compiles only the steps after the prompt.
         compiled = ["compiled"] if device == "cuda" and count else []
-        add(title, measure, workload, ["", *ours, int4, *compiled])
-    add("serve 1B", serving.serve, serving.WORKLOAD, ["", *ours, int4])
+        add(title, measure, workload, ["", *ours, int8, int4, *compiled])
+    add("serve 1B", serving.serve, serving.WORKLOAD, ["", *ours, int8, int4])
     if device == "cpu":
         return {
             title: each
