@@ -1,7 +1,6 @@
 """Draws gpuops' speed relative to its peers, from the results of the two benchmarks."""
 
 import argparse
-import itertools
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 # Mid tones, which show on white and on black.
 INK, WIN, LOSS = "#78828c", "#2f8fd8", "#dd7a22"
+NOISE = 1.1  # a smaller ratio is a tie
 
 
 class Headline(NamedTuple):
@@ -141,10 +141,11 @@ def draw(groups: dict[tuple[str, str], list[Bar]]) -> Figure:
         axes.text(-0.02, y, heading, transform=margin, ha="right", va="center", weight="bold")
         for label, speed, peer in bars:
             y += 1
-            axes.barh(y, speed - 1, left=1, height=0.65, color=WIN if speed >= 1 else LOSS)
+            color = WIN if speed >= NOISE else LOSS if speed <= 1 / NOISE else INK
+            axes.barh(y, speed - 1, left=1, height=0.65, color=color)
             axes.text(-0.02, y, label, transform=margin, ha="right", va="center")
-            note = f"{speed:.{1 if speed >= 3 else 2}f}x {peer}"
-            axes.text(1.08 * max(speed, 1), y, note, va="center")
+            verdict = "ties with" if color == INK else f"{speed:.{1 if speed >= 3 else 2}f}x"
+            axes.text(1.08 * max(speed, 1), y, f"{verdict} {peer}", va="center")
         y += 1
     speeds = [each.speed for bars in groups.values() for each in bars]
     axes.set_xscale("log", base=2)
@@ -158,15 +159,15 @@ def draw(groups: dict[tuple[str, str], list[Bar]]) -> Figure:
 
 def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
-    usual = [RESULTS / "h200.json", RESULTS / "h100.json"]
-    parser.add_argument("ops", type=Path, nargs="*", default=usual, help="from `benchmarks`")
+    usual = RESULTS / "h200.json"
+    parser.add_argument("ops", type=Path, nargs="?", default=usual, help="from `benchmarks`")
     parser.add_argument("--models", type=Path, default=RESULTS / "h200-device.json")
     parser.add_argument("--output", type=Path, default=ROOT / "docs/peers.svg")
     arguments = parser.parse_args(command_line)
     models = json.loads(arguments.models.read_text())
     groups = {titled("Whole models, after optimize", models): whole_model_bars(models)}
-    reports = [json.loads(path.read_text()) for path in arguments.ops]
-    for ((heading, time), headlines), report in itertools.product(GROUPS.items(), reports):
+    report = json.loads(arguments.ops.read_text())
+    for (heading, time), headlines in GROUPS.items():
         bars = (bar(each, time, report["cases"]) for each in headlines)
         groups[titled(heading, report)] = list(filter(None, bars))
     groups = {heading: bars for heading, bars in groups.items() if bars}
