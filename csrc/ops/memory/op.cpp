@@ -127,7 +127,10 @@ void copy_for_kernels(const Tensor& to, const Tensor& from) {
 }
 
 std::vector<int64_t> read_indices(const Tensor& indices) {
-  const Tensor host = readable(indices).cpu().contiguous();
+  Tensor host = readable(indices).cpu().contiguous();
+  // A mapped file's tensor may start at any byte.
+  if (reinterpret_cast<uintptr_t>(host.const_data_ptr()) % host.itemsize() != 0)
+    host = host.clone();
   if (host.scalar_type() == at::kByte) {
     return {host.const_data_ptr<uint8_t>(), host.const_data_ptr<uint8_t>() + host.numel()};
   }
