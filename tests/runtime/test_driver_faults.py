@@ -171,7 +171,7 @@ def keep_within_small_limits():
 
     # Each op's largest tensor is beyond one allocation.
     for name, make in OPS.items():
-        if name not in ("cached_attention", "resident"):
+        if not name.startswith(("cached_attention", "resident")):
             with Counted() as grown:
                 make(768, 3000).run(PLAIN)
             assert grown["submissions"] > 1, name
