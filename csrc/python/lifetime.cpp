@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <atomic>
 #include <chrono>
 #include <csignal>
 #include <optional>
@@ -46,11 +47,15 @@ void raise_if_interrupted() {
   }
 }
 
+// Whether daemon threads were still using a device after Python began to exit.
+std::atomic<bool> was_contended_at_exit = false;
+
 // torch calls some of the device's functions with the GIL.
 void lock_without_gil(std::recursive_mutex& mutex) {
   std::optional<py::gil_scoped_release> without_gil;
   if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) without_gil.emplace();
   mutex.lock();
+  if (Py_IsInitialized() == 0) was_contended_at_exit = true;
 }
 
 // Before 3.14, Python ends a daemon thread that asks for the GIL by unwinding its stack. torch asks
@@ -68,6 +73,9 @@ void close_devices() {
     runtime::close_devices();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a lost device has no work
   }
+  // The last such thread is on its way through torch, whose statics are destroyed next. Nothing
+  // tells when it has stopped at the GIL or at a device's lock.
+  if (was_contended_at_exit) std::this_thread::sleep_for(std::chrono::milliseconds(250));
 }
 
 }  // namespace
