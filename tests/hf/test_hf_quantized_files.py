@@ -8,9 +8,11 @@ import peft
 import pytest
 import safetensors.torch
 import torch
+import torchscript
 import transformers
 from hf_models import make_batch, tiny_model
 from int8_layers import assert_same_state, snapshot
+from module_copies import reloaded
 from paths import FIXTURES
 from placement import same_bits
 from torch.testing import assert_close
@@ -301,3 +303,14 @@ def test_a_model_that_was_expanded_from_gguf_is_quantized(tmp_path):
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "int8")
     assert type(loaded.model.layers[0].mlp.up_proj) is Int8Linear
     assert_close(loaded(tokens).logits, expected, rtol=0, atol=0.02 * expected.abs().max().item())
+
+
+@either_width
+def test_a_traced_part_of_a_model_is_saved_and_takes_other_weights(bits):
+    first, second = (quantize(with_biases(), bits=bits).model.layers[0].mlp for _ in range(2))
+    second.up_proj.load_state_dict(first.gate_proj.state_dict())
+    x = torch.randn(3, first.hidden_size)
+    traced = reloaded(torchscript.trace(first, x), torchscript.save, torchscript.load)
+    for source in (first, second):
+        traced.load_state_dict(source.state_dict())
+        assert_same_function(traced(x), source(x), bits)

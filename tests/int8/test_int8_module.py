@@ -141,7 +141,7 @@ def test_the_weight_is_held_once_and_is_small():
         Int8Linear.from_float(torch.nn.Linear(1024, 128, bias=False), rotate=True) for _ in range(2)
     )
     held = [value for value in tree_leaves(vars(first)) if isinstance(value, torch.Tensor)]
-    own = [tensor for tensor in held if tensor is not second.hadamard]
+    own = [tensor for tensor in held if tensor.data_ptr() != second.hadamard.data_ptr()]
     assert sum(tensor.untyped_storage().nbytes() for tensor in own) <= 0.57 * 2 * 1024 * 128
 
 

@@ -2,6 +2,7 @@
 // See python/gpuops/nn/_int8/rotation.py.
 #include "shaders/int8/rotate_rows.comp"
 
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty.h>
 
 #include <bit>
@@ -108,9 +109,15 @@ Tensor differentiable(const Tensor& x, int64_t block_size) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(gpuops, m) {
-  // Saved modules name it, so its schema is as fixed as a public one.
+  // Saved modules name these, so their schemas are as fixed as public ones.
   m.def("_rotate_rows(Tensor x, int block_size) -> Tensor");
   implement<&rotate_rows<false>, &rotate_rows<true>>(m, kOp, torch::CppFunction(&differentiable));
+  // Checks a traced layer's rotation. TorchScript would drop torch's own op as dead code.
+  m.def(torch::schema("_assert_async(Tensor condition, str message) -> ()",
+                      c10::AliasAnalysisKind::CONSERVATIVE),
+        [](const Tensor& condition, std::string_view message) {
+          at::_assert_async(condition, message);
+        });
 }
 
 }  // namespace gpuops::ops

@@ -17,7 +17,7 @@ from gpuops.hf._fused_layers.recompute import recomputed, unless_changed
 from gpuops.hf._stock_code import is_as_shipped, is_watched
 from gpuops.hf._subclass import stock_class
 from gpuops.nn import Int4Linear, Int8Linear
-from gpuops.nn._int8.rotation import rotated_input
+from gpuops.nn._int8.rotation import block_size_of, rotated_input
 
 ACTIVATIONS = {
     nn.SiLU: "silu",
@@ -122,7 +122,7 @@ def project_twice(first: Any, second: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """Two int8 layers share the rotation of their input, and can then run side by side."""
     if type(first) is type(second) is Int8Linear and x.dtype != torch.float16:
         hadamard = None if is_watched(first) or is_watched(second) else first._current_hadamard()
-        if hadamard is not None and hadamard is second._current_hadamard():
+        if hadamard is not None and len(hadamard) == block_size_of(second._current_hadamard()):
             rotated = rotated_input(x, hadamard)
             return first._product(rotated), second._product(rotated)
     return first(x), second(x)

@@ -11,6 +11,7 @@ from gpuops.nn._int8.rotation import (
     block_size_for,
     block_size_of,
     hadamard_matrix,
+    is_recorded,
     new_hadamard_matrix,
     rotated_exactly,
     rotated_input,
@@ -88,12 +89,11 @@ class Int8Linear(QuantizedLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         hadamard = self._current_hadamard()
-        # An input of the wrong shape goes to the op, which explains it.
-        if hadamard is None or input.dim() == 0 or input.size(-1) != self.in_features:
+        if hadamard is None or self._is_of_wrong_shape(input):
             return self._product(input)
         # All of the device's tensors are resident already.
         is_elsewhere = input.is_cpu or input.is_cuda
-        stays_resident = is_elsewhere and not torch.compiler.is_compiling() and is_resident(input)
+        stays_resident = is_elsewhere and not is_recorded() and is_resident(input)
         x = readable(input) if stays_resident else input
         if x.dtype != torch.float16:
             x = rotated_input(x, hadamard)
@@ -137,6 +137,8 @@ class Int8Linear(QuantizedLinear):
             rotation = rotation_when_compiled(self.out_features, self.in_features, *fields)
             if rotation != block_size_of(hadamard):
                 hadamard = new_hadamard_matrix(rotation, self.format.device) if rotation else None
+        elif hadamard is not None and torch.jit.is_tracing():
+            hadamard = hadamard.data  # a constant, since a trace cannot use an optional attribute
         assert_rotation(self.format, hadamard)
         return hadamard
 
@@ -175,7 +177,8 @@ class Int8Linear(QuantizedLinear):
 
     def _trust(self, setting: int) -> None:
         self.__dict__["rotation"] = setting
-        self.hadamard = hadamard_matrix(setting, self.scale.device) if setting else None
+        # Layers share the memory but not the tensor, which torch.jit.trace cannot meet twice.
+        self.hadamard = hadamard_matrix(setting, self.scale.device).detach() if setting else None
         super()._trust(setting)
 
     def _check_loaded_script(self) -> None:

@@ -53,8 +53,9 @@ def rotated(x: Tensor, hadamard: Tensor) -> Tensor:
 
 
 def product_without_autocast(left: Tensor, right: Tensor) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript must not see the body
-        if not torch.is_autocast_enabled("cpu" if left.is_meta else left.device.type):
+    if not torch.jit.is_scripting():  # TorchScript must not see the body
+        autocasts = torch.is_autocast_enabled("cpu" if left.is_meta else left.device.type)
+        if not autocasts and not torch.jit.is_tracing():
             return left.mm(right)
     # Autocast leaves in-place ops alone, and TorchScript cannot turn it off for its caller.
     return torch.zeros_like(left).addmm_(left, right)
@@ -65,13 +66,18 @@ def rotated_exactly(weight: Tensor, block_size: int) -> Tensor:
     return rotated(weight.float(), hadamard_matrix(block_size, weight.device))
 
 
+def is_recorded() -> bool:
+    """Whether the path that this call takes must serve inputs of any size and place."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def rotated_input(x: Tensor, hadamard: Tensor) -> Tensor:
     """`rotated`, but by a kernel on the device, and on one thread for a few CPU rows.
 
     A matrix product would wake torch's other threads, whose spinning slows a decoding step.
     """
     # 32768 is where torch's own elementwise ops start threads.
-    if not torch.compiler.is_compiling() and (x.numel() <= 32768 if x.is_cpu else not x.is_cuda):
+    if not is_recorded() and (x.numel() <= 32768 if x.is_cpu else not x.is_cuda):
         if torch.jit.is_scripting():
             return torch.ops.gpuops._rotate_rows(x, hadamard.size(0))
         else:

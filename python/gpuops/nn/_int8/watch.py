@@ -33,7 +33,8 @@ def assert_rotation(format_: Tensor, hadamard: Tensor | None) -> None:
     """A traced graph has its rotation built in. This checks it on the device, with no wait."""
     if not torch.compiler.is_compiling():
         format_ = torch.func.debug_unwrap(format_)  # vmap has no rule for an assertion
-    torch._assert_async(
+    check = torch.ops.gpuops._assert_async if torch.jit.is_tracing() else torch._assert_async
+    check(
         (format_[..., 2] == block_size_of(hadamard)).all(),
         "Int8Linear: format names another rotation than the layer had when it was traced; "
         "set the tensors with load_state_dict, or trace the layer again",

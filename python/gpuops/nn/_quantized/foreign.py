@@ -1,5 +1,7 @@
 """The layers of a model whose weights another library has packed."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
@@ -20,7 +22,10 @@ def may_quantize_input(layer: torch.nn.Module, x: Tensor) -> bool:
 class PackedLinear(QuantizedLinear):
     """Column `i` of its packed weight multiplies feature `input_order[i]`, if it has that order."""
 
-    input_order: Tensor | None
+    __jit_ignored_attributes__ = (*QuantizedLinear.__jit_ignored_attributes__, IS_HEAD)
+
+    if TYPE_CHECKING:  # a trace cannot use an optional attribute, so TorchScript must infer it
+        input_order: Tensor | None
     # TorchScript reads the annotations of this class alone.
     _stamp: list[int] | None
     _stamped_format: Tensor | None
@@ -35,10 +40,15 @@ class PackedLinear(QuantizedLinear):
 
     def _as_packed(self, x: Tensor) -> Tensor:
         order = self.input_order
-        # An input of the wrong shape goes to the op, which explains it.
-        if order is None or x.dim() == 0 or x.size(-1) != self.in_features:
+        if order is None or self._is_of_wrong_shape(x):
             return x
         return x.index_select(-1, order)
+
+    def _more_tensors(self) -> list[Tensor]:
+        return [] if self.input_order is None else [self.input_order]
+
+    def _pop_more_tensors(self, fields: list[Tensor]) -> None:
+        self.input_order = None if self.input_order is None else fields.pop()
 
     def _product(self, x: Tensor) -> Tensor:
         may_quantize = False

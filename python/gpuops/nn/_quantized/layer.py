@@ -58,6 +58,10 @@ class QuantizedLinear(PackedMatrix, torch.nn.Linear):  # type: ignore[override]
         """The input that the packed matrix takes."""
         return x
 
+    def _is_of_wrong_shape(self, x: Tensor) -> bool:
+        """Such an input goes straight to the op, which explains it."""
+        return not torch.jit.is_tracing() and (x.dim() == 0 or x.size(-1) != self.in_features)
+
     def _product(self, x: Tensor) -> Tensor:
         packed, name = self._packed(), self._format_name
         return torch.ops.gpuops._packed_linear(x, packed, name, self.in_features, self.bias)

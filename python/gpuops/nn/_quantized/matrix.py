@@ -25,7 +25,7 @@ from gpuops.nn._quantized.guard import (
 )
 from gpuops.nn._residency import kept, readable, resident_copy, to_host
 
-# The packed fields, bias, format and training.
+# The packed fields with any `_more_tensors`, bias, format and training.
 ScriptState = tuple[list[Tensor], Tensor | None, Tensor, bool]
 
 
@@ -33,6 +33,12 @@ class PackedMatrix(torch.nn.Module):
     """It takes any of `FORMATS`. A subclass may set `_format_name` for all its instances."""
 
     __jit_unused_properties__: ClassVar[tuple[str, ...]] = ("weight", "_form")
+    # Notes that gpuops.hf leaves. A saved script that had them could not be loaded.
+    __jit_ignored_attributes__: ClassVar[tuple[str, ...]] = (
+        "_tied_in_float",
+        "_was_conv1d",
+        "_is_hf_initialized",
+    )
     # What a layer has worked out from its tensors, and a copy must work out again.
     _derived: ClassVar[tuple[str, ...]] = ("_stamp", "_stamped_format")
 
@@ -106,7 +112,12 @@ class PackedMatrix(torch.nn.Module):
         if not torch.jit.is_scripting():
             # Without Module.__getattr__, which is slow enough to show in decoding.
             buffers: Any = self._buffers
-            return [buffers[name] for name in self._form.packed_fields]
+            fields = [buffers[name] for name in self._form.packed_fields]
+            if torch.jit.is_tracing():
+                # The traced module's attribute is the guard. The buffer would become a constant.
+                with torch._C.DisableTorchFunctionSubclass():
+                    fields[0] = self.weight.detach()
+            return fields
         # TorchScript must see each name.
         elif hasattr(self, "offset"):
             return [self.weight, self.partial_sums, self.scale, self.offset]
@@ -279,7 +290,8 @@ class PackedMatrix(torch.nn.Module):
             bias = self.bias
             if bias is not None:
                 bias = readable(bias).detach().requires_grad_(bias.requires_grad)  # type: ignore[assignment]
-            return [readable(field) for field in self._packed()], bias, self.format, self.training
+            fields = [readable(field) for field in self._packed()] + self._more_tensors()
+            return fields, bias, self.format, self.training
 
     @torch.jit.export
     def __setstate__(self, state: ScriptState) -> None:
@@ -288,6 +300,7 @@ class PackedMatrix(torch.nn.Module):
         else:
             fields, bias, self.format, self.training = state
             self._stamp, self._stamped_format = None, None
+            self._pop_more_tensors(fields)
             packed = [kept(field) for field in fields]
             if hasattr(self, "offset"):
                 self.weight, self.partial_sums, self.scale, self.offset = packed  # type: ignore[misc]
@@ -300,6 +313,13 @@ class PackedMatrix(torch.nn.Module):
                 assert bias is not None
                 self.bias = kept(bias).requires_grad_(bias.requires_grad)  # type: ignore[assignment]
             self._check_loaded_script()
+
+    def _more_tensors(self) -> list[Tensor]:
+        """A subclass's own part of a saved script."""
+        return []
+
+    def _pop_more_tensors(self, fields: list[Tensor]) -> None:
+        """Takes them back from the end of `fields`."""
 
     def _check_loaded_script(self) -> None:
         """Refuses a damaged file."""
