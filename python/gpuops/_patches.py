@@ -37,6 +37,7 @@ PATCHES = {
     "torch.autograd.graph:_engine_run_backward": "The same function.",
     "torch.amp:GradScaler.unscale_": "Its float64 would fall back, and wait, in every step.",
     "torch.amp:GradScaler._lazy_init_scale_growth_tracker": "A replay would reset the scale.",
+    "torch.nn:DataParallel.scatter": "It scatters with CUDA, even to one device.",
     "accelerate.state:PartialState._prepare_backend": "It would let each rank train alone.",
     "accelerate.utils.modeling:get_max_memory": "It would count an integrated GPU's memory twice.",
     "accelerate.utils:get_max_memory": "The same function.",

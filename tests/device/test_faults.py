@@ -166,6 +166,8 @@ def use_two_devices():
         drawn = torch.rand(3, device="vulkan")
         assert drawn.device.index == 1 and torch.vulkan.memory_allocated(0) == before
     assert torch.vulkan.current_device() == 0
+    with pytest.raises(RuntimeError, match="use DistributedDataParallel"):
+        torch.nn.DataParallel(torch.nn.Identity())(first)
 
 
 def test_two_devices_keep_their_own_tensors(tmp_path):

@@ -56,3 +56,12 @@ def test_mode_falls_back_into_given_tensors(fallback):
 
     x = torch.tensor([[1, 2, 2], [3, 3, 4]])
     assert_same_on_the_device(mode, x, x.new_empty(2), x.new_empty(2))
+
+
+def test_data_parallel_trains_on_one_device():
+    x = torch.randn(5, 4)
+    parallel = nn.DataParallel(nn.Linear(4, 3), device_ids=[0])
+    expected = copy.deepcopy(parallel.module).cpu()
+    for model in (parallel, expected):
+        (model(x) * model(input=x)).sum().backward()
+    assert_close(parallel.module.weight.grad.cpu(), expected.weight.grad)

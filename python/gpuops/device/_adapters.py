@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.torch_version import TorchVersion
+from torch.utils._pytree import tree_map_only
 
 from gpuops import _C
 from gpuops._after_import import after_import
@@ -48,6 +49,18 @@ def make_no_scale_in_a_capture(stock: Any, self: Any, dev: torch.device) -> None
             "would start it afresh; take one step before capturing"
         )
     stock(self, dev)
+
+
+@wrap("torch.nn:DataParallel.scatter")
+def scatter_to_one_device(stock: Any, self: Any, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+    if not is_vulkan(self.src_device_obj):
+        return stock(self, inputs, kwargs, device_ids)
+    if len(device_ids) > 1:
+        raise RuntimeError(
+            "gpuops: nn.DataParallel cannot split a batch over vulkan devices; pass "
+            "device_ids=[0], or use DistributedDataParallel under torchrun"
+        )
+    return tree_map_only(Tensor, lambda x: x.to(self.src_device_obj), ([inputs], [kwargs or {}]))
 
 
 class MovedFile:
