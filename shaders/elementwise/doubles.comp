@@ -14,6 +14,7 @@ const uint RECIPROCAL = 5;
 const uint POWER = 6;  // of `number`, which is finite and at least 2
 const uint SINE = 7;
 const uint COSINE = 8;
+const uint TO_ODD_FLOAT32 = 9;  // odd if inexact, so that rounding it to 16 bits is right
 
 BEGIN_CONSTANTS;
 CONSTANT(3, uint, OP, MULTIPLY);
@@ -105,6 +106,7 @@ uint64_t encoded(Real x, int exponent_bits, int fraction_bits) {
     uint64_t kept = x.mantissa >> 1 >> dropped - 1;
     uint64_t rest = x.mantissa << 64 - dropped;
     bool rounds_up = rest > ONE || (rest == ONE && uint(kept) % 2 == 1);
+    if (OP == TO_ODD_FLOAT32) rounds_up = rest != 0 && uint(kept) % 2 == 0;
     // The leading bit, and any carry, add to the exponent.
     bits = (uint64_t(max(field - 1, 0)) << fraction_bits) + kept + uint64_t(rounds_up);
   }
@@ -227,8 +229,8 @@ void main() {
   }
   if (OP == RECIPROCAL) x = quotient(Real(false, 0, ONE), x);
   if (OP == POWER) x = two_to_the(product(x, logarithm(decoded(p.number, 11, 52))));
-  if (OP >= SINE) x = sine(x);
-  if (OP == TO_FLOAT32) {
+  if (OP == SINE || OP == COSINE) x = sine(x);
+  if (OP == TO_FLOAT32 || OP == TO_ODD_FLOAT32) {
     Word(p.result + 4 * i).value = uint(encoded(x, 8, 23));
   } else {
     Long(p.result + 8 * i).value = int64_t(encoded(x, 11, 52));

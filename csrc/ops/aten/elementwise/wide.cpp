@@ -9,6 +9,7 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
+#include <c10/util/TypeCast.h>
 
 #include <bit>
 
@@ -25,8 +26,8 @@ using device::decline_if;
 
 // `b` has the sizes of `a`, or is a number on the CPU.
 Tensor with_doubles(uint32_t op, const Tensor& a, const Tensor& b = {}) {
-  Tensor result =
-      at::empty(a.sizes(), a.options().dtype(op == doubles::TO_FLOAT32 ? at::kFloat : at::kDouble));
+  const bool narrows = op == doubles::TO_FLOAT32 || op == doubles::TO_ODD_FLOAT32;
+  Tensor result = at::empty(a.sizes(), a.options().dtype(narrows ? at::kFloat : at::kDouble));
   const bool is_number = b.defined() && b.is_cpu();
   const uint64_t number = is_number ? std::bit_cast<uint64_t>(b.item<double>()) : 0;
   runtime::Launch launch(a.device(), runtime::Overlap::WhenDisjoint);
@@ -40,6 +41,12 @@ Tensor with_doubles(uint32_t op, const Tensor& a, const Tensor& b = {}) {
                   ceil_div(a.numel(), kernel.THREADS), int64_t{256} * kernel.THREADS);
   launch.finish();
   return result;
+}
+
+// Older versions of torch round a double to float32 first, and then again to 16 bits.
+uint32_t narrowing_for(at::ScalarType type) {
+  const bool rounds_once = c10::convert<c10::BFloat16>(0x1.0100000001p0) > 1;
+  return rounds_once && type != at::kFloat ? doubles::TO_ODD_FLOAT32 : doubles::TO_FLOAT32;
 }
 
 template <uint32_t Op>
@@ -111,7 +118,7 @@ bool copy_wide(const Tensor& to, const Tensor& from) {
                               ? with_doubles(doubles::FROM_FLOAT32, from.to(at::kFloat))
                               : with_doubles(doubles::FROM_INT64, from.to(at::kLong)));
   } else if (from.dtype() == at::kDouble && is_float_type(to.scalar_type())) {
-    elementwise::copy(to, with_doubles(doubles::TO_FLOAT32, from));
+    elementwise::copy(to, with_doubles(narrowing_for(to.scalar_type()), from));
   } else {
     return false;
   }

@@ -46,7 +46,7 @@ class Capture:
         self.copies = {i: torch.empty_like(span_of(given[i])) for i in moving}
         inputs = list(given)
         for i, copy in self.copies.items():
-            inputs[i] = view_again(copy, given[i].shape, given[i].stride(), 0)
+            inputs[i] = view_again(copy, tuple(given[i].shape), given[i].stride(), 0)
         with capturing(self.graph):
             results = list(call(list(inputs)))
         # A view of an input is made anew in each call, so that nothing here keeps a model alive.
@@ -62,7 +62,7 @@ class Capture:
             if result.dtype != inputs[place].dtype:
                 raise RuntimeError("a result is an input, viewed as another dtype")
             offset = result.storage_offset() - inputs[place].storage_offset()
-            self.views[i], results[i] = (place, result.shape, result.stride(), offset), None
+            self.views[i], results[i] = (place, tuple(result.shape), result.stride(), offset), None
         self.results = results
         self.users = {i: count_users(storage) for i, storage in self.storages.items()}
 
