@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from hypothesis import given
 from hypothesis import strategies as st
 from placement import FLOATS, Counted, same_bits
@@ -163,7 +164,7 @@ def test_a_graph_replays_a_convolution_with_its_gradients():
 def test_a_trace_follows_its_new_inputs(kind, recwarn):
     convolve, tensors = problem(kind)
     placed = [each.to("vulkan") for each in tensors]
-    traced = torch.jit.trace(lambda *given: convolve(*given), placed, check_trace=False)
+    traced = torchscript.trace(lambda *given: convolve(*given), placed, check_trace=False)
     assert_near_float64(traced, problem(kind)[1])
 
 
