@@ -1,11 +1,12 @@
 """`set_per_process_memory_fraction` and `memory_summary`."""
 
-import gc
 import re
 
 import pytest
 import torch
 from placement import call_in_new_process
+
+import gpuops.device  # noqa: F401
 
 MIB = 2**20
 
@@ -14,23 +15,15 @@ def of_size(mib):
     return torch.empty(int(mib * MIB), dtype=torch.uint8, device="vulkan")
 
 
-@pytest.fixture
-def allow():
+def allow(mib):
     """Limits the process to so many MiB more than it holds. Returns the limit in bytes."""
-
-    def limit(mib):
-        gc.collect()
-        torch.vulkan.empty_cache()
-        total = torch.vulkan.mem_get_info()[1]
-        most = torch.vulkan.memory_reserved() + mib * MIB
-        torch.vulkan.set_per_process_memory_fraction((most + 0.5) / total)
-        return most
-
-    yield limit
-    torch.vulkan.set_per_process_memory_fraction(1.0)
+    total = torch.vulkan.mem_get_info()[1]
+    most = torch.vulkan.memory_reserved() + mib * MIB
+    torch.vulkan.set_per_process_memory_fraction((most + 0.5) / total)
+    return most
 
 
-def test_the_limit_frees_the_cache_and_then_raises(allow):
+def the_limit_frees_the_cache_and_then_raises():
     kept = torch.zeros(4, device="vulkan").add_(3)
     most = allow(100)
     torch.vulkan.reset_peak_memory_stats()
@@ -49,7 +42,7 @@ def test_the_limit_frees_the_cache_and_then_raises(allow):
     assert of_size(102).fill_(2)[-1].item() == 2
 
 
-def test_the_free_bytes_are_what_the_limit_leaves(allow):
+def the_free_bytes_are_what_the_limit_leaves():
     total = torch.vulkan.mem_get_info()[1]
     allow(200)
     assert torch.vulkan.mem_get_info() == (200 * MIB, total)
@@ -59,7 +52,7 @@ def test_the_free_bytes_are_what_the_limit_leaves(allow):
     assert torch.vulkan.mem_get_info() == (0, total)
 
 
-def test_tensors_outlive_a_limit_below_them(allow):
+def tensors_outlive_a_limit_below_them():
     kept = of_size(80).fill_(7)
     of_size(80)  # stays in the cache
     torch.vulkan.set_per_process_memory_fraction(0.0, "vulkan:0")
@@ -91,9 +84,7 @@ def cells(summary):
     return [[cell.strip() for cell in line] for line in lines if len(line) == 5]
 
 
-def summarize_a_new_process():
-    import gpuops.device  # noqa: F401
-
+def the_summary_counts_blocks_and_buffers():
     assert cells(torch.vulkan.memory_summary())[1] == ["Allocated memory", *["0 B"] * 4]
     held = [of_size(0.5), of_size(20)]
     of_size(30)
@@ -130,5 +121,15 @@ def summarize_a_new_process():
     assert allocated == ["Allocated memory", "20.50 MiB", "20.50 MiB", "0 B", "0 B"]
 
 
-def test_the_summary_counts_blocks_and_buffers():
-    call_in_new_process(summarize_a_new_process, GPUOPS_VALIDATE=None, GPUOPS_TUNE=None)
+@pytest.mark.parametrize(
+    "check",
+    [
+        the_limit_frees_the_cache_and_then_raises,
+        the_free_bytes_are_what_the_limit_leaves,
+        tensors_outlive_a_limit_below_them,
+        the_summary_counts_blocks_and_buffers,
+    ],
+)
+def test_in_a_new_process(check):
+    """Gaps in the buffers that other tests still hold would serve tensors, whatever the limit."""
+    call_in_new_process(check, GPUOPS_VALIDATE=None, GPUOPS_TUNE=None)
