@@ -22,13 +22,14 @@ from int8_layers import (
 from int8_reference import check_packed
 from module_copies import reloaded
 from placement import FLOATS, Counted, host, same_bits
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import gpuops
 from gpuops.nn import Int8Linear
-from gpuops.nn._int8.rotation import hadamard_matrix, rotated_input
+from gpuops.nn._int8.rotation import hadamard_matrix, rotated_input, shared_hadamard_matrix
 
 with_and_without_rotation = pytest.mark.parametrize("rotate", [False, True])
 
@@ -134,6 +135,16 @@ def test_no_eager_call_goes_through_an_overload_packet(place, monkeypatch):
     layer, x = quantized(place.device, rotate=True), place(torch.randn(3, COLUMNS))
     layer.load_state_dict(reloaded(copy.deepcopy(layer)).half().float().state_dict())
     assert_right_output(layer(x), layer.state_dict(), x)
+
+
+def test_fake_layers_and_real_ones_share_no_rotation():
+    shared_hadamard_matrix.cache_clear()
+    for _ in range(2):
+        with FakeTensorMode():
+            fake = Int8Linear.from_float(torch.nn.Linear(COLUMNS, ROWS), rotate=True)
+            assert fake(torch.randn(3, COLUMNS)).shape == (3, ROWS)
+        layer, x = quantized(rotate=True), torch.randn(700, COLUMNS)
+        assert_right_output(layer(x), layer.state_dict(), x)
 
 
 def test_the_weight_is_held_once_and_is_small():

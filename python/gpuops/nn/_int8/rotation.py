@@ -8,6 +8,7 @@ import functools
 
 import torch
 from torch import Tensor
+from torch._guards import active_fake_mode
 
 # Powers of four: the entries, ±1/sqrt(size), are then exact in every floating type.
 BLOCK_SIZES = (256, 64, 16, 4)
@@ -32,10 +33,15 @@ def new_hadamard_matrix(size: int, device: torch.device) -> Tensor:
 
 
 @functools.cache
-def hadamard_matrix(size: int, device: torch.device) -> Tensor:
-    """One copy serves all the layers on a device."""
+def shared_hadamard_matrix(size: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return new_hadamard_matrix(size, device)
+
+
+def hadamard_matrix(size: int, device: torch.device) -> Tensor:
+    """One copy serves all the layers on a device, unless it would be a fake tensor."""
+    is_fake = torch.compiler.is_compiling() or active_fake_mode() is not None
+    return (new_hadamard_matrix if is_fake else shared_hadamard_matrix)(size, device)
 
 
 def rotated(x: Tensor, hadamard: Tensor) -> Tensor:
