@@ -1,6 +1,5 @@
 #include "ops/registration.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>

@@ -1,6 +1,7 @@
 // Registering ops with torch's dispatcher, and calling them through it.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 

@@ -1,8 +1,6 @@
 // The 4-bit format, its quantizer, and its public ops.
 #include "shaders/int4/quantize_pack_int4.comp"
 
-#include <ATen/core/LegacyTypeDispatch.h>
-
 #include "ops/product/packed.h"
 #include "ops/registration.h"
 #include "ops/rows.h"

@@ -1,4 +1,3 @@
-#include <ATen/core/LegacyTypeDispatch.h>
 
 #include "ops/checks.h"
 #include "ops/int8/packed.h"
