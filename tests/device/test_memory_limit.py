@@ -63,6 +63,19 @@ def tensors_outlive_a_limit_below_them():
 
 
 @pytest.mark.parametrize(
+    "check",
+    [
+        the_limit_frees_the_cache_and_then_raises,
+        the_free_bytes_are_what_the_limit_leaves,
+        tensors_outlive_a_limit_below_them,
+    ],
+)
+def test_the_limit_in_a_new_process(check):
+    """Gaps in the buffers that other tests still hold would serve tensors, whatever the limit."""
+    call_in_new_process(check)
+
+
+@pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
         ((1.5,), ValueError, "from 0 to 1, got 1.5"),
@@ -84,7 +97,7 @@ def cells(summary):
     return [[cell.strip() for cell in line] for line in lines if len(line) == 5]
 
 
-def the_summary_counts_blocks_and_buffers():
+def summarize_a_new_process():
     assert cells(torch.vulkan.memory_summary())[1] == ["Allocated memory", *["0 B"] * 4]
     held = [of_size(0.5), of_size(20)]
     of_size(30)
@@ -121,15 +134,5 @@ def the_summary_counts_blocks_and_buffers():
     assert allocated == ["Allocated memory", "20.50 MiB", "20.50 MiB", "0 B", "0 B"]
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        the_limit_frees_the_cache_and_then_raises,
-        the_free_bytes_are_what_the_limit_leaves,
-        tensors_outlive_a_limit_below_them,
-        the_summary_counts_blocks_and_buffers,
-    ],
-)
-def test_in_a_new_process(check):
-    """Gaps in the buffers that other tests still hold would serve tensors, whatever the limit."""
-    call_in_new_process(check, GPUOPS_VALIDATE=None, GPUOPS_TUNE=None)
+def test_the_summary_counts_blocks_and_buffers():
+    call_in_new_process(summarize_a_new_process, GPUOPS_VALIDATE=None, GPUOPS_TUNE=None)
