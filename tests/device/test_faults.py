@@ -172,7 +172,7 @@ def use_two_devices():
 
 def test_two_devices_keep_their_own_tensors(tmp_path):
     environment = environment_with_two_devices(tmp_path)
-    call_in_new_process(use_two_devices, GPUOPS_DEVICE=None, **environment)
+    call_in_new_process(use_two_devices, GPUOPS_DEVICE=None, CUDA_VISIBLE_DEVICES="", **environment)
 
 
 def interrupt_work_in_flight():

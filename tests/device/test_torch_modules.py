@@ -58,7 +58,8 @@ def test_mode_falls_back_into_given_tensors(fallback):
     assert_same_on_the_device(mode, x, x.new_empty(2), x.new_empty(2))
 
 
-def test_data_parallel_trains_on_one_device():
+def test_data_parallel_trains_on_one_device(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # DataParallel would choose it
     x = torch.randn(5, 4)
     parallel = nn.DataParallel(nn.Linear(4, 3), device_ids=[0])
     expected = copy.deepcopy(parallel.module).cpu()
