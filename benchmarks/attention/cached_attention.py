@@ -13,6 +13,7 @@ from benchmarks.harness import HAS_CUDA, Case, Contender, assert_near, on_softwa
 
 QUERY_HEADS, HEADS, DIM = 32, 8, 128
 CHECKED_TOKENS = 4
+PAGE = 256
 
 
 def checker(query: Tensor, k: Tensor, v: Tensor, tolerance: float) -> Callable[[Tensor], None]:
@@ -65,6 +66,14 @@ def contenders(batch: int, tokens: int, positions: int) -> Iterator[Contender]:
     query, *caches = (repeated(t, batch, gpuops.resident) for t in one)
     attend = functools.partial(gpuops.cached_attention, query, input_pos=positions - tokens)
     yield Contender("cached_attention, positions first", "vulkan", lambda _: attend(*caches), check)
+
+    # All sequences are equal, so each page may come from any of them.
+    count = positions // PAGE
+    table = gpuops.resident(torch.rand(batch, count).argsort(0) * count + torch.arange(count))
+    start = gpuops.resident(torch.full([batch], positions - tokens))
+    pages = [cache.view(-1, PAGE, HEADS, DIM) for cache in caches]
+    paged = functools.partial(attend, *pages, input_pos=start, block_table=table)
+    yield Contender("cached_attention, paged", "vulkan", lambda _: paged(), check)
 
     shape = caches[0].shape
     codes = [gpuops.resident(heads_first(torch.empty(shape, dtype=torch.int8))) for _ in "kv"]
