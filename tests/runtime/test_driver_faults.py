@@ -179,7 +179,7 @@ def keep_within_small_limits():
     _C.set_tuning("submission_bytes", 20_000)
     _C.set_tuning("submission_flops", 500_000)  # which is what cuts a matrix product
     for (name, make), place in itertools.product(OPS.items(), PLACEMENTS.values()):
-        case = make(200, 120)
+        case = make(520, 120)  # no cut is finer than a tile, which may have 256 rows
         inputs = case.placed(place)
         with Counted() as grown:
             results = case.call(**inputs)
