@@ -90,8 +90,11 @@ class Contest {
   // Nothing, if the time ran out or the GPU was never steady.
   std::optional<size_t> winner() {
     wait();
+    // All are compiled at once, and before any is timed, since a GPU lowers its clock meanwhile.
+    for (size_t rival = 0; rival < shares_.size(); ++rival) {
+      if (!within_budget([&] { trial_(rival, 0); })) return std::nullopt;
+    }
     std::vector<Tensor> expected;
-    // All are compiled before any is timed, since a GPU lowers its clock meanwhile.
     for (size_t rival = 0; rival < shares_.size(); ++rival) {
       const auto qualify = [&] {
         const std::vector<Tensor> results = trial_(rival, 1);

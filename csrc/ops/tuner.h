@@ -9,6 +9,12 @@ namespace gpuops::ops::tuner {
 template <class Rival>
 using Trial = c10::function_ref<std::vector<Tensor>(Rival rival, int repeats)>;
 
+// The part of a trial that is repeated. With no repeats, it is rehearsed.
+inline void repeat(runtime::Launch& launch, int repeats, c10::function_ref<void()> record) {
+  if (repeats == 0) launch.rehearse();
+  for (int i = 0; i < std::max(repeats, 1); ++i) record();
+}
+
 // Whether work is large enough for its rivals to be listed.
 bool is_worth_choosing(double flops);
 

@@ -283,6 +283,10 @@ void Launch::record(const vulkan::Specialization& kernel, std::span<const std::b
   std::any meaning = std::exchange(meaning_, {});
   const auto narrowed = std::exchange(own_footprint_, {});
   if (groups == 0 && is_streamed()) return;
+  if (rehearses_) {
+    context_.queue.expect(kernel);
+    return;
+  }
   const bool starts_op = !std::exchange(recorded_, true);
   bool independent = starts_op ? is_streamed() : order == Order::Independent;
   independent &= !std::exchange(must_wait_, false) && tuned("stream.overlap", 1) != 0;

@@ -123,6 +123,9 @@ class Launch {
     if (graph_ != nullptr) own_footprint_ = footprint_.narrowed(reads, writes);
   }
 
+  // From now on, the launch's kernels do not run. The queue is only told to expect them.
+  void rehearse() { rehearses_ = true; }
+
   template <class Parameters, class Constants>
   void dispatch(vulkan::Kernel<Parameters, Constants> kernel,
                 const std::type_identity_t<Parameters>& parameters, int64_t groups,
@@ -178,6 +181,7 @@ class Launch {
   int64_t pending_traffic_ = 0;
   double pending_load_ = 0;  // the share of one submission's budget that is already recorded
   bool recorded_ = false;
+  bool rehearses_ = false;
   bool writes_outside_graph_ = false;
   bool must_wait_ = false;  // the next dispatch, whatever its order
   bool finished_ = false;

@@ -162,6 +162,27 @@ def test_a_software_driver_is_not_timed(tmp_path):
     assert has_timed(tmp_path, tuner=None) == (gpuops.current_device().kind != "software")
 
 
+def compile_for_a_contest():
+    import gpuops.device
+
+    def pipelines_after(**settings):
+        for name, value in (ALWAYS | settings).items():
+            _C.set_tuning(name, value)
+        assert (a @ a.T).view(torch.int).equal(expected.view(torch.int))
+        return gpuops.stats()["pipelines"]
+
+    a = torch.randint(3, (300, 64)).float()
+    a, expected = a.to("vulkan"), (a @ a.T).to("vulkan")
+    first = pipelines_after(**{"tuner.rival": 0})
+    timed = pipelines_after(**{"tuner.rival": None})
+    each = [pipelines_after(**{"tuner.rival": rival}) for rival in range(MOST_RIVALS)]
+    assert first + 1 < timed < first + MOST_RIVALS and each[-1] == timed
+
+
+def test_a_contest_compiles_one_pipeline_for_each_rival(tmp_path):
+    call_in_new_process(compile_for_a_contest, XDG_CACHE_HOME=str(tmp_path))
+
+
 def attend_with_dropout(is_tuned):
     import gpuops.device
 

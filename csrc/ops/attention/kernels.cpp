@@ -152,7 +152,7 @@ struct Recorder {
       p.sequences = whole.sequences;
       p.query_heads = whole.query_heads;
     }
-    for (int i = 0; i < repeats; ++i) dispatch(plan);
+    tuner::repeat(launch, repeats, [&] { dispatch(plan); });
   }
 
   Launch& launch;

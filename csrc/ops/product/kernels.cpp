@@ -88,7 +88,7 @@ Tensor try_out(c10::Device device, Product product, Shape shape, const Plan& pla
   product.prepared = nullptr;
   runtime::Launch launch(device);
   Recorder recorder(launch, product, shape, plan, true);
-  for (int i = 0; i < repeats; ++i) Recorder::record(launch, {&recorder, 1});
+  tuner::repeat(launch, repeats, [&] { Recorder::record(launch, {&recorder, 1}); });
   launch.finish();
   return result;
 }

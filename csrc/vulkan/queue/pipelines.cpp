@@ -1,7 +1,9 @@
 #include "vulkan/queue/pipelines.h"
 
 #include <algorithm>
+#include <future>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "vulkan/counters.h"
@@ -37,12 +39,27 @@ const std::shared_ptr<const Pipelines::Pipeline>& Pipelines::get(const Specializ
                                                                  uint64_t completed) {
   auto found = cache_.find(kernel);
   if (found == cache_.end()) {
-    make_room(completed);
-    found = cache_.emplace(kernel, Entry{std::make_shared<Pipeline>(compile(kernel))}).first;
-    ++counters.pipelines;
+    expect(kernel);
+    compile_expected(user, completed);
+    found = cache_.find(kernel);
   }
   found->second.last_user = user;
   return found->second.pipeline;
+}
+
+void Pipelines::compile_expected(uint64_t user, uint64_t completed) {
+  std::map<Specialization, std::future<Pipeline>> started;
+  for (const Specialization& kernel : std::exchange(expected_, {})) {
+    if (cache_.contains(kernel)) continue;
+    auto thread = std::launch::deferred;  // the first is compiled on this one
+    if (!started.empty()) thread |= std::launch::async;
+    started[kernel] = std::async(thread, &Pipelines::compile, this, kernel, layout(kernel));
+  }
+  for (auto& [kernel, pipeline] : started) {
+    make_room(completed);
+    cache_.emplace(kernel, Entry{std::make_shared<Pipeline>(pipeline.get()), user});
+    ++counters.pipelines;
+  }
 }
 
 void Pipelines::make_room(uint64_t completed) {
@@ -55,7 +72,8 @@ void Pipelines::make_room(uint64_t completed) {
   }
 }
 
-Pipelines::Pipeline Pipelines::compile(const Specialization& kernel) {
+Pipelines::Pipeline Pipelines::compile(const Specialization& kernel,
+                                       VkPipelineLayout layout) const {
   const auto spirv = with_float_controls(spirv_of(kernel), device_.info());
   const DeviceInfo& info = device_.info();
   if (kernel.threads() > info.max_threads) {
@@ -87,7 +105,7 @@ Pipelines::Pipeline Pipelines::compile(const Specialization& kernel) {
                 .module = shader.get(),
                 .pName = "main",
                 .pSpecializationInfo = &specialization},
-      .layout = layout(kernel)};
+      .layout = layout};
   VkPipelineShaderStageRequiredSubgroupSizeCreateInfoEXT width{
       .sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO_EXT,
       .requiredSubgroupSize = info.subgroup_size};

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 
 #include "vulkan/device/device.h"
 #include "vulkan/memory/textures.h"
@@ -23,6 +24,8 @@ class Pipelines {
   // For the submission numbered `user`. Those up to `completed` need their pipelines no more.
   const std::shared_ptr<const Pipeline>& get(const Specialization& kernel, uint64_t user,
                                              uint64_t completed);
+  // It is then compiled beside the next kernel that `get` lacks.
+  void expect(const Specialization& kernel) { expected_.insert(kernel); }
 
  private:
   using Layout = Owned<VkPipelineLayout, &DeviceApi::DestroyPipelineLayout>;
@@ -33,7 +36,8 @@ class Pipelines {
   };
 
   Layout make_layout(VkDescriptorSetLayout set) const;
-  Pipeline compile(const Specialization& kernel);
+  Pipeline compile(const Specialization& kernel, VkPipelineLayout layout) const;
+  void compile_expected(uint64_t user, uint64_t completed);
   void make_room(uint64_t completed);
 
   const Device& device_;
@@ -41,6 +45,7 @@ class Pipelines {
   TextureBindings texture_bindings_;  // these two are made on first use
   Layout texture_layout_;
   std::map<Specialization, Entry> cache_;
+  std::set<Specialization> expected_;
 };
 
 }  // namespace gpuops::vulkan

@@ -58,6 +58,8 @@ class Queue {
   void download(const Span& from, const Span& to, uint64_t bytes);
   void dispatch(const Specialization& kernel, std::span<const std::byte> push, uint64_t groups,
                 bool independent, const std::shared_ptr<const Textures>& textures = {});
+  // Kernels that are expected together are compiled side by side.
+  void expect(const Specialization& kernel) { pipelines_.expect(kernel); }
   std::shared_ptr<const Sequence> encode(std::span<const Dispatch> dispatches);
   // A profile does not see its kernels.
   void run(const std::shared_ptr<const Sequence>& sequence);
