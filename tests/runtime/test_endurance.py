@@ -16,17 +16,12 @@ MIB = 2**20
 ROWS, WIDTH = 8, 4096
 
 
-def process_bytes():
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE")
-
-
 def resources():
     gc.collect()
     gpuops.synchronize()
-    with open("/proc/self/maps") as maps:
+    with open("/proc/self/statm") as statm, open("/proc/self/maps") as maps:
         return gpuops.stats() | {
-            "process_bytes": process_bytes(),
+            "process_bytes": int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE"),
             "mappings": len(maps.readlines()),
             "descriptors": len(os.listdir("/proc/self/fd")),
         }
@@ -55,18 +50,13 @@ def call_each_op(place, rows, width):
 def level_off(calls):
     places = list(PLACEMENTS.values())
     choose = random.Random(0)
-    kept_by_compiler = 0  # NVIDIA's may keep over 10 MiB for a pipeline that is not on its disk
 
     def run(count):
-        nonlocal kept_by_compiler
         while count > 0:
-            pipelines, before = gpuops.stats()["pipelines"], process_bytes()
             # Widths within one power of two share their kernels, which a short run needs.
             width = choose.randint(32 if calls > 10_000 else WIDTH // 2 + 64, WIDTH)
             count -= call_each_op(choose.choice(places), choose.randint(1, ROWS), width)
-            if gpuops.stats()["pipelines"] > pipelines:
-                kept_by_compiler += process_bytes() - before
-        return resources() | {"kept_by_compiler": kept_by_compiler}
+        return resources()
 
     for place in places:
         call_each_op(place, ROWS, WIDTH)
@@ -77,7 +67,7 @@ def level_off(calls):
     assert grown["descriptors"] == grown["bytes_allocated"] == 0
     assert grown["pipelines"] <= settled["pipelines"] // 10  # a rare variant may come late
     assert grown["bytes_reserved"] <= 2 * MIB and grown["mappings"] <= 16
-    assert grown["process_bytes"] - grown["kept_by_compiler"] <= 8 * MIB
+    assert grown["process_bytes"] <= 8 * MIB
 
 
 def test_resources_level_off_under_changing_shapes(request):
