@@ -159,9 +159,9 @@ def draw(groups: dict[tuple[str, str], list[Bar]]) -> Figure:
 
 def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
-    usual = RESULTS / "h200.json"
+    usual = RESULTS / "h100.json"
     parser.add_argument("ops", type=Path, nargs="?", default=usual, help="from `benchmarks`")
-    parser.add_argument("--models", type=Path, default=RESULTS / "h200-device.json")
+    parser.add_argument("--models", type=Path, default=RESULTS / "h100-device.json")
     parser.add_argument("--output", type=Path, default=ROOT / "docs/peers.svg")
     arguments = parser.parse_args(command_line)
     models = json.loads(arguments.models.read_text())
