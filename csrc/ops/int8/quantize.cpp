@@ -1,4 +1,3 @@
-
 #include "ops/checks.h"
 #include "ops/int8/packed.h"
 #include "ops/memory/op.h"
